@@ -1,0 +1,1 @@
+"""Moving a model's class odds by importance weights."""

@@ -1,0 +1,1 @@
+"""Sources read as streams of batches."""

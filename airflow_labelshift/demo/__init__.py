@@ -1,0 +1,1 @@
+"""The gate on embedded Airflow and MLflow."""
