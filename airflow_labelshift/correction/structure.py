@@ -1,0 +1,83 @@
+"""What a fitted estimator is made of, and what that says about its behaviour."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+
+_KNOWN_LIBRARIES = ("sklearn", "imblearn", "lightgbm", "xgboost", "catboost")
+# Their `predict` is not, or not always, the likeliest class of `predict_proba`.
+_OWN_DECISION = (
+    "BaseSVC",
+    "BaseThresholdClassifier",
+    "DummyClassifier",
+    "OneVsRestClassifier",
+    "RadiusNeighborsClassifier",
+    "SGDClassifier",
+)
+
+
+def is_a(model: Any, *class_names: str) -> bool:
+    """`isinstance` by name, for libraries that need not be installed and for private base classes."""
+    return any(parent.__name__ in class_names for parent in type(model).__mro__)
+
+
+def library_of(model: Any) -> str:
+    """The top-level package that defines the model's class."""
+    return type(model).__module__.partition(".")[0]
+
+
+def layers(model: Any) -> Iterator[Any]:
+    """The model, then each estimator that it hands its predictions to, outermost first."""
+    yield model
+    if isinstance(model, Pipeline):
+        yield from layers(model.steps[-1][1])
+    elif is_a(model, "FrozenEstimator"):
+        yield from layers(model.estimator)
+    elif is_a(model, "BaseThresholdClassifier"):
+        yield from layers(getattr(model, "estimator_", model.estimator))
+    else:
+        for attribute in ("best_estimator_", "final_estimator_"):
+            if attribute in getattr(model, "__dict__", {}):
+                yield from layers(getattr(model, attribute))
+
+
+def predicts_likeliest(model: Any) -> bool:
+    """Whether `predict` is known to be the argmax of `predict_proba`."""
+    for layer in layers(model):
+        if library_of(layer) not in _KNOWN_LIBRARIES or is_a(layer, *_OWN_DECISION):
+            return False
+        if is_a(layer, "CatBoostClassifier") and len(layer.classes_) == 2:
+            return bool(layer.get_probability_threshold() == 0.5)
+    return True
+
+
+def categorical_positions(model: Any) -> list[int]:
+    """Which input columns a booster was given as pandas categories, which no signature can record."""
+    *outer, last = layers(model)
+    if any(isinstance(layer, Pipeline) and len(layer) > 1 for layer in outer):
+        return []
+    if library_of(last) == "lightgbm":
+        booster = getattr(last, "booster_", last)
+        if not booster.pandas_categorical:
+            return []
+        declared = booster.params.get("categorical_column") or booster.params.get("categorical_feature")
+        return [int(position) for position in declared or []]
+    if library_of(last) == "xgboost":
+        booster = last if is_a(last, "Booster") else last.get_booster()
+        return [position for position, kind in enumerate(booster.feature_types or []) if kind == "c"]
+    if is_a(last, "HistGradientBoostingClassifier") and last.is_categorical_ is not None:
+        from_dtype = isinstance(last.categorical_features, str)
+        return [position for position, flag in enumerate(last.is_categorical_) if flag and from_dtype]
+    return []
+
+
+def reads_documents(model: Any) -> bool:
+    """Whether the model starts with a text vectorizer, which takes one column and not a table."""
+    for layer in layers(model):
+        first = layer
+        while isinstance(first, Pipeline):
+            first = first.steps[0][1]
+        if isinstance(layer, Pipeline):
+            return hasattr(first, "build_analyzer")
+    return False

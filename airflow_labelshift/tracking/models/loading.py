@@ -1,0 +1,179 @@
+"""Any MLflow classifier, behind one way of asking it for labels and probabilities."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+
+from airflow_labelshift.correction import structure
+from airflow_labelshift.correction.structure import is_a, library_of
+from airflow_labelshift.errors import LabelShiftError, ModelError
+from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.tracking.models import inputs
+from airflow_labelshift.tracking.models.outputs import Layout, ModelOutput, find_layout, read_output
+from airflow_labelshift.tracking.models.wrapper import choose, columns_of
+
+
+class LoadedModel:
+    """A classifier loaded from a local MLflow model folder.
+
+    ``raw`` is the estimator or booster inside, where the flavour exposes one. ``columns``, ``types`` and
+    ``classes`` are what the model itself says, and ``None`` or empty where it says nothing.
+    """
+
+    def __init__(self, directory: Path, pyfunc: mlflow.pyfunc.PyFuncModel) -> None:
+        self.directory = directory
+        self.pyfunc = pyfunc
+        self.raw = _raw_model(pyfunc)
+        self.classes = _classes_of(self.raw)
+        self._schema = pyfunc.metadata.get_input_schema()
+        self.columns = inputs.input_columns(self._schema, self.raw)
+        self.types = inputs.input_types(self._schema)
+        named = self._schema is not None and self._schema.has_input_names()
+        self.optional_columns = [str(name) for name in self._schema.optional_input_names()] if named else []
+        self.layout: Layout | None = None
+
+    @property
+    def _estimator(self) -> Any:
+        return self.raw.estimator if is_a(self.raw, "PriorAdjustedClassifier") else self.raw
+
+    def request(self, frame: pd.DataFrame) -> Any:
+        """``frame`` as a model server would pass it to MLflow."""
+        data = inputs.cast(inputs.select(frame, self.columns, self.optional_columns), self._schema)
+        return data if self._schema is not None else self._as_in_training(data)
+
+    def features(self, frame: pd.DataFrame) -> Any:
+        """``frame`` as the estimator inside takes it."""
+        data = self.request(frame)
+        if self._schema is None:
+            return data
+        return self._as_in_training(inputs.enforce(data, self.pyfunc.metadata))
+
+    def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
+        """Run the model. ``scored`` says whether it is already known to give probabilities."""
+        try:
+            output = self._ask_estimator(frame) if self.classes else self._ask_pyfunc(frame, scored)
+        except (LabelShiftError, MemoryError, ConnectionError, TimeoutError):
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model failed on data with the columns {list(frame.columns)[:20]}: "
+                f"{type(error).__name__}: {inputs.cause_of(error)}"
+            ) from (error if inputs.cause_of(error) == str(error) else None)
+        for values in (output.labels, output.scores):
+            if values is not None and len(values) != len(frame):
+                raise ModelError(
+                    f"The model returned {len(values)} predictions for {len(frame)} rows. "
+                    "It must return one for each row, in order."
+                )
+        return output
+
+    def predictions(
+        self,
+        frame: pd.DataFrame,
+        classes: Sequence[Label],
+        *,
+        threshold: float | None = None,
+        positive_class: Label | None = None,
+        scored: bool | None = None,
+    ) -> Predictions:
+        """Run the model, and put its output in the order of ``classes``."""
+        output = self.predict(frame, scored=scored)
+        return output.to_predictions(classes, threshold=threshold, positive_class=positive_class)
+
+    def _as_in_training(self, data: Any) -> Any:
+        if self.raw is not None and isinstance(data, pd.DataFrame):
+            positions = structure.categorical_positions(self._estimator)
+            names = [data.columns[position] for position in positions if position < data.shape[1]]
+            data = data.astype(dict.fromkeys(names, "category")) if names else data
+        return inputs.as_fitted(data, self._estimator)
+
+    def _ask_estimator(self, frame: pd.DataFrame) -> ModelOutput:
+        data = self.features(frame)
+        if not hasattr(self.raw, "predict_proba"):
+            return ModelOutput(np.asarray(self.raw.predict(data)).ravel(), None, self.classes)
+        scores = np.asarray(self.raw.predict_proba(data), dtype=np.float64)
+        if is_a(self.raw, "PriorAdjustedClassifier"):
+            labels = np.asarray(self.raw.classes_)[choose(scores, self.raw.cut)]
+        elif structure.predicts_likeliest(self.raw):
+            labels = np.asarray(self.raw.classes_)[scores.argmax(axis=1)]
+        else:
+            labels = np.asarray(self.raw.predict(data)).ravel()
+        return ModelOutput(labels, scores, self.classes)
+
+    def _ask_pyfunc(self, frame: pd.DataFrame, scored: bool | None) -> ModelOutput:
+        if is_a(self.raw, "Booster"):
+            columns = columns_of(_ask_booster(self.raw, self.features(frame)))
+        else:
+            columns = columns_of(self.pyfunc.predict(self.request(frame)))
+        if scored is None and self.layout is not None:
+            # Later chunks must be read as the first one was.
+            scored = bool(self.layout.scores)
+        self.layout = find_layout(columns, scored=scored)
+        output = read_output(columns, self.layout)
+        if is_a(self.raw, "Booster") and output.scores is not None and output.scores.ndim == 1:
+            # A booster's one score is that of the label 1, whichever class the user calls positive.
+            return ModelOutput(None, np.column_stack([1 - output.scores, output.scores]))
+        return output
+
+
+def load_model(directory: Path) -> LoadedModel:
+    """Load the MLflow model in a local folder, and refuse one that is plainly no classifier."""
+    directory = Path(directory)
+    try:
+        pyfunc = mlflow.pyfunc.load_model(str(directory), suppress_warnings=True)
+    except ImportError as error:
+        raise ModelError(
+            f"The model cannot be loaded here: {error}. Install its requirements.txt where this task runs."
+        ) from error
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be loaded as an MLflow pyfunc model: {type(error).__name__}: {error}"
+        ) from error
+    return LoadedModel(directory, pyfunc)
+
+
+def _raw_model(pyfunc: mlflow.pyfunc.PyFuncModel) -> Any:
+    try:
+        raw = pyfunc.get_raw_model()
+    except NotImplementedError:
+        return None
+    tags = raw.__sklearn_tags__() if hasattr(raw, "get_params") and _is_sklearn(raw) else None
+    kind = "regressor" if is_a(raw, "CatBoostRegressor") else getattr(tags, "estimator_type", None)
+    if kind not in (None, "classifier"):
+        raise ModelError(
+            f"The model is a {kind.replace('_', ' ')} ({type(raw).__name__}). Label shift needs a classifier."
+        )
+    is_booster = is_a(raw, "Booster") and library_of(raw) in ("lightgbm", "xgboost")
+    return raw if is_booster or getattr(raw, "classes_", None) is not None else None
+
+
+def _is_sklearn(raw: Any) -> bool:
+    return all(is_a(layer, "BaseEstimator") for layer in structure.layers(raw))
+
+
+def _classes_of(raw: Any) -> tuple[Label, ...] | None:
+    if getattr(raw, "classes_", None) is None:
+        return None
+    *_, last = structure.layers(raw)
+    is_multilabel = getattr(last, "multilabel_", False) or (
+        getattr(last, "out_activation_", None) == "logistic" and last.n_outputs_ > 1
+    )
+    if is_multilabel or any(np.ndim(label) for label in raw.classes_):
+        raise ModelError(
+            f"The model ({type(last).__name__}) is multi-label: it predicts several targets for each row. "
+            "Label shift needs one label per row; register one model for each target."
+        )
+    return tuple(np.asarray(raw.classes_).tolist())
+
+
+def _ask_booster(booster: Any, data: Any) -> Any:
+    if library_of(booster) == "lightgbm":
+        return booster.predict(data)
+    import xgboost
+
+    return booster.predict(xgboost.DMatrix(data, enable_categorical=True))
