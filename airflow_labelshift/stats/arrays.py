@@ -1,0 +1,96 @@
+"""Array types, and passes over long arrays that keep temporaries small."""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from airflow_labelshift.errors import DataError
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+_BLOCK_CELLS = 1 << 16
+_MIN_BLOCK_ROWS = 1024
+
+
+def blocks(rows: int, columns: int) -> Iterator[slice]:
+    """Slices of rows that fit the processor's cache, yet keep matrix products efficient."""
+    step = max(_BLOCK_CELLS // columns, _MIN_BLOCK_ROWS)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def row_sums(values: Floats) -> Floats:
+    # Several times faster than `sum(axis=1)` on short rows.
+    return values @ np.ones(values.shape[1])
+
+
+def column_sums(values: Floats) -> Floats:
+    return np.ones(len(values)) @ values
+
+
+def normalise_rows(values: Floats) -> Floats:
+    """Scale each row to sum to one, in place."""
+    values *= (1 / row_sums(values))[:, None]
+    return values
+
+
+def group_sums(values: Floats, groups: Indices, n_groups: int) -> Floats:
+    """The sum of the rows in each group, one group to a row."""
+    width = values.shape[1]
+    total = np.zeros(n_groups * width)
+    for block in blocks(*values.shape):
+        cells = groups[block, None] * width + np.arange(width)
+        total += np.bincount(cells.ravel(), values[block].ravel(), minlength=len(total))
+    return total.reshape(n_groups, width)
+
+
+def scatter(values: Floats, centre: Floats, weights: Floats | None = None) -> Floats:
+    """The weighted sum of the outer products of the rows around `centre`."""
+    total = np.zeros((values.shape[1],) * 2)
+    for block in blocks(*values.shape):
+        centred = values[block] - centre
+        if weights is not None:
+            centred *= np.sqrt(weights[block])[:, None]
+        total += centred.T @ centred
+    return total
+
+
+def whitener(covariance: Floats) -> Floats:
+    """Columns that turn class scores into uncorrelated contrasts of unit variance.
+
+    Scores sum to one, so only contrasts vary; those that are constant up to rounding are left out.
+    """
+    centred = covariance - covariance.mean(axis=0)
+    variances, directions = np.linalg.eigh(centred - centred.mean(axis=1, keepdims=True))
+    varies = variances > max(variances[-1] * 1e-11, 1e-22)
+    return np.asarray(directions[:, varies] / np.sqrt(variances[varies]))
+
+
+def pack(header: Mapping[str, Any], arrays: Mapping[str, Any], *, version: int) -> bytes:
+    """A JSON header and the arrays that are not None, as an npz file without pickles."""
+    text = json.dumps({**header, "schema_version": version}, allow_nan=False)
+    present = {name: array for name, array in arrays.items() if array is not None}
+    buffer = io.BytesIO()
+    np.savez(buffer, header=np.frombuffer(text.encode(), np.uint8), **present)
+    return buffer.getvalue()
+
+
+def unpack(data: bytes, *, version: int, what: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays.pop("header").tobytes())
+        found = header["schema_version"]
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(f"The stored {what} is damaged. Run the task that wrote it again.") from error
+    if found != version:
+        raise DataError(
+            f"The stored {what} has format {found}, and this release reads format {version}. "
+            "Use the same release of airflow-labelshift on every worker."
+        )
+    return header, arrays

@@ -1,0 +1,113 @@
+"""Class posteriors from a model's probabilities, fitted on the holdout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve
+
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, normalise_rows
+from airflow_labelshift.stats.sample import ScoreSample, thin
+
+# Turns n x k probabilities into f x n x k terms of the logits.
+Basis = Callable[[Floats], Floats]
+
+_FIT_CELLS = 1_000_000
+_FIT_ROWS_PER_CLASS = 8
+_MAX_STEPS = 60
+_LOGIT_FLOOR = -200.0
+
+
+def flexible_basis(scores: Floats) -> Floats:
+    """Logarithms with several floors, which can mend both timid and wildly overconfident scores."""
+    terms = np.empty((4, *scores.shape))
+    for term, floor in zip(terms, (1e-30, 1e-6, 1e-2), strict=False):
+        np.add(scores, floor, out=term)
+    np.subtract(1 + 1e-4, scores, out=terms[3])
+    np.log(terms, out=terms)
+    terms *= np.array([0.1, 0.5, 1.0, -0.5])[:, None, None]
+    return terms
+
+
+def temperature_basis(scores: Floats) -> Floats:
+    """With a bias per class, this is bias-corrected temperature scaling."""
+    return np.log(scores + 1e-30)[None]
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Logits that are a bias per class plus shared slopes on the basis of that class's probability."""
+
+    basis: Basis
+    slopes: Floats
+    biases: Floats
+
+    def posteriors(self, scores: Floats) -> Floats:
+        """Class probabilities at the class shares of the rows that were fitted."""
+        result = np.empty(scores.shape)
+        for block in blocks(*scores.shape):
+            result[block] = _softmax(self.basis(scores[block]), self.slopes, self.biases)
+        return result
+
+
+def fit_calibration(
+    scores: Floats, labels: Indices, *, basis: Basis = flexible_basis, penalty: float = 1.0
+) -> Calibration:
+    """Minimise summed log-loss plus `penalty * |slopes|^2 / 2`, by Newton's method."""
+    k = scores.shape[1]
+    sample = ScoreSample(scores, labels, np.ones(len(labels)))
+    size = max(_FIT_CELLS // max(k, 10), _FIT_ROWS_PER_CLASS * k)
+    if len(sample) > size:
+        sample = thin(sample, size)
+    terms = basis(sample.scores)
+    f = len(terms)
+    # The biases' tiny penalty only fixes their common level.
+    ridge = np.concatenate([np.full(f, penalty), np.full(k, 1e-6)])
+    log_shares = np.log(np.bincount(labels, minlength=k))
+    theta = np.concatenate([np.zeros(f), log_shares - log_shares.mean()])
+
+    def evaluate(theta: Floats) -> tuple[float, Floats]:
+        fitted = _softmax(terms, theta[:f], theta[f:])
+        loss = -sample.weights @ np.log(fitted[np.arange(len(sample)), sample.predicted])
+        return float(loss + ridge @ theta**2 / 2), fitted
+
+    loss, fitted = evaluate(theta)
+    for _ in range(_MAX_STEPS):
+        gradient, hessian = _derivatives(terms, fitted, sample)
+        gradient += ridge * theta
+        step = solve(hessian + np.diag(ridge), gradient, assume_a="sym", check_finite=False)
+        if gradient @ step < 1e-7:
+            break
+        for _ in range(40):
+            trial, fitted = evaluate(theta - step)
+            if trial <= loss:
+                break
+            step /= 2
+        else:
+            break
+        theta, loss = theta - step, trial
+    return Calibration(basis, theta[:f], theta[f:])
+
+
+def _softmax(terms: Floats, slopes: Floats, biases: Floats) -> Floats:
+    logits = (slopes @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:]) + biases
+    logits -= (np.asfortranarray(logits) if len(biases) < 32 else logits).max(axis=1, keepdims=True)
+    return normalise_rows(np.exp(np.maximum(logits, _LOGIT_FLOOR, out=logits), out=logits))
+
+
+def _derivatives(terms: Floats, fitted: Floats, sample: ScoreSample) -> tuple[Floats, Floats]:
+    f, _, k = terms.shape
+    gradient, hessian = np.zeros(f + k), np.zeros((f + k, f + k))
+    for block in blocks(*fitted.shape):
+        p, weights, labels = fitted[block], sample.weights[block], sample.predicted[block]
+        mass = p * weights[:, None]
+        centred = terms[:, block] - np.einsum("fnk,nk->fn", terms[:, block], p)[:, :, None]
+        weighted = centred * mass
+        totals = weights @ p
+        gradient[:f] -= centred[:, np.arange(len(p)), labels] @ weights
+        gradient[f:] += totals - np.bincount(labels, weights, k)
+        hessian[:f, :f] += weighted.reshape(f, -1) @ centred.reshape(f, -1).T
+        hessian[:f, f:] += np.ones(len(p)) @ weighted
+        hessian[f:, f:] += np.diag(totals) - mass.T @ p
+    hessian[f:, :f] = hessian[:f, f:].T
+    return gradient, hessian

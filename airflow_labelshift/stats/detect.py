@@ -1,0 +1,178 @@
+"""Two-sample tests between the predictions on a reference and on a batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtrc
+
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.stats.arrays import whitener
+from airflow_labelshift.stats.classes import (
+    Label,
+    as_array,
+    distinct_labels,
+    match_labels,
+    resolve_classes,
+    show,
+    sort_labels,
+)
+from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
+from airflow_labelshift.stats.holdout import measure_holdout
+from airflow_labelshift.stats.predictions import Predictions, holds_scores, parse_predictions
+from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance
+
+# Up to here SciPy's two-sample test is exact.
+_EXACT_KS_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class ShiftTest:
+    """The result of testing one batch against a reference."""
+
+    method: str
+    statistic: float
+    pvalue: float
+
+
+def detect_shift(
+    holdout: Any,
+    target: Any,
+    *,
+    method: str = "auto",
+    classes: Sequence[Label] | None = None,
+    threshold: float | None = None,
+    positive_class: Label | None = None,
+    y_true: Any = None,
+    source_prevalence: Any = None,
+    holdout_entity: Any = None,
+    target_entity: Any = None,
+) -> ShiftTest:
+    """Test whether a model's predictions on a batch differ from those on the holdout.
+
+    Parameters
+    ----------
+    holdout, target
+        n predicted labels, or an n x k array of probabilities.
+    method
+        "score" compares mean probabilities; "chi2" and "ks" compare predicted classes. "auto" is
+        "score" where both sides have probabilities, and otherwise "chi2".
+    classes
+        The order of the columns. Needed only to relate labels to columns.
+    threshold, positive_class
+        Where a binary model is cut.
+    y_true, source_prevalence
+        The labels of a rebalanced holdout, and the mix to weight it back to.
+    holdout_entity, target_entity
+        An id per row, where one entity has many rows.
+
+    Examples
+    --------
+    >>> round(detect_shift([0] * 90 + [1] * 10, [0] * 70 + [1] * 30).pvalue, 5)
+    0.00041
+    """
+    if source_prevalence is not None and y_true is None:
+        raise ConfigurationError("source_prevalence reweights the holdout by class, so give y_true as well.")
+    if classes is None and y_true is None:
+        classes = _infer_classes(as_array(holdout), as_array(target))
+    classes = resolve_classes(y_true, classes)
+    before, after = (
+        parse_predictions(raw, classes, threshold=threshold, positive_class=positive_class)
+        for raw in (holdout, target)
+    )
+    if y_true is None:
+        reference = _moments(before, holdout_entity)
+    else:
+        reference = measure_holdout(
+            y_true,
+            before,
+            classes=classes,
+            source_prevalence=source_prevalence,
+            entity=holdout_entity,
+            positive_class=positive_class,
+        ).reference
+    return compare_moments(reference, _moments(after, target_entity), method=method)
+
+
+def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto") -> ShiftTest:
+    """Test a batch against a reference, counting the noise of both."""
+    if method not in ("auto", *_TESTS):
+        raise ConfigurationError(f"method is {method!r}; it must be one of {show(['auto', *_TESTS])}.")
+    if not reference.rows or not batch.rows:
+        raise DataError(
+            f"The reference has {reference.rows:,} rows and the batch {batch.rows:,}; a test needs rows on both sides."
+        )
+    if reference.n_classes != batch.n_classes:
+        raise DataError(
+            f"The reference has {reference.n_classes} classes and the batch {batch.n_classes}. "
+            "Score both with the same model."
+        )
+    soft = reference.has_scores and batch.has_scores
+    if method == "auto":
+        method = "score" if soft else "chi2"
+    if method != "score" or not soft:
+        reference, batch = reference.hard(), batch.hard()
+    return ShiftTest(method, *_TESTS[method](reference, batch))
+
+
+def _mean_test(reference: Moments, batch: Moments) -> tuple[float, float]:
+    """On one-hot predictions this is Pearson's chi-square test of the two-row table."""
+    n, m = reference.effective_rows, batch.effective_rows
+    # Pooled, since a small batch may hold no row of a rare class and so understate its own variance.
+    white = (batch.mean - reference.mean) @ whitener(pool_covariance(reference, batch, n / (n + m)))
+    statistic = float(white @ white / (1 / n + 1 / m))
+    return statistic, float(chdtrc(len(white), statistic)) if len(white) else 1.0
+
+
+def _ks_test(reference: Moments, batch: Moments) -> tuple[float, float]:
+    """Kolmogorov-Smirnov on the position of the predicted class."""
+    from scipy import stats  # Takes most of a second to import, and no other test needs it.
+
+    sides = (reference, batch)
+    if all(side.design_effect == 1 and side.rows <= _EXACT_KS_ROWS for side in sides):
+        result = stats.ks_2samp(
+            *(np.repeat(np.arange(side.n_classes), np.rint(side.counts).astype(int)) for side in sides)
+        )
+        return float(result.statistic), float(result.pvalue)
+    statistic = float(np.abs(np.cumsum(reference.mean - batch.mean)).max())
+    n, m = reference.effective_rows, batch.effective_rows
+    return statistic, float(np.clip(stats.kstwo.sf(statistic, max(round(n * m / (n + m)), 1)), 0, 1))
+
+
+_TESTS: dict[str, Callable[[Moments, Moments], tuple[float, float]]] = {
+    "score": _mean_test,
+    "chi2": _mean_test,
+    "ks": _ks_test,
+}
+
+
+def _moments(predictions: Predictions, entity: Any) -> Moments:
+    moments = measure_moments(predictions)
+    if entity is None:
+        return moments
+    sums = bucket_sums(predictions, entity_buckets(entity, len(predictions)))
+    effect, _ = design_effects(sums, moments.covariance)
+    return Moments(moments.rows, moments.counts, moments.score_sums, moments.covariance, effect)
+
+
+def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> Sequence[Label]:
+    for side in (holdout, target):
+        if holds_scores(side):
+            return range(side.shape[1])
+    known, _ = distinct_labels(holdout, what="The holdout's predictions")
+    seen, _ = distinct_labels(target, what="The batch's predictions")
+    new = [label for label, position in zip(seen, match_labels(seen, known), strict=True) if position < 0]
+    found = sort_labels([*known, *new])
+    if sum(isinstance(label, float) and not label.is_integer() for label in found) > 20:
+        raise DataError(
+            f"The predictions are continuous ({show(found)}). A regressor cannot be measured; "
+            "a classifier's probabilities need one column per class."
+        )
+    if len(known) > 1 and seen and len(new) == len(seen):
+        raise DataError(
+            f"The predictions are {show(known)} on the holdout and {show(seen)} on the batch, with nothing in "
+            "common. Use the same labels for both, or list them all in `classes`."
+        )
+    # A test between two constant sides is valid, and a class that nobody predicts does not change it.
+    return found if len(found) > 1 else [*found, *(f"{found} unused {i}" for i in range(2 - len(found)))]

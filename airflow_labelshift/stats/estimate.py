@@ -1,0 +1,179 @@
+"""The class mix of an unlabelled batch, and the importance weights that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from airflow_labelshift.errors import ConfigurationError, DataError, InseparableClassesError
+from airflow_labelshift.stats.advice import LabelAdvice, advise_labels
+from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.classes import Label, resolve_classes, show
+from airflow_labelshift.stats.estimators import ESTIMATORS
+from airflow_labelshift.stats.holdout import Holdout, measure_holdout
+from airflow_labelshift.stats.intervals import Uncertainty, weight_interval
+from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.summary import BatchSummary, summarize
+
+
+@dataclass(frozen=True, eq=False)
+class ShiftEstimate:
+    """A batch's estimated class mix. Per-class arrays follow `classes`.
+
+    `weights` is `prevalence / source_prevalence`. `joint[i, j]` is the source's share of rows predicted i
+    with label j, and `sigma_min` its smallest singular value. `separation` says in standard errors how well
+    the model tells the classes apart; under about 4, do not rely on the estimate. `covariance` is that of
+    `prevalence`, and `advice` names the labels that would narrow the intervals most.
+    """
+
+    classes: tuple[Label, ...]
+    source_prevalence: Floats
+    joint: Floats = field(repr=False)
+    sigma_min: float
+    prevalence: Floats
+    prevalence_low: Floats
+    prevalence_high: Floats
+    weights: Floats
+    weights_low: Floats
+    weights_high: Floats
+    method: str
+    covariance: Floats = field(repr=False)
+    separation: float
+    confidence_level: float = 0.95
+    advice: LabelAdvice | None = None
+
+
+def estimate_shift(
+    y_true: Any,
+    holdout: Any,
+    target: Any,
+    *,
+    classes: Sequence[Label] | None = None,
+    method: str = "auto",
+    confidence_level: float = 0.95,
+    source_prevalence: Any = None,
+    threshold: float | None = None,
+    positive_class: Label | None = None,
+    holdout_entity: Any = None,
+    target_entity: Any = None,
+) -> ShiftEstimate:
+    """Estimate the class mix of an unlabelled batch from a model's predictions.
+
+    Parameters
+    ----------
+    y_true
+        The labels of the holdout, on which the model was never trained.
+    holdout, target
+        n predicted labels, or an n x k array of probabilities whose columns follow `classes`.
+    classes
+        By default the sorted labels of `y_true`.
+    method
+        "bbse", "bbse-soft", "mlls" or "efficient". "auto" is "efficient" where both sides have
+        probabilities, and otherwise "bbse".
+    confidence_level
+        Of each class's interval on its own.
+    source_prevalence
+        The mix that the model was deployed for, if the holdout was rebalanced: {label: share}, shares in
+        the order of `classes`, or the positive class's share.
+    threshold, positive_class
+        Where a binary model is cut. The positive class is by default the last.
+    holdout_entity, target_entity
+        An id per row, where one entity has many rows.
+
+    Raises
+    ------
+    InseparableClassesError
+        If some change of mix leaves the predictions exactly as they were.
+
+    Examples
+    --------
+    >>> y_true = [0] * 100 + [1] * 100
+    >>> holdout = [0] * 90 + [1] * 10 + [0] * 20 + [1] * 80
+    >>> estimate_shift(y_true, holdout, [0] * 340 + [1] * 660).prevalence.round(3).tolist()
+    [0.2, 0.8]
+    """
+    classes = resolve_classes(y_true, classes)
+    measured = measure_holdout(
+        y_true,
+        parse_predictions(holdout, classes, threshold=threshold, positive_class=positive_class),
+        classes=classes,
+        source_prevalence=source_prevalence,
+        entity=holdout_entity,
+        threshold=threshold,
+        positive_class=positive_class,
+    )
+    batch = parse_predictions(target, classes, threshold=threshold, positive_class=positive_class)
+    summary = summarize(batch, entity=target_entity)
+    return estimate_from_summary(measured, summary, method=method, confidence_level=confidence_level)
+
+
+def estimate_from_summary(
+    holdout: Holdout, summary: BatchSummary, *, method: str = "auto", confidence_level: float = 0.95
+) -> ShiftEstimate:
+    if not isinstance(confidence_level, Real) or not 0 < confidence_level < 1:
+        raise ConfigurationError(f"confidence_level is {confidence_level!r}; it must be between 0 and 1.")
+    method = _choose_method(method, holdout, summary)
+    _check_batch(holdout, summary)
+    used = holdout.hard() if method == "bbse" else holdout
+    _check_separable(used)
+    solution = ESTIMATORS[method](used, summary)
+    uncertainty = Uncertainty(solution, summary)
+    low, high = uncertainty.interval(confidence_level)
+    weights_low, weights_high = weight_interval(holdout, solution.prevalence, low, high, confidence_level)
+    return ShiftEstimate(
+        classes=holdout.classes,
+        source_prevalence=holdout.source_prevalence.copy(),
+        joint=holdout.joint.copy(),
+        sigma_min=holdout.sigma_min,
+        prevalence=solution.prevalence,
+        prevalence_low=low,
+        prevalence_high=high,
+        weights=solution.prevalence / holdout.source_prevalence,
+        weights_low=weights_low,
+        weights_high=weights_high,
+        method=method,
+        covariance=uncertainty.covariance,
+        separation=used.separation,
+        confidence_level=float(confidence_level),
+        advice=advise_labels(used, uncertainty),
+    )
+
+
+def _choose_method(method: str, holdout: Holdout, summary: BatchSummary) -> str:
+    if method not in ("auto", *ESTIMATORS):
+        raise ConfigurationError(f"method is {method!r}; it must be one of {show(['auto', *ESTIMATORS])}.")
+    soft = holdout.predictions.scores is not None and summary.moments.has_scores
+    if method == "auto":
+        return "efficient" if soft else "bbse"
+    if method != "bbse" and not soft:
+        raise ConfigurationError(
+            f"method {method!r} needs probabilities for both the holdout and the batch, but got labels. "
+            "Give probabilities, or use method 'bbse'."
+        )
+    return method
+
+
+def _check_batch(holdout: Holdout, summary: BatchSummary) -> None:
+    if not summary.rows:
+        raise DataError("The batch has 0 rows, so it has no class mix. Check the batch's source.")
+    if summary.moments.n_classes != len(holdout.classes):
+        raise DataError(
+            f"The holdout has {len(holdout.classes)} classes and the batch {summary.moments.n_classes}. "
+            "Score both with the same model."
+        )
+
+
+def _check_separable(holdout: Holdout) -> None:
+    if holdout.separation > 0:
+        return
+    if holdout.predictions.scores is None and holdout.never_predicted:
+        raise InseparableClassesError(
+            f"On the holdout the model never predicts {show(holdout.never_predicted)}, out of the classes "
+            f"{show(holdout.classes)}, so no mix can be estimated from predicted labels. "
+            "Use probabilities, another threshold or a larger holdout."
+        )
+    first, second = holdout.confused_classes
+    raise InseparableClassesError(
+        f"On the holdout the predictions do not tell class {first!r} from class {second!r}, so no mix can be "
+        "estimated. Merge those classes, or use a model that separates them."
+    )

@@ -1,0 +1,236 @@
+"""What the labelled holdout says about the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.stats.arrays import Floats, Indices, normalise_rows, pack, unpack
+from airflow_labelshift.stats.calibration import Calibration, fit_calibration
+from airflow_labelshift.stats.classes import Label, encode_labels, positive_index, resolve_classes, show
+from airflow_labelshift.stats.entities import (
+    bucket_sums,
+    design_effects,
+    entity_buckets,
+    within_class_effects,
+)
+from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.stats.separation import Separation, measure_separation
+from airflow_labelshift.stats.summary import Moments, measure_moments
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Holdout:
+    """The holdout's labels, as positions in `classes`, and the base model's predictions on it."""
+
+    classes: tuple[Label, ...]
+    labels: Indices
+    predictions: Predictions
+    stated_prevalence: Floats | None = None
+    threshold: float | None = None
+    positive_class: Label | None = None
+    entity_buckets: Indices | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    @property
+    def positive(self) -> int:
+        """The position of the positive class."""
+        return positive_index(self.classes, self.positive_class)
+
+    @cached_property
+    def counts(self) -> Indices:
+        """`counts[i, j]` rows are predicted i and labelled j."""
+        k = len(self.classes)
+        return np.bincount(self.predictions.predicted * k + self.labels, minlength=k * k).reshape(k, k)
+
+    @cached_property
+    def class_rows(self) -> Indices:
+        return np.bincount(self.labels, minlength=len(self.classes))
+
+    @cached_property
+    def effective_class_rows(self) -> Floats:
+        """How many independent rows of each class would tell as much."""
+        if self.entity_buckets is None:
+            return self.class_rows.astype(np.float64)
+        return self.class_rows / within_class_effects(self.predictions, self.labels, self.entity_buckets)
+
+    @cached_property
+    def effective_rows(self) -> Floats:
+        """For each class's share of the holdout, how many independent rows would tell as much."""
+        k = len(self.classes)
+        if self.entity_buckets is None:
+            return np.full(k, float(self.rows))
+        sums = bucket_sums(Predictions(self.labels, None, k), self.entity_buckets)
+        covariance = Moments.of_counts(self.rows, self.class_rows.astype(np.float64)).covariance
+        return self.rows / design_effects(sums, covariance)[1]
+
+    @property
+    def shares(self) -> Floats:
+        """The class shares of the holdout itself."""
+        return self.class_rows / self.rows
+
+    @property
+    def source_prevalence(self) -> Floats:
+        """The mix that the model was deployed for."""
+        return self.shares if self.stated_prevalence is None else self.stated_prevalence
+
+    @cached_property
+    def joint(self) -> Floats:
+        """`counts` as shares, with the classes weighted to the source prevalence."""
+        return np.asarray(self.counts / self.rows * (self.source_prevalence / self.shares))
+
+    @cached_property
+    def sigma_min(self) -> float:
+        return float(np.linalg.svd(self.joint, compute_uv=False)[-1])
+
+    @property
+    def separation(self) -> float:
+        """z: by how many standard errors the least visible change of mix moves the output. May be infinite."""
+        return self._separation.z
+
+    @property
+    def confused_classes(self) -> tuple[Label, Label]:
+        """The two classes that the model tells apart least well."""
+        first, second = self._separation.confused
+        return self.classes[first], self.classes[second]
+
+    @property
+    def never_predicted(self) -> tuple[Label, ...]:
+        return tuple(self.classes[index] for index in np.flatnonzero(self.counts.sum(axis=1) == 0))
+
+    @cached_property
+    def _separation(self) -> Separation:
+        return measure_separation(self.predictions, self.labels, self.effective_class_rows)
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        scores = self.predictions.scores
+        return None if scores is None else fit_calibration(scores, self.labels)
+
+    @cached_property
+    def posteriors(self) -> Floats:
+        """Calibrated class probabilities of each row, at the holdout's own `shares`."""
+        if self.calibration is None or self.predictions.scores is None:
+            return normalise_rows(self.counts + self.shares)[self.predictions.predicted]
+        return self.calibration.posteriors(self.predictions.scores)
+
+    def posteriors_at(self, prevalence: Floats) -> Floats:
+        """Calibrated class probabilities of each row, had it come from the given mix."""
+        return normalise_rows(self.posteriors * (np.maximum(prevalence, 1e-12) / self.shares))
+
+    @cached_property
+    def reference(self) -> Moments:
+        """The holdout as a batch from the source mix, with the effective size that reweighting leaves."""
+        ratios = self.source_prevalence / self.shares
+        weights = None if self.stated_prevalence is None else ratios[self.labels]
+        moments = measure_moments(self.predictions, weights)
+        effect = 1.0 if weights is None else float(self.shares @ ratios**2)
+        if self.entity_buckets is not None:
+            sums = bucket_sums(self.predictions, self.entity_buckets, weights)
+            effect = max(effect, design_effects(sums, moments.covariance)[0])
+        return replace(moments, design_effect=effect)
+
+    def hard(self) -> "Holdout":
+        """The same holdout with predicted classes alone."""
+        if self.predictions.scores is None:
+            return self
+        return replace(self, predictions=replace(self.predictions, scores=None))
+
+    def to_bytes(self) -> bytes:
+        header = {"classes": self.classes, "threshold": self.threshold, "positive_class": self.positive_class}
+        arrays = {
+            "labels": self.labels.astype(np.uint16),
+            "predicted": self.predictions.predicted.astype(np.uint16),
+            "scores": self.predictions.scores,
+            "stated_prevalence": self.stated_prevalence,
+            "entity_buckets": None if self.entity_buckets is None else self.entity_buckets.astype(np.uint16),
+        }
+        return pack(header, arrays, version=_FORMAT)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Holdout":
+        header, arrays = unpack(data, version=_FORMAT, what="holdout")
+        classes, buckets = tuple(header["classes"]), arrays.get("entity_buckets")
+        return cls(
+            classes,
+            arrays["labels"].astype(np.intp),
+            Predictions(arrays["predicted"].astype(np.intp), arrays.get("scores"), len(classes)),
+            arrays.get("stated_prevalence"),
+            header["threshold"],
+            header["positive_class"],
+            None if buckets is None else buckets.astype(np.intp),
+        )
+
+
+def measure_holdout(
+    y_true: Any,
+    predictions: Predictions,
+    *,
+    classes: Sequence[Label],
+    source_prevalence: Any = None,
+    entity: Any = None,
+    threshold: float | None = None,
+    positive_class: Label | None = None,
+) -> Holdout:
+    """Pair labels with predictions. A model that cannot separate the classes is no error here.
+
+    `source_prevalence` is {label: share}, shares in the order of `classes`, or the positive class's share.
+    """
+    classes = resolve_classes(None, classes)
+    labels = encode_labels(y_true, classes, what="The holdout's labels")
+    if len(labels) != len(predictions):
+        raise DataError(
+            f"The holdout has {len(labels):,} labels but {len(predictions):,} predictions. "
+            "Give both for the same rows."
+        )
+    absent = [classes[index] for index in np.flatnonzero(np.bincount(labels, minlength=len(classes)) == 0)]
+    if absent:
+        raise DataError(
+            f"The holdout has no rows of {show(absent)}, out of the classes {show(classes)}. "
+            "Add labelled rows of every class."
+        )
+    positive = positive_index(classes, positive_class)
+    return Holdout(
+        classes,
+        labels,
+        predictions,
+        None if source_prevalence is None else _stated_shares(source_prevalence, classes, positive),
+        None if threshold is None else float(threshold),
+        None if positive_class is None else classes[positive],
+        None if entity is None else entity_buckets(entity, len(labels)),
+    )
+
+
+def _stated_shares(stated: Any, classes: tuple[Label, ...], positive: int) -> Floats:
+    k = len(classes)
+    problem = ConfigurationError(
+        f"source_prevalence is {stated!r:.200}. It must give each of the classes {show(classes)} a share above "
+        "0, and sum to 1; for two classes, the positive class's share is enough."
+    )
+    positions = None
+    if isinstance(stated, Mapping) or hasattr(stated, "items"):  # A pandas Series is keyed by label too.
+        named = dict(stated.items())
+        positions = encode_labels(list(named), classes, what="The keys of source_prevalence")
+        stated = list(named.values())
+    try:
+        shares = np.array(stated, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise problem from error
+    if k == 2 and shares.size == 1 and (shares.ndim == 0 or positions is not None):
+        given = positive if positions is None else positions[0]
+        shares, positions = np.array([shares.item(), 1 - shares.item()]), np.array([given, 1 - given])
+    if shares.shape != (k,) or not (shares > 0).all() or abs(shares.sum() - 1) > 0.011:
+        raise problem
+    if positions is not None:
+        if len(set(positions)) != k:
+            raise problem
+        shares = shares[np.argsort(positions)]
+    return np.asarray(shares / shares.sum())

@@ -1,0 +1,117 @@
+"""Intervals for a class mix that count the noise of the holdout and of the batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.mixture import Solution
+from airflow_labelshift.stats.summary import BatchSummary
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """The noise of the unconstrained solution, `inverse @ observed mean`."""
+
+    solution: Solution
+    summary: BatchSummary
+
+    @cached_property
+    def inverse(self) -> Floats:
+        means = self.solution.feature.means[0]
+        left, values, right = np.linalg.svd(means)
+        # A direction that the feature cannot see gets a vast variance, where a pseudo-inverse gives none.
+        return np.asarray((right.T / np.maximum(values, 1e-12)) @ left.T)
+
+    @cached_property
+    def _within(self) -> Floats:
+        """`[c, y]` is the variance that one row of class y brings to the share of class c."""
+        return np.maximum(*self.solution.feature.variances(self.inverse))
+
+    @property
+    def _class_rows(self) -> Floats:
+        return self.solution.feature.holdout.effective_class_rows
+
+    @cached_property
+    def _batch_rows(self) -> Floats:
+        return self.summary.rows / self.summary.class_effects
+
+    @cached_property
+    def _sampling(self) -> Floats:
+        noise = self.solution.observed.sampling_noise
+        return np.maximum(((self.inverse @ noise) * self.inverse).sum(axis=1), 0)
+
+    @cached_property
+    def holdout_terms(self) -> Floats:
+        """`[c, y]` is the variance that the holdout's class y brings to the share of class c."""
+        return self._within * self.solution.prevalence**2 / self._class_rows
+
+    @cached_property
+    def variances(self) -> Floats:
+        q = self.solution.prevalence
+        batch = (self._within @ q + q * (1 - q)) / self._batch_rows
+        return np.asarray(batch + self.holdout_terms.sum(axis=1) + self._sampling)
+
+    @cached_property
+    def covariance(self) -> Floats:
+        q, m = self.solution.prevalence, self.summary.moments.effective_rows
+        noise = self.solution.feature.within(q / m + q**2 / self._class_rows)
+        noise += self.solution.observed.sampling_noise
+        covariance = self.inverse @ noise @ self.inverse.T + (np.diag(q) - np.outer(q, q)) / m
+        return np.asarray((covariance + covariance.T) / 2)
+
+    def interval(self, confidence_level: float) -> tuple[Floats, Floats]:
+        """Every share t that the data would not reject, with the variance taken at t itself.
+
+        A variance taken at the estimate vanishes with a rare class, and so covers far too seldom.
+        """
+        q, n, m = self.solution.prevalence, self._class_rows, self._batch_rows
+        others = (q + 1e-9) * (1 - np.eye(len(q)))
+        others /= others.sum(axis=1, keepdims=True)
+        own = np.diag(self._within)
+        # The variance at t is at_zero (1 - t)^2 + between t (1 - t) + at_one t^2.
+        batch_zero, batch_one = (self._within * others).sum(axis=1) / m, own / m
+        at_zero = batch_zero + (self._within * others**2 / n).sum(axis=1) + self._sampling
+        at_one = batch_one + own / n + self._sampling
+        between = batch_zero + batch_one + 1 / m + 2 * self._sampling
+        squared = stdtrit(self._degrees_of_freedom, (1 + confidence_level) / 2) ** 2
+        centre = np.clip(self.inverse @ self.solution.observed.mean, 0, 1)
+        low = _lower_limit(centre, squared * at_zero, squared * between, squared * at_one)
+        high = 1 - _lower_limit(1 - centre, squared * at_one, squared * between, squared * at_zero)
+        return np.minimum(low, q), np.maximum(high, q)
+
+    @property
+    def _degrees_of_freedom(self) -> Floats:
+        """Satterthwaite's, since each class's variance is itself estimated from its rows."""
+        spread = (self.holdout_terms**2 / np.maximum(self._class_rows - 1, 1)).sum(axis=1)
+        return np.clip(self.variances**2 / np.maximum(spread, 1e-300), 1, 1e6)
+
+
+def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> Floats:
+    """The least t >= 0 with (centre - t)^2 <= at_zero (1 - t)^2 + between t (1 - t) + at_one t^2."""
+    a = 1 - at_zero + between - at_one
+    b = 2 * centre - 2 * at_zero + between
+    c = np.maximum(centre**2 - at_zero, 0)
+    root = 2 * c / np.maximum(b + np.sqrt(np.maximum(b**2 - 4 * a * c, 0)), 1e-300)
+    return np.minimum(root, centre)
+
+
+def weight_interval(
+    holdout: Holdout, prevalence: Floats, low: Floats, high: Floats, confidence_level: float
+) -> tuple[Floats, Floats]:
+    """Limits for prevalence over source prevalence, by Donner and Zou's combination of their two intervals."""
+    p = holdout.source_prevalence
+    if holdout.stated_prevalence is not None:
+        return low / p, high / p
+    step = ndtri((1 + confidence_level) / 2) ** 2 / holdout.effective_rows
+    p_low = _lower_limit(p, 0 * p, step + 0 * p, 0 * p)
+    p_high = 1 - _lower_limit(1 - p, 0 * p, step + 0 * p, 0 * p)
+    product = prevalence * p
+    lower, upper = low * (2 * prevalence - low), high * (2 * prevalence - high)
+    p_lower, p_upper = p_low * (2 * p - p_low), p_high * (2 * p - p_high)
+    least = lower / np.maximum(product + np.sqrt(np.maximum(product**2 - lower * p_upper, 0)), 1e-300)
+    most = (product + np.sqrt(np.maximum(product**2 - upper * p_lower, 0))) / p_lower
+    return np.minimum(least, prevalence / p), np.maximum(most, prevalence / p)

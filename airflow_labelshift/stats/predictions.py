@@ -1,0 +1,161 @@
+"""A model's output, checked and put in the order of the classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.stats.arrays import Floats, Indices, row_sums
+from airflow_labelshift.stats.classes import Label, as_array, encode_labels, positive_index, show
+
+_RANGE_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """The predicted class of each row, as a position, and the n x k probabilities if there are any."""
+
+    predicted: Indices
+    scores: Floats | None
+    n_classes: int
+
+    def __len__(self) -> int:
+        return len(self.predicted)
+
+
+def as_predictions(
+    classes: Sequence[Label],
+    *,
+    labels: Any = None,
+    scores: Any = None,
+    threshold: float | None = None,
+    positive_class: Label | None = None,
+) -> Predictions:
+    """Check predicted labels, probabilities (n x k, or the positive class's alone), or both.
+
+    A row's class is the positive one from `threshold` up; without a threshold it is its label, and
+    without labels its most probable class.
+    """
+    positive = positive_index(classes, positive_class)
+    checked = None if scores is None else _probabilities(scores, classes, positive)
+    if threshold is not None:
+        predicted = _cut(checked, threshold, classes, positive)
+    elif labels is not None:
+        predicted = encode_labels(labels, classes, what="The predictions")
+    elif checked is None:
+        raise DataError("There are no predictions. Give predicted labels or probabilities.")
+    elif len(classes) == 2:
+        predicted = (checked[:, 1] > checked[:, 0]).astype(np.intp)
+    else:
+        predicted = checked.argmax(axis=1)
+    if checked is not None and len(checked) != len(predicted):
+        raise DataError(
+            f"There are {len(predicted):,} predicted labels but {len(checked):,} rows of probabilities. "
+            "Give both for the same rows."
+        )
+    return Predictions(predicted, checked, len(classes))
+
+
+def parse_predictions(
+    raw: Any, classes: Sequence[Label], *, threshold: float | None = None, positive_class: Label | None = None
+) -> Predictions:
+    """Read n labels, or an n x k array of probabilities whose columns follow `classes`."""
+    names = list(getattr(raw, "columns", ()))
+    array = as_array(raw)
+    if array.shape == (0,):
+        array = np.empty((0, len(classes)))
+    if not holds_scores(array):
+        return as_predictions(classes, labels=array, threshold=threshold, positive_class=positive_class)
+    if all(isinstance(name, str) for name in names) and sorted(names) == sorted(map(str, classes)):
+        # A frame that names its columns after the classes means what it says.
+        array = array[:, [names.index(str(label)) for label in classes]]
+    return as_predictions(classes, scores=array, threshold=threshold, positive_class=positive_class)
+
+
+def holds_scores(array: np.ndarray[Any, Any]) -> bool:
+    return array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1)
+
+
+def concatenate(parts: Iterable[Predictions]) -> Predictions:
+    listed = list(parts)
+    if not listed:
+        raise DataError("There are no rows to predict on. Check the source.")
+    filled = [part for part in listed if len(part)] or listed[:1]
+    if len({(part.n_classes, part.scores is None) for part in filled}) > 1:
+        raise DataError(
+            "The parts differ in their classes or in having probabilities. Use one model for all."
+        )
+    scores = [part.scores for part in filled if part.scores is not None]
+    predicted = np.concatenate([part.predicted for part in filled])
+    return Predictions(predicted, np.concatenate(scores) if scores else None, filled[0].n_classes)
+
+
+def _cut(scores: Floats | None, threshold: float, classes: Sequence[Label], positive: int) -> Indices:
+    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+        raise ConfigurationError(f"threshold is {threshold!r}; it must be a number from 0 to 1.")
+    if len(classes) != 2:
+        raise ConfigurationError(f"threshold needs two classes, but they are {show(classes)}. Leave it out.")
+    if scores is None:
+        raise ConfigurationError(
+            "threshold needs probabilities, but the predictions are labels. Give probabilities, or leave it out."
+        )
+    return ((scores[:, positive] >= threshold) == bool(positive)).astype(np.intp)
+
+
+def _probabilities(raw: Any, classes: Sequence[Label], positive: int) -> Floats:
+    try:
+        scores = np.ascontiguousarray(raw, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The probabilities must be numbers, one per class and row: {error}") from error
+    if len(classes) == 2 and scores.shape[1:] in ((), (1,)):
+        alone = _in_range(scores.reshape(-1))
+        return np.column_stack((1 - alone, alone) if positive else (alone, 1 - alone))
+    if scores.shape[1:] != (len(classes),):
+        raise DataError(_shape_message(scores.shape, classes))
+    scores = _in_range(scores)
+    if len(scores):
+        _check_sums(scores)
+    return scores
+
+
+def _shape_message(shape: tuple[int, ...], classes: Sequence[Label]) -> str:
+    found = f"The probabilities have shape {shape}, but {len(classes)} classes {show(classes)} need "
+    found += f"({shape[0]}, {len(classes)}). "
+    if len(shape) > 2:
+        return found + "Multi-label and multi-output models are not supported."
+    if len(shape) == 2 and shape[1] > len(classes):
+        absent = [column for column in range(shape[1]) if column not in classes]
+        guess = f" (by position, {show(absent)})" if len(absent) == shape[1] - len(classes) else ""
+        return found + f"If a class is missing from the holdout{guess}, add labelled rows of it."
+    return found + "Give one column per class, in that order."
+
+
+def _in_range(scores: Floats) -> Floats:
+    low, high = scores.min(initial=0), scores.max(initial=1)
+    if np.isnan(low):
+        rows = np.isnan(scores).reshape(len(scores), -1).any(axis=1)
+        raise DataError(
+            f"The probabilities are NaN in {rows.sum():,} of {len(rows):,} rows, first in row {rows.argmax()}. "
+            "Check the model's inputs in those rows."
+        )
+    if low < -_RANGE_TOLERANCE or high > 1 + _RANGE_TOLERANCE:
+        raise DataError(
+            f"The probabilities hold {low if low < -_RANGE_TOLERANCE else high:.6g}, outside 0 to 1. "
+            "Apply softmax to logits, and divide percentages by 100; a regressor cannot be measured."
+        )
+    return np.clip(scores, 0, 1) if low < 0 or high > 1 else scores
+
+
+def _check_sums(scores: Floats) -> None:
+    # Wide enough for probabilities that were logged with two decimals.
+    tolerance = min(0.0051 * scores.shape[1], 0.05)
+    sums = row_sums(scores)
+    if sums.min() < 1 - tolerance or sums.max() > 1 + tolerance:
+        row = np.abs(sums - 1).argmax()
+        raise DataError(
+            f"The probabilities in row {row} sum to {sums[row]:.6g}, not 1. Give the column of every class; "
+            "multi-label models are not supported."
+        )

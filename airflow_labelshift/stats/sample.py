@@ -1,0 +1,105 @@
+"""A bounded set of weighted rows that stands in for any number of scored rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.entities import mix_bits
+
+_BINS = 4096
+_LOGIT_STRETCH = 8
+_LOGIT_REACH = 7.1  # arcsinh(8 * 70), and the floor of 1e-30 keeps a logit under 70.
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreSample:
+    """Rows of scores, each with its predicted class and the number of rows that it stands for."""
+
+    scores: Floats
+    predicted: Indices
+    weights: Floats
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+
+def capacity(n_classes: int) -> int:
+    """How many rows a summary keeps as they are."""
+    return 2 * _BINS if n_classes == 2 else min(max(500_000 // n_classes, 25_000), 100_000)
+
+
+def join_samples(samples: Sequence[ScoreSample]) -> ScoreSample:
+    if len(samples) == 1:
+        return samples[0]
+    return ScoreSample(
+        np.concatenate([sample.scores for sample in samples]),
+        np.concatenate([sample.predicted for sample in samples]),
+        np.concatenate([sample.weights for sample in samples]),
+    )
+
+
+def compress(sample: ScoreSample) -> ScoreSample:
+    """At most `capacity` rows: a fine histogram for two classes, a stratified sample for more."""
+    k = sample.scores.shape[1]
+    if len(sample) <= capacity(k):
+        return sample
+    return _histogram(sample) if k == 2 else thin(sample, capacity(k))
+
+
+def thin(sample: ScoreSample, size: int) -> ScoreSample:
+    """About `size` rows at most, evenly spaced by confidence within each predicted class.
+
+    The choice depends on the rows' values alone, so their order and that of the classes do not matter.
+    """
+    order = np.argsort(_sort_keys(sample))
+    lengths = np.bincount(sample.predicted)
+    # Rare classes get more than their share, since their estimates rest on few rows.
+    roots = np.sqrt(np.bincount(sample.predicted, sample.weights))
+    quotas = np.maximum(size * roots / roots.sum(), 1).astype(np.intp)
+    kept, weights = [], []
+    for rows, quota in zip(np.split(order, np.cumsum(lengths)[:-1]), quotas, strict=True):
+        if len(rows) <= quota:
+            kept.append(rows)
+            weights.append(sample.weights[rows])
+            continue
+        reached = np.cumsum(sample.weights[rows])
+        step = reached[-1] / quota
+        hits = np.diff(np.floor(reached / step + 0.5), prepend=0)
+        chosen = np.flatnonzero(hits)
+        kept.append(rows[chosen])
+        weights.append(hits[chosen] * step)
+    rows = np.concatenate(kept)
+    return ScoreSample(sample.scores.take(rows, axis=0), sample.predicted[rows], np.concatenate(weights))
+
+
+def _sort_keys(sample: ScoreSample) -> np.ndarray[tuple[int, ...], np.dtype[np.uint64]]:
+    """From the top bit down: predicted class (11 bits), doubt on a log scale (12), a hash of the row (41)."""
+    n, k = sample.scores.shape
+    bits = np.ascontiguousarray(sample.scores).view(np.uint64)
+    # A column's salt comes from its own values, so it follows the column when the classes are reordered.
+    salts = mix_bits(np.einsum("ij->j", bits)) | np.uint64(1)
+    keys = mix_bits(np.einsum("ij,j->i", bits, salts)) >> np.uint64(23)
+    doubt = 1 + 1e-12 - sample.scores.take(np.arange(0, n * k, k) + sample.predicted)
+    keys |= ((doubt.view(np.uint64) >> np.uint64(48)) & np.uint64(0xFFF)) << np.uint64(41)
+    keys |= sample.predicted.astype(np.uint64) << np.uint64(53)
+    return keys
+
+
+def _histogram(sample: ScoreSample) -> ScoreSample:
+    """The mean row in each bin of predicted class and logit. Bins are finest around even odds."""
+    negative, positive = sample.scores.T
+    logits = np.log((positive + 1e-30) / (negative + 1e-30)).astype(np.float32)
+    position = np.arcsinh(_LOGIT_STRETCH * logits) * np.float32(_BINS / 2 / _LOGIT_REACH)
+    bins = np.rint(position).astype(np.intp) + (sample.predicted * _BINS + _BINS // 2)
+    weights = np.bincount(bins, sample.weights)
+    used = np.flatnonzero(weights)
+    sums = [np.bincount(bins, column * sample.weights)[used] for column in (negative, positive)]
+    means = np.column_stack(sums) / weights[used, None]
+    # A bin of equal rows keeps their exact value: rounding must not move tied scores across a cut.
+    member = np.empty(len(weights), np.intp)
+    member[bins] = np.arange(len(bins))
+    examples = sample.scores[member[used]]
+    tied = np.isclose(means, examples, rtol=1e-9, atol=0)
+    return ScoreSample(np.where(tied, examples, means), used // _BINS, weights[used])

@@ -1,0 +1,202 @@
+"""A batch reduced to a bounded summary that merges with others, in any process."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from airflow_labelshift.errors import DataError
+from airflow_labelshift.stats.arrays import Floats, column_sums, pack, scatter, unpack
+from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
+from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, join_samples
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """What is stored of a batch: enough to test a later batch against it.
+
+    `counts` are the rows predicted as each class, fractional for a reweighted holdout. Without
+    probabilities, `score_sums` is None and `mean` and `covariance` are those of one-hot predictions.
+    The variance of `mean` is `covariance / effective_rows`.
+    """
+
+    rows: int
+    counts: Floats
+    score_sums: Floats | None
+    covariance: Floats
+    design_effect: float = 1.0
+
+    @classmethod
+    def of_counts(cls, rows: int, counts: Floats, design_effect: float = 1.0) -> "Moments":
+        shares = counts / max(rows, 1)
+        return cls(rows, counts, None, np.diag(shares) - np.outer(shares, shares), design_effect)
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.counts)
+
+    @property
+    def has_scores(self) -> bool:
+        return self.score_sums is not None
+
+    @property
+    def mean(self) -> Floats:
+        return (self.counts if self.score_sums is None else self.score_sums) / max(self.rows, 1)
+
+    @property
+    def effective_rows(self) -> float:
+        """How many independent rows would tell as much."""
+        return self.rows / self.design_effect
+
+    def hard(self) -> "Moments":
+        """The moments of the predicted classes alone."""
+        return Moments.of_counts(self.rows, self.counts, self.design_effect)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "counts": self.counts.tolist(),
+            "score_sums": None if self.score_sums is None else self.score_sums.tolist(),
+            "covariance": self.covariance.tolist() if self.has_scores else None,
+            "design_effect": self.design_effect,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Moments":
+        rows, counts, effect = (
+            int(data["rows"]),
+            np.array(data["counts"], float),
+            float(data["design_effect"]),
+        )
+        if data["score_sums"] is None:
+            return cls.of_counts(rows, counts, effect)
+        return cls(
+            rows, counts, np.array(data["score_sums"], float), np.array(data["covariance"], float), effect
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class BatchSummary:
+    """A batch's moments, and a working part whose layout is private and may change between releases."""
+
+    _totals: Moments
+    _sample: ScoreSample | None
+    _entity_sums: Floats | None
+
+    @property
+    def rows(self) -> int:
+        return self._totals.rows
+
+    @cached_property
+    def moments(self) -> Moments:
+        return replace(self._totals, design_effect=self._effects[0])
+
+    @property
+    def class_effects(self) -> Floats:
+        """The design effect that applies to each class's share."""
+        return np.maximum(*self._effects)
+
+    @property
+    def sample(self) -> ScoreSample | None:
+        """Weighted rows that stand for the batch, None without probabilities. The weights sum to `rows`."""
+        return self._sample
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether `sample` has sampling noise of its own: a histogram, or all of the rows, has none."""
+        return self._sample is not None and self._totals.n_classes > 2 and len(self._sample) < self.rows
+
+    @cached_property
+    def _effects(self) -> tuple[float, Floats]:
+        if self._entity_sums is None:
+            return 1.0, np.ones(self._totals.n_classes)
+        return design_effects(self._entity_sums, self._totals.covariance)
+
+    def to_bytes(self) -> bytes:
+        totals, sample = self._totals, self._sample
+        arrays: dict[str, Any] = {"counts": totals.counts, "entity_sums": self._entity_sums}
+        if sample is not None:
+            arrays |= {"score_sums": totals.score_sums, "covariance": totals.covariance}
+            arrays |= {"scores": sample.scores, "weights": sample.weights}
+            arrays["predicted"] = sample.predicted.astype(np.uint16)
+        return pack({"rows": self.rows}, arrays, version=_FORMAT)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "BatchSummary":
+        header, arrays = unpack(data, version=_FORMAT, what="batch summary")
+        if "scores" not in arrays:
+            return cls(Moments.of_counts(header["rows"], arrays["counts"]), None, arrays.get("entity_sums"))
+        return cls(
+            Moments(header["rows"], arrays["counts"], arrays["score_sums"], arrays["covariance"]),
+            ScoreSample(arrays["scores"], arrays["predicted"].astype(np.intp), arrays["weights"]),
+            arrays.get("entity_sums"),
+        )
+
+
+def summarize(predictions: Predictions, *, entity: Any = None) -> BatchSummary:
+    """Summarise a batch or a chunk of one. `entity` holds an id per row, where rows are not independent."""
+    rows, scores = len(predictions), predictions.scores
+    sums = None if entity is None else bucket_sums(predictions, entity_buckets(entity, rows))
+    sample = None if scores is None else compress(ScoreSample(scores, predictions.predicted, np.ones(rows)))
+    return BatchSummary(measure_moments(predictions), sample, sums)
+
+
+def measure_moments(predictions: Predictions, weights: Floats | None = None) -> Moments:
+    """The moments of independent rows. Weights, if any, average one."""
+    rows, scores = len(predictions), predictions.scores
+    counts = np.bincount(predictions.predicted, weights, predictions.n_classes).astype(np.float64)
+    if scores is None:
+        return Moments.of_counts(rows, counts)
+    sums = column_sums(scores) if weights is None else weights @ scores
+    return Moments(rows, counts, sums, scatter(scores, sums / max(rows, 1), weights) / max(rows, 1))
+
+
+def merge_summaries(summaries: Iterable[BatchSummary]) -> BatchSummary:
+    """The summary of all the rows, holding only a few of the parts in memory at a time."""
+    merged: BatchSummary | None = None
+    waiting: list[ScoreSample] = []
+    for part in summaries:
+        merged = part if merged is None or not merged.rows else _add(merged, part)
+        if part.rows and part._sample is not None:
+            waiting.append(part._sample)
+        if len(waiting) > 1 and sum(map(len, waiting)) > _merge_buffer(merged._totals.n_classes):
+            waiting = [compress(join_samples(waiting))]
+    if merged is None:
+        raise DataError("There are no summaries to merge. Check that the batch has a file or a shard.")
+    return replace(merged, _sample=compress(join_samples(waiting))) if waiting else merged
+
+
+def _merge_buffer(n_classes: int) -> int:
+    return max(capacity(n_classes), 4_000_000 // max(n_classes, 10))
+
+
+def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
+    """The sum of the exact parts; the caller joins the samples."""
+    if not right.rows:
+        return left
+    a, b = left._totals, right._totals
+    kinds = {(s._totals.n_classes, s._totals.has_scores, s._entity_sums is None) for s in (left, right)}
+    if len(kinds) > 1:
+        raise DataError(
+            "The parts of the batch differ in their classes, in having probabilities or in having entity ids. "
+            "Score every part with the same model and settings."
+        )
+    rows, counts = a.rows + b.rows, a.counts + b.counts
+    if a.score_sums is None or b.score_sums is None:
+        totals = Moments.of_counts(rows, counts)
+    else:
+        totals = Moments(rows, counts, a.score_sums + b.score_sums, pool_covariance(a, b, a.rows / rows))
+    if left._entity_sums is None or right._entity_sums is None:
+        return BatchSummary(totals, None, None)
+    return BatchSummary(totals, None, left._entity_sums + right._entity_sums)
+
+
+def pool_covariance(a: Moments, b: Moments, share: float) -> Floats:
+    """The covariance of a mixture in which `a` has the given share."""
+    gap = a.mean - b.mean
+    return share * a.covariance + (1 - share) * b.covariance + share * (1 - share) * np.outer(gap, gap)
