@@ -1,0 +1,78 @@
+"""A function of the user's as a source."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
+from airflow_labelshift.data.spark import SparkSource, is_spark_frame
+from airflow_labelshift.data.tables import is_table, table_chunks
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.sources import Deferred
+
+_SHARD_ARGUMENTS = ("shard_index", "shard_count")
+
+
+class CallableSource(Readable):
+    def __init__(self, function: Callable[..., Any], context: Mapping[str, Any] | None = None) -> None:
+        self.description = f"the result of {Deferred(function)!r}"
+        self._function = function
+        self._context = {} if context is None else context
+        self._unread: list[Any] = []
+
+    def started(self) -> Readable:
+        if self._unread or self._takes_shard():
+            return self
+        result = self._call((0, 1))
+        if is_spark_frame(result):
+            on_spark = SparkSource(lambda: result, self.description)
+            return on_spark.with_logged(self.logged) if self.logged else on_spark
+        started = copy.copy(self)
+        started._unread = [result]
+        return started
+
+    def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
+        if shard and shard[1] > 1 and not self._takes_shard():
+            raise ConfigurationError(
+                f"Every shard would read all of {self.description}. Give the function the arguments shard_index "
+                "and shard_count and return that share of the rows, or do without shards."
+            )
+        result = self._unread.pop() if self._unread else self._call(shard or (0, 1))
+        is_single = (
+            is_table(result) or isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable)
+        )
+        for number, table in enumerate([result] if is_single else result, 1):
+            place = self.description if is_single else f"table {number:,} in {self.description}"
+            if not is_table(table) or type(table).__name__ == "Series":
+                raise DataError(
+                    f"Found a {type(table).__name__} as {place}. Return a pandas, Polars or Arrow table, "
+                    "or yield several."
+                )
+            yield from table_chunks(table, selection, place)
+
+    def _takes_shard(self) -> bool:
+        return set(_SHARD_ARGUMENTS) <= inspect.signature(self._function).parameters.keys()
+
+    def _call(self, shard: Shard) -> Any:
+        """Pass the context values that the function names, as Airflow does for a Python task."""
+        shard_values = dict(zip(_SHARD_ARGUMENTS, shard, strict=True))
+        bound = getattr(self._function, "keywords", {})  # what a partial already has
+        arguments: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self._function).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments = {key: self._context[key] for key in self._context if key not in bound} | arguments
+            elif name in bound or parameter.kind is parameter.VAR_POSITIONAL:
+                continue
+            elif name in shard_values:
+                arguments[name] = shard_values[name]
+            elif name in self._context:
+                arguments[name] = self._context[name]
+            elif parameter.default is parameter.empty:
+                raise ConfigurationError(
+                    f"{Deferred(self._function)!r} needs the argument {name!r}, which this run's context lacks. "
+                    "A run without a logical date has no ds or data interval. Give the argument a default."
+                )
+        return self._function(**arguments)

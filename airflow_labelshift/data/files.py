@@ -1,0 +1,107 @@
+"""Files on any file system, as one source."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from airflow_labelshift.data.delimited import read_delimited
+from airflow_labelshift.data.jsonlines import read_json_lines
+from airflow_labelshift.data.listing import File, list_files
+from airflow_labelshift.data.options import parse_options
+from airflow_labelshift.data.parquet import read_parquet
+from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.sources import hide_credentials
+
+_FORMATS = ("parquet", "csv", "jsonl")
+# With this many files each, shards are even enough without opening every file in every shard.
+_FILES_PER_SHARD = 8
+
+
+class FileSource(Readable):
+    def __init__(
+        self,
+        filesystem: AbstractFileSystem,
+        paths: Sequence[str],
+        *,
+        format: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if format not in (None, *_FORMATS):
+            raise ConfigurationError(f"format is {format!r}, but must be one of {', '.join(_FORMATS)}.")
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        self.description = hide_credentials(paths[0]) + more
+        self._filesystem = filesystem
+        self._paths = paths
+        self._format = format
+        self._options = parse_options(options)
+
+    def fingerprint(self) -> str | None:
+        files = list_files(self._filesystem, self._paths)
+        if any(file.version is None for file in files):
+            return None
+        state = [(file.path, file.size, file.version) for file in files], self._format, self._options
+        return hashlib.sha256(repr(state).encode()).hexdigest()
+
+    def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
+        files = list_files(self._filesystem, self._paths)
+        format = self._format or _common_format(files)
+        index, count = shard or (0, 1)
+        by_row_group = format == "parquet" and len(files) < _FILES_PER_SHARD * count
+        for position, file in enumerate(files):
+            # Each file deals its row groups out from another shard, so files of one group spread too.
+            share = ((index - position) % count, count) if by_row_group else (0, 1)
+            if by_row_group or position % count == index:
+                yield from self._read(file, format, selection, share)
+
+    def _read(self, file: File, format: str, selection: Selection, share: Shard) -> Iterator[Chunk]:
+        if file.size == 0 and format != "jsonl":
+            raise DataError(
+                f"{file.place} is empty (0 bytes). It may still be being written; if not, remove it."
+            )
+        try:
+            if format == "parquet":
+                chunks = read_parquet(file, selection, share)
+            else:
+                chunks = (read_delimited if format == "csv" else read_json_lines)(
+                    file, selection, self._options
+                )
+            for chunk in chunks:
+                yield replace(chunk, types=self._options.types)
+        except (FileNotFoundError, PermissionError) as error:
+            cause = "is gone" if isinstance(error, FileNotFoundError) else "may not be read with these rights"
+            raise DataError(f"{file.place} was listed, but {cause}.") from None
+
+
+def open_files(
+    path: str | os.PathLike[str], *, format: str | None = None, options: Mapping[str, Any] | None = None
+) -> Readable:
+    """Open a local file, folder or glob."""
+    text = os.fspath(path)
+    if not text.strip():
+        raise ConfigurationError("The path is empty. Name a file, a folder or a glob.")
+    if "://" in text and not text.startswith("file://"):
+        raise ConfigurationError(f"{hide_credentials(text)} is not a local path. Download the files first.")
+    return FileSource(LocalFileSystem(), [text], format=format, options=options)
+
+
+def _common_format(files: Sequence[File]) -> str:
+    first = files[0]
+    for file in files:
+        if file.format is None:
+            raise DataError(
+                f"The name of {file.place} does not say that it is Parquet, CSV or JSON Lines. If it is, rename "
+                "it or pass Files(..., format=...). If not, export it as one, or leave it out with a glob."
+            )
+        if file.format != first.format:
+            raise DataError(
+                f"{file.place} is {file.format}, but {first.place} is {first.format}. Choose one kind with a glob."
+            )
+    return str(first.format)

@@ -1,0 +1,111 @@
+"""Find the files that a path, folder or glob names."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
+
+from airflow_labelshift.errors import DataError
+from airflow_labelshift.sources import hide_credentials
+
+_FORMAT_BY_SUFFIX = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+}
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: AbstractFileSystem
+    path: str
+    place: str
+    """The path as messages show it."""
+    size: int
+    version: str | None
+    """What the file system changes when the content changes."""
+
+    @property
+    def format(self) -> str | None:
+        name = PurePosixPath(self.path.lower())
+        return _FORMAT_BY_SUFFIX.get((name.with_suffix("") if infer_compression(str(name)) else name).suffix)
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        """Columns that are stored as ``name=value`` folders."""
+        pairs = (part.split("=", 1) for part in self.path.split("/")[:-1] if "=" in part)
+        return {unquote(name): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for name, v in pairs}
+
+
+def list_files(filesystem: AbstractFileSystem, paths: Sequence[str]) -> list[File]:
+    """Every data file under the paths, once each and in a fixed order."""
+    filesystem.invalidate_cache()
+    found: dict[str, dict[str, Any]] = {}
+    for path in paths:
+        place = _place(filesystem, path)
+        try:
+            matches = _expand(filesystem, filesystem._strip_protocol(path))
+        except FileNotFoundError:
+            matches = {}
+        except PermissionError:
+            raise DataError(
+                f"Listing {place} is not permitted. Check the credentials and their rights."
+            ) from None
+        if not matches:
+            raise DataError(f"No file matches {place}. Check the path, and that the data has arrived.")
+        found |= dict(sorted(matches.items()))
+    return [_describe(filesystem, path, details) for path, details in found.items()]
+
+
+def _expand(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+    if filesystem.isfile(path):
+        return {path: filesystem.info(path)}
+    if not glob.has_magic(path) or filesystem.isdir(path):
+        return _visible(filesystem, path, filesystem.find(path, detail=True))
+    root, _, _ = re.split(r"[*?\[]", path)[0].rpartition("/")
+    found = {}
+    for match, details in filesystem.glob(path, detail=True).items():
+        is_folder = details["type"] == "directory"
+        found |= filesystem.find(match, detail=True) if is_folder and "**" not in path else {match: details}
+    return _visible(filesystem, root, found)
+
+
+def _visible(
+    filesystem: AbstractFileSystem, root: str, found: dict[str, dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Leave out what writers put beside the data, such as ``_SUCCESS``, ``.crc`` and ``_temporary/``."""
+    visible = {}
+    for path, details in found.items():
+        parts = path.removeprefix(root).split("/")
+        if "_delta_log" in parts or ".hoodie" in parts or path.endswith(".metadata.json"):
+            raise DataError(
+                f"{_place(filesystem, root)} is a Delta, Hudi or Iceberg table, whose files include deleted rows. "
+                "Read it with SparkTable, Sql or a callable."
+            )
+        is_hidden = any(part.startswith((".", "_")) and "=" not in part for part in parts)
+        if details["type"] != "directory" and not is_hidden and not path.endswith(("/", "_$folder$")):
+            visible[path] = details
+    return visible
+
+
+def _describe(filesystem: AbstractFileSystem, path: str, details: dict[str, Any]) -> File:
+    version = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), None)
+    if details.get("islink") and filesystem.isdir(path):
+        raise DataError(f"{path} is a link to a folder, which is not followed. Name it in a list of paths.")
+    return File(filesystem, path, _place(filesystem, path), details["size"], version)
+
+
+def _place(filesystem: AbstractFileSystem, path: str) -> str:
+    return hide_credentials(
+        path if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(path)
+    )

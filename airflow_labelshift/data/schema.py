@@ -1,0 +1,125 @@
+"""Give each column one type for a whole source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_labelshift.data.source import Chunk, fold, show_names
+from airflow_labelshift.data.values import infer_type, learn_decimal_separator, parse
+from airflow_labelshift.errors import DataError
+
+_NUMERIC = ("float", "integer", "number")
+_PARSED = (*_NUMERIC, "boolean", "datetime")
+
+
+class Schema:
+    """The types seen so far. They only ever widen, as an integer column does at its first gap or fraction."""
+
+    def __init__(self, declared: Mapping[str, str], *, with_gaps: Collection[str] = ()) -> None:
+        self.widened: set[str] = set()
+        """Columns whose type differs from the one that earlier chunks were given."""
+        self.untyped: set[str] = set()
+        self._kinds = dict(declared)
+        self._with_gaps = with_gaps
+        self._types: dict[str, pa.DataType] = {}
+        self._first_place = ""
+
+    def conform(self, chunk: Chunk) -> pa.Table:
+        """The chunk in the columns, order and types of those before it."""
+        self._first_place = self._first_place or chunk.place
+        self.untyped |= chunk.untyped
+        names = self._names_as_before(chunk)
+        table = pa.table({name: _plain(chunk.table[own]) for name, own in names.items()})
+        untyped = frozenset(name for name, own in names.items() if own in chunk.untyped)
+        chunk = Chunk(table, chunk.place, chunk.locate, untyped, chunk.notation, chunk.types)
+
+        kinds = {name: self._kind(name, chunk) for name in names}
+        numbers_as_text = [name for name in names if kinds[name] in _NUMERIC and _is_text(table[name].type)]
+        learn_decimal_separator(chunk, numbers_as_text)
+        return pa.table(
+            {name: self._settle(name, _as_kind(name, kinds[name], chunk), chunk) for name in names}
+        )
+
+    def _names_as_before(self, chunk: Chunk) -> dict[str, str]:
+        found = chunk.table.column_names
+        if not self._types or set(found) == set(self._types):
+            return {name: name for name in self._types or found}
+        by_fold = {fold(name): name for name in found}
+        if len(found) != len(self._types) or by_fold.keys() != {fold(name) for name in self._types}:
+            raise DataError(
+                f"{chunk.place} has the columns {show_names(found)}, but {self._first_place} has "
+                f"{show_names(list(self._types))}. Give every part the same columns."
+            )
+        return {name: by_fold[fold(name)] for name in self._types}
+
+    def _kind(self, name: str, chunk: Chunk) -> str | None:
+        for given, kind in chunk.types.items():
+            if fold(given) == fold(name):
+                return kind
+        if name not in self._kinds and name in chunk.untyped and (inferred := infer_type(name, chunk)):
+            self._kinds[name] = inferred
+        return self._kinds.get(name)
+
+    def _settle(self, name: str, values: pa.ChunkedArray, chunk: Chunk) -> pa.ChunkedArray:
+        before = self._types.get(name)
+        settled = values.type if before is None else _wider(before, values.type)
+        if settled is None:
+            raise DataError(
+                f"{chunk.where(0)}: from here column {name!r} is of type {values.type}, but it is {before} at "
+                f"the start of {self._first_place}. Give it one type throughout."
+            )
+        has_gaps = values.null_count or before == pa.null() or name in self._with_gaps
+        if has_gaps and (pa.types.is_integer(settled) or pa.types.is_boolean(settled)):
+            settled = pa.float64()  # as pandas must, to hold NaN
+        if before is not None and settled != before:
+            self.widened.add(name)
+        self._types[name] = settled
+        return values if values.type == settled else values.cast(settled, safe=False)
+
+
+def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
+    values = chunk.table[name]
+    if kind in _PARSED and _is_text(values.type):
+        return parse(name, kind, chunk)
+    if kind == "label" and name in chunk.untyped:
+        return pc.replace_substring_regex(values, r"^\s*(-?\d+),0\s*$", r"\1.0")
+    if kind is None and name in chunk.untyped:
+        return pa.chunked_array([pa.nulls(len(values))])
+    if kind == "float" and (pa.types.is_integer(values.type) or pa.types.is_null(values.type)):
+        return values.cast(pa.float64(), safe=False)
+    if kind == "text" and (pa.types.is_integer(values.type) or pa.types.is_null(values.type)):
+        return values.cast(pa.string())
+    return values
+
+
+def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Remove the differences between writers that mean nothing to a model."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        text = pa.string() if _is_text(kind.value_type) else kind.value_type
+        return values.cast(pa.dictionary(pa.int32(), text, kind.ordered))
+    if pa.types.is_decimal(kind):
+        return values.cast(pa.string()).cast(pa.float64())  # the direct cast can be off in the last digit
+    return values.cast(pa.string()) if _is_text(kind) else values
+
+
+def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if first == second:
+        return first
+    pair = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    if pa.null() in (first, second):
+        return second if first == pa.null() else first
+    if pa.bool_() in pair and pa.float64() in pair:
+        return pa.float64()
+    try:
+        schemas = [pa.schema([("column", kind)]) for kind in pair]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except (pa.ArrowTypeError, pa.ArrowInvalid):
+        return None
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())

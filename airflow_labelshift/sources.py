@@ -1,0 +1,159 @@
+"""Descriptions of where data lives. Building one reads nothing, so they are safe in a DAG file.
+
+Airflow renders the attributes named in ``template_fields`` in place, which is why these classes are
+mutable and why their values are checked only when a task opens them. Airflow also stores and shows their
+``repr``, so that holds no secret and no memory address.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import Any, ClassVar, TypeAlias
+
+from airflow_labelshift.errors import ConfigurationError
+
+Location: TypeAlias = str | PathLike[str]
+
+
+@dataclass(repr=False)
+class Files:
+    """Parquet, CSV or JSON Lines files. A bare path is short for ``Files(path)``.
+
+    :param path: A file, folder or glob, or a list of them; local, or a URL such as ``s3://bucket/key``.
+    :param conn_id: The Airflow connection of the object store.
+    :param format: ``"parquet"``, ``"csv"`` or ``"jsonl"``, where the files' names do not tell.
+    :param options: Reader options, such as ``{"encoding": "cp1252", "decimal_separator": ","}``.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("path", "conn_id", "format", "options")
+
+    path: Location | Sequence[Location]
+    _: KW_ONLY
+    conn_id: str | None = None
+    format: str | None = None
+    options: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
+        return f"Files({', '.join(hide_credentials(str(path)) for path in paths)})"
+
+
+@dataclass(repr=False)
+class Sql:
+    """The rows of a query, fetched in chunks.
+
+    :param query: One statement that returns rows, with ``:name`` for each parameter.
+    :param conn_id: An Airflow connection to a database.
+    :param parameters: Values that the driver binds. Put templates here, not in the query.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("query", "conn_id", "parameters")
+
+    query: str
+    _: KW_ONLY
+    conn_id: str
+    parameters: Mapping[str, Any] | Sequence[Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"Sql(conn_id={self.conn_id!r})"
+
+
+@dataclass(repr=False)
+class SparkTable:
+    """A Spark table. As a target, it is scored and summarised on the executors.
+
+    :param table: The table's name in the session's catalog.
+    :param filters: Keeps the rows where each named column equals the value, or is in the list.
+    :param config: Settings of the Spark session, such as ``spark.master``.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("table", "filters", "config")
+
+    table: str
+    _: KW_ONLY
+    filters: Mapping[str, Any] | None = None
+    config: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"SparkTable({hide_credentials(str(self.table))!r})"
+
+
+@dataclass(repr=False)
+class LoggedPredictions:
+    """Predictions that serving has already logged, so that the model need not run again.
+
+    :param source: Where the log lives: any other source.
+    :param scores: The probability columns in the order of the classes, or ``{class: column}``, or one
+        column that holds the positive class's probability or a list of all of them.
+    :param prediction: The column of predicted labels.
+    :param model_version: The registry version that made them. Required while a correction serves, because
+        a corrected model's scores would feed the correction back into the next estimate.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("source", "scores", "prediction", "model_version")
+
+    source: Source
+    _: KW_ONLY
+    scores: str | Sequence[str] | Mapping[Any, str] | None = None
+    prediction: str | None = None
+    model_version: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scores is None and self.prediction is None:
+            raise ConfigurationError(
+                "LoggedPredictions names no column. Pass scores= for probabilities, or prediction= for labels."
+            )
+        if isinstance(self.source, LoggedPredictions):
+            raise ConfigurationError("LoggedPredictions holds another. Pass it the files, query or callable.")
+        self.source = for_rendering(self.source)
+
+    def __repr__(self) -> str:
+        source = Files(self.source) if isinstance(self.source, str | PathLike) else self.source
+        return (
+            f"LoggedPredictions({source!r}, scores={self.scores!r}, prediction={self.prediction!r}, "
+            f"model_version={self.model_version!r})"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Deferred:
+    """Holds a data callable, which Airflow would call while rendering if it stood in a template field."""
+
+    function: Callable[..., Any]
+
+    def __repr__(self) -> str:
+        function = getattr(self.function, "func", self.function)  # a partial's arguments may be secret
+        return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+Source: TypeAlias = (
+    Location
+    | Sequence[Location]
+    | Files
+    | Sql
+    | SparkTable
+    | LoggedPredictions
+    | Deferred
+    | Callable[..., Any]
+)
+
+
+def for_rendering(source: Source) -> Source:
+    """Return the source in a form that Airflow can render without changing the original or calling it."""
+    if isinstance(source, LoggedPredictions):
+        duplicate = copy.copy(source)
+        duplicate.source = for_rendering(source.source)
+        return duplicate
+    if isinstance(source, Files | Sql | SparkTable):
+        return copy.copy(source)
+    return Deferred(source) if callable(source) else source
+
+
+def hide_credentials(text: str) -> str:
+    """Mask the password and the signed query of every URL in the text."""
+    text = re.sub(r"(://)[^/\s:@]*:\S*@", r"\1***@", text)
+    return re.sub(r"(://[^\s?]*\?)[^\s=/]+=\S*", r"\1***", text)

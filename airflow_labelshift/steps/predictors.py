@@ -1,0 +1,115 @@
+"""Where a chunk's predictions come from: the model, or the columns that serving logged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from airflow_labelshift.data.source import Readable, Selection
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.sources import LoggedPredictions
+from airflow_labelshift.stats.classes import Label, match_labels, show
+from airflow_labelshift.stats.predictions import Predictions, as_predictions
+
+if TYPE_CHECKING:
+    from airflow_labelshift.tracking.models import LoadedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """How an output is read and cut into classes."""
+
+    classes: tuple[Label, ...]
+    threshold: float | None
+    positive_class: Label | None
+    scored: bool | None = None
+    """Whether the model is known to give probabilities: a chunk of only 0.0 and 1.0 could be labels."""
+
+
+def select_inputs(
+    source: Readable,
+    model: LoadedModel | None,
+    *,
+    needed: Sequence[str | None],
+    ignored: Sequence[str | None] = (),
+) -> Selection:
+    """The columns that predictions take, and the ``needed`` ones, such as the label, which allow no gap."""
+    if source.logged is None:
+        if model is None:
+            raise ConfigurationError(
+                f"{source.description} needs a model to score it. Name one, or the columns of its predictions."
+            )
+        return select_features(model, needed=needed, ignored=ignored)
+    scores = _score_columns(source.logged)
+    as_stored = [name for name in (source.logged.prediction, *needed) if name is not None]
+    types = dict.fromkeys(as_stored, "label") | dict.fromkeys(scores, "float")
+    return Selection(columns=tuple(types), types=types, complete=tuple(types))
+
+
+def select_features(
+    model: LoadedModel, *, needed: Sequence[str | None], ignored: Sequence[str | None] = ()
+) -> Selection:
+    as_stored = tuple(dict.fromkeys(name for name in needed if name is not None))
+    return Selection(
+        columns=tuple(dict.fromkeys([*(model.columns or ()), *as_stored])),
+        optional=tuple(name for name in model.optional_columns if name not in as_stored),
+        others=model.columns is None,
+        without=tuple(name for name in ignored if name is not None),
+        types={name: "label" for name in as_stored if name not in (model.columns or ())} | model.types,
+        complete=as_stored,
+    )
+
+
+def features_of(frame: pd.DataFrame, model: LoadedModel, selection: Selection) -> pd.DataFrame:
+    """A model that names no columns takes all that were not read for another purpose."""
+    return frame.drop(columns=list(selection.columns)) if model.columns is None else frame
+
+
+def logged_predictions(frame: pd.DataFrame, logged: LoggedPredictions, decision: Decision) -> Predictions:
+    names = _score_columns(logged)
+    if isinstance(logged.scores, Mapping):
+        names = _in_class_order(logged.scores, decision.classes)
+    scores = _stacked(frame, names) if names else None
+    if scores is not None and isinstance(logged.scores, Mapping) and scores.shape[1] == 1:
+        is_first = match_labels(list(logged.scores), decision.classes) == [0]
+        scores = np.hstack([scores, 1 - scores] if is_first else [1 - scores, scores])
+    return as_predictions(
+        decision.classes,
+        labels=None if logged.prediction is None else frame[logged.prediction].to_numpy(),
+        scores=scores,
+        threshold=decision.threshold,
+        positive_class=decision.positive_class,
+    )
+
+
+def _score_columns(logged: LoggedPredictions) -> list[str]:
+    scores = logged.scores
+    if isinstance(scores, Mapping):
+        return list(scores.values())
+    return [scores] if isinstance(scores, str) else list(scores or ())
+
+
+def _in_class_order(scores: Mapping[Label, str], classes: tuple[Label, ...]) -> list[str]:
+    positions = match_labels(list(scores), classes)
+    is_one_of_two = len(classes) == 2 and positions in ([0], [1])
+    if not is_one_of_two and sorted(positions) != list(range(len(classes))):
+        raise ConfigurationError(
+            f"scores has columns for {show(list(scores))}, but the classes are {show(classes)}. Name one for each."
+        )
+    return [name for _, name in sorted(zip(positions, scores.values(), strict=True))]
+
+
+def _stacked(frame: pd.DataFrame, names: list[str]) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
+    holds_lists = len(names) == 1 and frame[names[0]].dtype == object
+    try:
+        values = np.array(frame[names[0]].tolist() if holds_lists else frame[names], dtype=np.float64)
+    except (TypeError, ValueError):
+        raise DataError(
+            f"The scores in {show(names)} are not numbers, nor lists of numbers of one length. "
+            "Name the columns that hold the probabilities."
+        ) from None
+    return values.reshape(len(frame), -1)

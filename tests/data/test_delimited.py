@@ -1,0 +1,230 @@
+import bz2
+import csv
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_labelshift.data import open_files, read_table, text
+from airflow_labelshift.errors import ConfigurationError, DataError
+
+CLEAN = "id,amount,city,code\n1,0.5,Köln,007\n2,1234.25,Oslo,101\n3,-7,NA,042\n"
+SEMICOLONS = CLEAN.replace(",", ";")
+EXPECTED = {"amount": [0.5, 1234.25, -7.0], "city": ["Köln", "Oslo", "NA"], "code": ["007", "101", "042"]}
+TYPES = {"amount": "float", "city": "text", "code": "text"}
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+
+
+def read(tmp_path, content, *, name="batch.csv", columns=tuple(TYPES), types=TYPES, **options):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_table(open_files(path, options=options), columns=columns, types=types)
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "quoted decimal commas": CLEAN.replace("0.5", '"0,5"').replace("1234.25", '"1234,25"'),
+    "thousands with commas": CLEAN.replace("1234.25", '"1,234.25"'),
+    "thousands with points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "no last line end": CLEAN.rstrip(),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "title": "Export of 3 May; all shops\n\n" + CLEAN,
+    "title padded by a spreadsheet": "Export,,,\nMade on,3 May,,\n,,,\n" + CLEAN,
+    "excel's sep line": "sep=;\n" + SEMICOLONS,
+    "header in capitals": HEADER.upper() + "".join(ROWS),
+    "spaces after delimiters": CLEAN.replace(",", ", "),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "trailing delimiters below the header": HEADER + "".join(ROWS).replace("\n", ",\n"),
+    "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "other order": "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines()),
+    "an id like a comment": CLEAN.replace("\n2,", "\n#2,"),
+    "apostrophes": CLEAN.replace("\n1,", "\n'1,").replace("\n3,", "\n3',"),
+    "an inch mark": CLEAN.replace("\n2,", '\n2",'),
+    "a line break in an unused cell": CLEAN.replace("\n2,", '\n"two\nlines",'),
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
+    assert read(tmp_path, content).to_dict("list") == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "compress"), [("b.csv.gz", gzip.compress), ("B.CSV.BZ2", bz2.compress)])
+def test_compressed_files(tmp_path, name, compress):
+    assert read(tmp_path, compress(CLEAN.encode()), name=name).to_dict("list") == EXPECTED
+
+
+WITH_OPTIONS = {
+    "encoding": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+    "names": ("".join(ROWS), {"names": ["id", "amount", "city", "code"]}),
+    "skip": ("amount,city,code\n" + CLEAN, {"skip": "1"}),
+    "delim": (CLEAN.replace(",", "~"), {"sep": "~"}),
+    "comment": (CLEAN + "# the end\n", {"comment": "#"}),
+    "quote": (CLEAN.replace("\n2,", "\n'a,b',"), {"quote": "'"}),
+    "thousands": (CLEAN.replace("1234", "1'234"), {"thousands": "'"}),
+    "compression": (gzip.compress(CLEAN.encode()), {"compression": "gzip"}),
+}
+
+
+@pytest.mark.parametrize(("content", "options"), WITH_OPTIONS.values(), ids=WITH_OPTIONS)
+def test_options_cover_what_cannot_be_guessed(tmp_path, content, options):
+    assert read(tmp_path, content, **options).to_dict("list") == EXPECTED
+
+
+REFUSED = {
+    "text among numbers": (CLEAN.replace("-7", "seven"), r"batch.csv, line 4: column 'amount' holds 'seven'"),
+    "lines are counted as an editor does": (
+        "Title\n\n" + CLEAN.replace("\n2,", '\n\n,,,\n"a\nb",').replace("-7", "7%"),
+        r"line 9: column 'amount' holds '7%'",
+    ),
+    "totals row": (CLEAN + "Total,1227.75,,\n", r"batch.csv, line 5 is a totals row \('Total'\)"),
+    "note at the foot": (CLEAN + "3 rows exported\n", "line 5 has fewer than the header's 4 columns"),
+    "cut inside a row": (CLEAN[:-8], "line 4 has fewer than the header's 4 columns"),
+    "cut inside quotes": (CLEAN + '4,1,Oslo,"10', "line 5: a quoted value is not closed"),
+    "a quote that swallows the rest": (
+        CLEAN.replace("\n2,", '\n"2,'),
+        "line 3: a quoted value is not closed",
+    ),
+    "one cell too many": (CLEAN.replace("Oslo", "Oslo,N"), "line 3 has more than the header's 4 columns"),
+    "two cells too many": (CLEAN.replace("Oslo", "Oslo,N,E"), "line 3 has more than the header's 4 columns"),
+    "the header again": (CLEAN + CLEAN, "line 5: column 'amount' holds 'amount'"),
+    "both decimal marks": (SEMICOLONS.replace("1234.25", "12,25"), "line 3: column 'amount' holds '12,25'"),
+    "comma or thousands": (HEADER + '1,"1,234",a,b\n', "'1,234', which may be a fraction or thousands"),
+    "point or thousands": ("amount;city;code\n1.234;a;b\n", "'1.234', which may be .* decimal_separator"),
+    "another encoding": (CLEAN.encode("cp1252"), "line 2: this is not text in the expected encoding"),
+    "missing column": (
+        CLEAN.replace("city", "town"),
+        "no column 'city'. Its columns are 'id', 'amount', 'town'",
+    ),
+    "repeated column": (CLEAN.replace("id", "city"), r"'city' more than once \(columns 1 and 3\)"),
+    "no header": ("".join(ROWS), "has no column 'amount'"),
+    "no bytes": ("", r"is empty \(0 bytes\)"),
+    "only blank lines": ("\n\n", "has no header row"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_doubtful_file_is_refused_with_its_place(tmp_path, content, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("lost", [4, 30])
+def test_a_truncated_gzip_is_refused(tmp_path, lost):
+    with pytest.raises(DataError, match=r"b\.csv\.gz is truncated or damaged"):
+        read(tmp_path, gzip.compress(CLEAN.encode())[:-lost], name="b.csv.gz")
+
+
+@pytest.mark.parametrize(("separator", "value"), [(",", 1.234), (".", 1234.0)])
+def test_the_option_settles_an_ambiguous_number(tmp_path, separator, value):
+    frame = read(tmp_path, "amount;city;code\n1,234;a;b\n", decimal_separator=separator)
+    assert frame["amount"].tolist() == [value]
+
+
+def test_one_column_with_decimal_commas(tmp_path):
+    assert read(tmp_path, "p\n0,25\n0,5\n1\n", columns=["p"])["p"].tolist() == [0.25, 0.5, 1.0]
+
+
+def test_total_is_an_ordinary_value_where_other_rows_have_it(tmp_path):
+    frame = read(tmp_path, "loss,amount\ntotal,1\npartial,2\ntotal,3\n", columns=["amount"])
+    assert frame["amount"].tolist() == [1, 2, 3]
+
+
+def test_a_row_with_gaps_in_every_needed_column_is_kept(tmp_path):
+    frame = read(tmp_path, CLEAN + "4,N/A,,\n5,?,?,1\n", nullstr="?")
+    assert frame.isna().sum().to_dict() == {"amount": 2, "city": 2, "code": 1}
+
+
+def test_undeclared_columns_get_the_types_that_they_were_saved_from(tmp_path):
+    saved = pd.DataFrame(
+        {"n": [1, 2], "x": [0.1 + 0.2, 1e-30], "gap": [1, np.nan], "ok": [True, False], "code": ["007", "12"]}
+    )
+    frame = read(tmp_path, "A title\n" + saved.to_csv(), columns=None, types=None)
+    pd.testing.assert_frame_equal(frame, saved, check_exact=True)
+
+
+def test_text_among_undeclared_numbers_is_named_unless_the_column_is_declared_text(tmp_path):
+    content = "size\n38\n40\nXL\n"
+    with pytest.raises(DataError, match="line 4: column 'size' holds 'XL'"):
+        read(tmp_path, content, columns=None, types=None)
+    source = open_files(tmp_path / "batch.csv", options={"types": {"Size": "text"}})
+    assert read_table(source)["size"].tolist() == ["38", "40", "XL"]
+
+
+def test_dates_are_iso_unless_a_format_is_given(tmp_path):
+    arguments = {"columns": ["day"], "types": {"day": "datetime"}}
+    first_of_february = [pd.Timestamp("2024-02-01")]
+    assert read(tmp_path, "day\n2024-02-01T01:00+01:00\n", **arguments)["day"].tolist() == first_of_february
+    assert (
+        read(tmp_path, "day\n01/02/2024\n", dateformat="%d/%m/%Y", **arguments)["day"].tolist()
+        == first_of_february
+    )
+    with pytest.raises(DataError, match=r"line 2: column 'day' holds '01/02/2024'.*dateformat"):
+        read(tmp_path, "day\n01/02/2024\n", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ignore_errors": True}, "no reader option 'ignore_errors'"),
+        ({"encoding": "klingon"}, "must be an encoding"),
+        ({"skip": -1}, "must be a number of lines"),
+        ({"types": {"a": "VARCHAR"}}, "must be a dict from column names to text"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ConfigurationError, match=message):
+        open_files("batch.csv", options=options)
+
+
+def test_errors_count_lines_across_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", 300)
+    with pytest.raises(DataError, match="line 92: column 'amount' holds 'x'"):
+        read(tmp_path, HEADER + "".join(ROWS) * 30 + "4,x,a,b\n")
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(text, "LONGEST_RECORD", 100)
+    with pytest.raises(DataError, match="line 5 is longer than 100 characters"):
+        read(tmp_path, CLEAN + "x" * 1000)
+
+
+cells = st.text(alphabet="ab ,;\t\n\"'#é", min_size=1, max_size=6)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(
+    rows=st.lists(st.tuples(st.floats(allow_nan=False), cells), max_size=12),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_whatever_python_writes_is_read_back_wherever_it_is_cut(tmp_path_factory, rows, delimiter):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerows([("amount", "city"), *rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "PIECE_CHARACTERS", 60)
+        folder = tmp_path_factory.mktemp("csv")
+        frame = read(folder, buffer.getvalue(), columns=["amount", "city"], decimal_separator=".")
+    assert list(frame.itertuples(index=False, name=None)) == rows
+
+
+def test_duckdb_may_not_fetch_extensions():
+    with text.open_parser() as parser:
+        found = parser.query(
+            "SELECT $file, current_setting('autoinstall_known_extensions') AS install, "
+            "current_setting('autoload_known_extensions') AS load"
+        )
+    assert found.select(["install", "load"]).to_pylist() == [{"install": False, "load": False}]
