@@ -1,11 +1,15 @@
 """What a fitted estimator is made of, and what that says about its behaviour."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 
 _KNOWN_LIBRARIES = ("sklearn", "imblearn", "lightgbm", "xgboost", "catboost")
+_NOT_CLASSIFYING = ("regression", "huber", "poisson", "quantile", "tweedie", "lambdarank", "reg:sq", "rank:")
 # Their `predict` is not, or not always, the likeliest class of `predict_proba`.
 _OWN_DECISION = (
     "BaseSVC",
@@ -81,3 +85,20 @@ def reads_documents(model: Any) -> bool:
         if isinstance(layer, Pipeline):
             return hasattr(first, "build_analyzer")
     return False
+
+
+def non_classifier_kind(model: Any) -> str | None:
+    """What the model is, such as "regressor", if it says that it is no classifier."""
+    *_, last = layers(model)
+    if is_a(last, "CatBoostRegressor", "CatBoostRanker"):
+        return "regressor"
+    if is_a(last, "Booster"):
+        return "regressor" if _objective(last).startswith(_NOT_CLASSIFYING) else None
+    kind = get_tags(last).estimator_type if isinstance(last, BaseEstimator) else None
+    return None if kind in (None, "classifier") else str(kind).replace("_", " ")
+
+
+def _objective(booster: Any) -> str:
+    if library_of(booster) == "lightgbm":
+        return str(booster.params.get("objective"))
+    return str(json.loads(booster.save_config())["learner"]["objective"]["name"])

@@ -46,13 +46,22 @@ def input_types(schema: Schema | None) -> dict[str, str]:
     }
 
 
+def respells_names(raw: Any) -> bool:
+    """Whether LightGBM is the first to see the columns."""
+    *outer, last = layers(raw)
+    return library_of(last) == "lightgbm" and not any(is_a(layer, "Pipeline") for layer in outer)
+
+
 def select(frame: pd.DataFrame, columns: list[str] | None, optional: list[str]) -> pd.DataFrame:
     """The model's columns, in the model's order."""
     if columns is None:
         return frame
-    present = {str(name): name for name in frame.columns}
+    present = {str(name).replace(" ", "_"): name for name in frame.columns}
+    present |= {str(name): name for name in frame.columns}
     if missing := [name for name in columns if name not in present and name not in optional]:
-        raise DataError(f"The model needs the columns {missing}, but the data has only {list(present)}.")
+        raise DataError(
+            f"The model needs the columns {missing}, but the data has only {list(frame.columns)}."
+        )
     names = [name for name in columns if name in present]
     return frame[[present[name] for name in names]].set_axis(names, axis=1)
 
@@ -105,15 +114,10 @@ def as_fitted(data: Any, raw: Any) -> Any:
 def _fitted_names(raw: Any) -> list[str] | None:
     if raw is None:
         return None
-    if is_a(raw, "PriorAdjustedClassifier"):
-        return _fitted_names(raw.estimator)
     if is_a(raw, "Booster"):
         names = raw.feature_name() if library_of(raw) == "lightgbm" else raw.feature_names
     else:
-        found = (getattr(layer, "feature_names_in_", None) for layer in list(layers(raw))[:2])
-        names = next(found, None)
-        if names is None:
-            names = getattr(raw, "feature_names_", None)
+        names = getattr(raw, "feature_names_in_", getattr(raw, "feature_names_", None))
     if names is None or not len(names):
         return None
     names = [str(name) for name in names]

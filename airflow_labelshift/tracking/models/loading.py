@@ -31,7 +31,10 @@ class LoadedModel:
         self.raw = _raw_model(pyfunc)
         self.classes = _classes_of(self.raw)
         self._schema = pyfunc.metadata.get_input_schema()
-        self.columns = inputs.input_columns(self._schema, self.raw)
+        self._names = inputs.input_columns(self._schema, self._estimator)
+        # LightGBM records "unit price" as "unit_price", so its names cannot say which columns to read.
+        respelled = self._schema is None and inputs.respells_names(self._estimator)
+        self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names
         self.types = inputs.input_types(self._schema)
         named = self._schema is not None and self._schema.has_input_names()
         self.optional_columns = [str(name) for name in self._schema.optional_input_names()] if named else []
@@ -43,7 +46,7 @@ class LoadedModel:
 
     def request(self, frame: pd.DataFrame) -> Any:
         """``frame`` as a model server would pass it to MLflow."""
-        data = inputs.cast(inputs.select(frame, self.columns, self.optional_columns), self._schema)
+        data = inputs.cast(inputs.select(frame, self._names, self.optional_columns), self._schema)
         return data if self._schema is not None else self._as_in_training(data)
 
     def features(self, frame: pd.DataFrame) -> Any:
@@ -142,18 +145,10 @@ def _raw_model(pyfunc: mlflow.pyfunc.PyFuncModel) -> Any:
         raw = pyfunc.get_raw_model()
     except NotImplementedError:
         return None
-    tags = raw.__sklearn_tags__() if hasattr(raw, "get_params") and _is_sklearn(raw) else None
-    kind = "regressor" if is_a(raw, "CatBoostRegressor") else getattr(tags, "estimator_type", None)
-    if kind not in (None, "classifier"):
-        raise ModelError(
-            f"The model is a {kind.replace('_', ' ')} ({type(raw).__name__}). Label shift needs a classifier."
-        )
+    if kind := structure.non_classifier_kind(raw):
+        raise ModelError(f"The model is a {kind} ({type(raw).__name__}). Label shift needs a classifier.")
     is_booster = is_a(raw, "Booster") and library_of(raw) in ("lightgbm", "xgboost")
     return raw if is_booster or getattr(raw, "classes_", None) is not None else None
-
-
-def _is_sklearn(raw: Any) -> bool:
-    return all(is_a(layer, "BaseEstimator") for layer in structure.layers(raw))
 
 
 def _classes_of(raw: Any) -> tuple[Label, ...] | None:

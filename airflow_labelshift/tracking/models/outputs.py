@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_labelshift.errors import LabelShiftError, ModelError
-from airflow_labelshift.stats.classes import Label, encode_labels
+from airflow_labelshift.errors import ModelError
+from airflow_labelshift.stats.classes import Label, match_labels, positive_index
 from airflow_labelshift.stats.predictions import Predictions, as_predictions
 from airflow_labelshift.tracking.models.wrapper import UNNAMED
 
@@ -75,13 +74,6 @@ class ModelOutput:
             threshold=threshold,
             positive_class=positive_class,
         )
-
-
-def positive_index(classes: Sequence[Label], positive_class: Label | None) -> int:
-    """Where the positive class stands; by default it is the last."""
-    if positive_class is None:
-        return len(classes) - 1
-    return int(encode_labels([positive_class], tuple(classes), what="positive_class")[0])
 
 
 def find_layout(columns: dict[str, NDArray[Any]], *, scored: bool | None) -> Layout:
@@ -185,19 +177,15 @@ def _match_classes(own: Sequence[Label], classes: Sequence[Label]) -> list[int]:
 
 
 def _indices(labels: Sequence[Label], classes: Sequence[Label]) -> list[int] | None:
-    try:
-        found = encode_labels(list(labels), tuple(classes), what="the model's classes").tolist()
-    except LabelShiftError:
-        return None
-    return found if len(set(found)) == len(found) else None
+    found = match_labels(labels, classes)
+    return found if min(found) >= 0 and len(set(found)) == len(found) else None
 
 
 def _classes_in_names(names: Sequence[str], classes: Sequence[Label]) -> list[int] | None:
     """The classes that column names such as "cat", "proba_cat" or "p1" stand for."""
     if not names:
         return None
-    shared = len(commonprefix(list(names)))
-    tail = len(commonprefix([name[::-1] for name in names]))
+    shared, tail = _shared_length(names), _shared_length([name[::-1] for name in names])
     for start in range(shared + 1):
         if len(names) == 1 and start and names[0][start - 1].isalnum() and not names[0][start:].isdigit():
             continue
@@ -205,3 +193,7 @@ def _classes_in_names(names: Sequence[str], classes: Sequence[Label]) -> list[in
             if found := _indices([name[start : len(name) - end] for name in names], classes):
                 return found
     return None
+
+
+def _shared_length(names: Sequence[str]) -> int:
+    return sum(len({name[: end + 1] for name in names}) == 1 for end in range(min(map(len, names))))

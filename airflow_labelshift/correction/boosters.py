@@ -1,0 +1,138 @@
+"""Weighted fits of LightGBM, XGBoost and CatBoost models.
+
+A model that stopped early is refitted with the number of trees it stopped at, on all the rows.
+"""
+
+import inspect
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+from airflow_labelshift.correction.estimators import Trace
+from airflow_labelshift.correction.rows import Rows
+from airflow_labelshift.correction.structure import is_a, library_of
+from airflow_labelshift.correction.xgboost_settings import recover_settings
+from airflow_labelshift.errors import ModelError
+
+_LIGHTGBM_STOPPING = ("early_stopping_round", "early_stopping_rounds", "early_stopping", "n_iter_no_change")
+_LIGHTGBM_ROUNDS = (
+    *("num_iterations", "num_iteration", "n_iter", "num_tree", "num_trees", "num_round", "num_rounds"),
+    *("nrounds", "num_boost_round", "n_estimators", "max_iter"),
+)
+_CATBOOST_STOPPING = ("early_stopping_rounds", "od_wait", "od_type", "od_pval", "use_best_model")
+_CATBOOST_ROUNDS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
+
+
+def is_booster(model: Any) -> bool:
+    return is_a(model, "LGBMClassifier", "XGBClassifier", "CatBoostClassifier", "Booster")
+
+
+def fit_booster(model: Any, rows: Rows, trace: Trace) -> Any:
+    """Fit a fresh booster with the settings of ``model``."""
+    trace.methods.add("sample_weight")
+    if is_a(model, "Booster"):
+        if library_of(model) == "lightgbm":
+            return _lightgbm_booster(model, rows)
+        import xgboost
+
+        settings = recover_settings(model, trace)
+        return _fit(xgboost.XGBClassifier(**settings), rows).get_booster()
+    if is_a(model, "LGBMClassifier"):
+        return _lightgbm(model, rows)
+    return _xgboost(model, rows, trace) if is_a(model, "XGBClassifier") else _catboost(model, rows)
+
+
+def _fit(model: Any, rows: Rows, **options: Any) -> Any:
+    model.fit(rows.X, rows.y, sample_weight=rows.weights, **options)
+    return model
+
+
+def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _stop_early(model: Any, rows: Rows) -> Any:
+    """Learn where an unfitted model would stop, on a fifth of the rows set aside."""
+    positions = train_test_split(np.arange(len(rows.y)), test_size=0.2, stratify=rows.y, random_state=0)
+    inside, outside = (rows.uncorrected().take(part) for part in positions)
+    if "eval_X" in inspect.signature(model.fit).parameters:
+        return _fit(model, inside, eval_X=outside.X, eval_y=outside.y)
+    return _fit(model, inside, eval_set=[(outside.X, outside.y)])
+
+
+def _lightgbm(model: Any, rows: Rows) -> Any:
+    settings = model.get_params(deep=False)
+    if not model.__sklearn_is_fitted__():
+        if not any(settings.get(name) for name in _LIGHTGBM_STOPPING):
+            return _fit(type(model)(**settings), rows)
+        model = _stop_early(type(model)(**settings), rows)
+    booster = model.booster_
+    if model.best_iteration_ or booster.current_iteration() < booster.params.get("num_iterations", 0):
+        rounds = model.best_iteration_ or booster.current_iteration()
+        settings = _without(settings, *_LIGHTGBM_ROUNDS) | {"n_estimators": rounds}
+    categorical = booster.params.get("categorical_column") or "auto"
+    return _fit(type(model)(**_without(settings, *_LIGHTGBM_STOPPING)), rows, categorical_feature=categorical)
+
+
+def _lightgbm_booster(booster: Any, rows: Rows) -> Any:
+    import lightgbm
+
+    if "objective" not in booster.params or booster.params["objective"] == "custom":
+        raise ModelError(
+            "This LightGBM Booster does not record its objective, so it cannot be refitted. "
+            "Use correction='adjust', or pass train_fn."
+        )
+    names = ("categorical_feature", "categorical_column")
+    categorical = next((booster.params[name] for name in names if booster.params.get(name)), "auto")
+    settings = _without(booster.params, *_LIGHTGBM_ROUNDS, *_LIGHTGBM_STOPPING, *names)
+    data = lightgbm.Dataset(rows.X, rows.y, weight=rows.weights, categorical_feature=categorical)
+    return lightgbm.train(
+        settings,
+        data,
+        num_boost_round=booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration(),
+    )
+
+
+def _xgboost(model: Any, rows: Rows, trace: Trace) -> Any:
+    settings = model.get_params(deep=False)
+    callbacks = [call for call in settings.get("callbacks") or [] if not is_a(call, "EarlyStopping")]
+    stops = settings.get("early_stopping_rounds") or callbacks != list(settings.get("callbacks") or [])
+    if not model.__sklearn_is_fitted__():
+        if not stops:
+            return _fit(type(model)(**settings), rows)
+        model = _stop_early(type(model)(**settings), rows)
+    elif settings["n_estimators"] is None and settings["base_score"] is not None:
+        # Only a model read from XGBoost's own file has a fitted intercept among its settings.
+        settings |= {"base_score": None} | recover_settings(model.get_booster(), trace)
+    if (best := model.get_booster().attr("best_iteration")) is not None:
+        settings["n_estimators"] = int(best) + 1
+    settings |= {"early_stopping_rounds": None, "callbacks": callbacks or None}
+    return _fit(type(model)(**settings), rows)
+
+
+def _catboost(model: Any, rows: Rows) -> Any:
+    # By default CatBoost writes a log folder into the worker's directory, and a line for every tree.
+    settings = _without(model.get_params(), "verbose", "silent", "verbose_eval", "logging_level")
+    settings |= {"allow_writing_files": False, "verbose": False}
+    if not model.is_fitted() and any(settings.get(name) for name in _CATBOOST_STOPPING):
+        model = _stop_early(type(model)(**settings), rows)
+    if model.is_fitted():
+        # Left unset, the rate would be chosen anew from the number of trees.
+        settings = _without(settings, *_CATBOOST_STOPPING, *_CATBOOST_ROUNDS, "eta") | {
+            "iterations": model.tree_count_,
+            "learning_rate": model.get_all_params()["learning_rate"],
+            "cat_features": model.get_cat_feature_indices() or None,
+            "text_features": model.get_text_feature_indices() or None,
+        }
+    if (balance := settings.pop("auto_class_weights", "None")) != "None":
+        # CatBoost would balance the weighted totals, and so cancel the importance weights.
+        classes, index = np.unique(rows.y, return_inverse=True)
+        totals = np.bincount(index, weights=rows.own)
+        factors = (totals.max() / totals) ** (1 if balance == "Balanced" else 0.5)
+        settings = _without(settings, "class_names")
+        settings["class_weights"] = dict(zip(classes.tolist(), factors.tolist(), strict=True))
+    fitted = _fit(type(model)(**settings), rows)
+    if model.is_fitted() and len(fitted.classes_) == 2 and model.get_probability_threshold() != 0.5:
+        fitted.set_probability_threshold(model.get_probability_threshold())
+    return fitted

@@ -1,0 +1,116 @@
+"""Weighted fits of single estimators, each by the means that really moves its odds."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+
+from airflow_labelshift.correction.rows import Rows, resample
+from airflow_labelshift.correction.structure import is_a
+
+_BALANCED = ("balanced", "balanced_subsample")
+_PRIOR_ONLY = ("LinearDiscriminantAnalysis", "QuadraticDiscriminantAnalysis", "NearestCentroid")
+
+
+@dataclass
+class Trace:
+    """How a fit went: the means used, and what the user should know."""
+
+    methods: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+
+
+def fit_single(estimator: Any, rows: Rows, trace: Trace) -> Any:
+    """Fit a fresh copy of an estimator whose parts, if it has any, we do not look into."""
+    model = clone(estimator)
+    if is_a(model, "CalibratedClassifierCV") and model.method in ("sigmoid", "isotonic"):
+        return _fit_calibrated(model, rows, trace)
+    rows = _fix_balance(model, rows)
+    takes_weights = has_fit_parameter(model, "sample_weight")
+    if (prior := _prior_parameter(model)) and (rows.own is None or takes_weights):
+        trace.methods.add("priors")
+        return _fit(model.set_params(**{prior: _moved_prior(model, prior, rows)}), rows, rows.own)
+    if not takes_weights:
+        trace.methods.add("resampling")
+        return _fit(model, resample(rows, rows.weights), None)
+    if _ignores_weights(model):
+        trace.methods.add("resampling")
+        drawn = resample(rows, rows.importance)
+        return _fit(model, drawn, drawn.own)
+    trace.methods.add("sample_weight")
+    # Some estimators draw their bootstrap differently once given weights, even equal ones.
+    unweighted = rows.own is None and np.ptp(rows.importance) == 0
+    return _fit(model, rows, None if unweighted else rows.weights)
+
+
+def _fit(model: Any, rows: Rows, weights: Any) -> Any:
+    model.fit(rows.X, rows.y, **({} if weights is None else {"sample_weight": weights}))
+    return model
+
+
+def _fit_calibrated(model: Any, rows: Rows, trace: Trace) -> Any:
+    """The calibrator has the last word on the odds, so it is enough that the weights reach it."""
+    trace.methods.add("sample_weight")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*does not appear to accept sample_weight")
+        return _fit(model, rows, rows.weights)
+
+
+def _ignores_weights(model: Any) -> bool:
+    """Whether the probabilities would stay put although `fit` accepts weights."""
+    if is_a(model, "BaseSVC"):
+        return model.probability is True
+    if is_a(model, "CalibratedClassifierCV"):
+        return True
+    if is_a(model, "BaseDecisionTree") or (is_a(model, "BaseForest") and not model.bootstrap):
+        # A leaf that holds one class says 0 or 1 under any weights.
+        limited = model.max_depth or model.max_leaf_nodes or model.ccp_alpha or model.min_impurity_decrease
+        return not limited and model.min_samples_leaf == 1 and not model.min_weight_fraction_leaf
+    return False
+
+
+def _fix_balance(model: Any, rows: Rows) -> Rows:
+    """Pin `class_weight="balanced"`, which would otherwise balance the importance weights away."""
+    settings = model.get_params(deep=True)
+    names = [
+        name
+        for name, value in settings.items()
+        if name.rpartition("__")[2] == "class_weight" and isinstance(value, str) and value in _BALANCED
+    ]
+    if not names or is_a(model, "HistGradientBoostingClassifier"):  # It balances by row counts alone.
+        return rows
+    classes, index = np.unique(rows.y, return_inverse=True)
+    counts_weights = is_a(model, "LogisticRegression", "LinearSVC", "BaseForest")
+    totals = np.bincount(index, weights=rows.own if counts_weights else None)
+    balance = totals.sum() / (len(classes) * totals)
+    if names == ["class_weight"]:
+        # skops cannot store boolean keys, and True finds the key 1.
+        keys = classes.astype(int) if classes.dtype == bool else classes
+        model.set_params(class_weight=dict(zip(keys.tolist(), balance.tolist(), strict=True)))
+        return rows
+    # A wrapper may renumber the labels, so that no keys are safe: the balance moves to the rows.
+    model.set_params(**dict.fromkeys(names))
+    return replace(rows, importance=rows.importance * balance[index])
+
+
+def _prior_parameter(model: Any) -> str | None:
+    """The setting that fixes a generative model's class shares, where row weights cannot."""
+    if is_a(model, *_PRIOR_ONLY) or (is_a(model, "GaussianNB") and model.priors is not None):
+        return "priors"
+    if is_a(model, "_BaseDiscreteNB") and (model.class_prior is not None or not model.fit_prior):
+        return "class_prior"
+    return None
+
+
+def _moved_prior(model: Any, name: str, rows: Rows) -> Any:
+    prior = getattr(model, name)
+    _, counts = np.unique(rows.y, return_counts=True)
+    if isinstance(prior, str):
+        prior = np.ones(len(counts)) if prior == "uniform" else counts
+    elif prior is None:
+        prior = counts if name == "priors" else np.ones(len(counts))
+    moved = np.asarray(prior) * rows.importance_by_class()
+    return moved / moved.sum()

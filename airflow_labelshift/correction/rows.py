@@ -1,0 +1,126 @@
+"""Training rows with their weights, and resampling for estimators that take no weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from airflow_labelshift.errors import DataError
+from airflow_labelshift.stats.classes import Label, encode_labels
+
+# An estimated share of 0 means "rare", not "impossible"; a weight of 0 would remove the class for good.
+SMALLEST_WEIGHT = 0.01
+_FEWEST_RESAMPLED = 10
+
+
+@dataclass(frozen=True)
+class Rows:
+    """``own`` is the user's weight of each row, if any, and ``importance`` the correction's."""
+
+    X: Any
+    y: NDArray[Any]
+    importance: NDArray[np.float64]
+    own: NDArray[np.float64] | None = None
+
+    @property
+    def weights(self) -> NDArray[np.float64]:
+        """Both weights together. The total stays the user's, and so does the pull of any penalty."""
+        own = np.ones(len(self.y)) if self.own is None else self.own
+        combined = own * self.importance
+        return np.asarray(combined * (own.sum() / combined.sum()))
+
+    def take(self, positions: NDArray[np.intp]) -> Rows:
+        if hasattr(self.X, "iloc"):
+            X = self.X.iloc[positions]
+        elif isinstance(self.X, list):
+            X = [self.X[position] for position in positions]
+        else:
+            X = (self.X.tocsr() if sparse.issparse(self.X) else self.X)[positions]
+        own = None if self.own is None else self.own[positions]
+        return Rows(X, self.y[positions], self.importance[positions], own)
+
+    def uncorrected(self) -> Rows:
+        return replace(self, importance=np.ones(len(self.y)))
+
+    def importance_by_class(self) -> NDArray[np.float64]:
+        """The mean importance in each class, in sorted order."""
+        _, index, counts = np.unique(self.y, return_inverse=True, return_counts=True)
+        return np.asarray(np.bincount(index, weights=self.importance) / counts)
+
+
+def class_weights(weights: Mapping[Any, float], classes: Sequence[Label]) -> NDArray[np.float64]:
+    """``weights`` in the order of ``classes``, checked, with none so small that it drops a class."""
+    if not isinstance(weights, Mapping):
+        raise DataError(f"weights is a {type(weights).__name__}; pass a mapping from each label to a weight.")
+    mismatch = (
+        f"There are weights for the labels {list(weights)}, but the data has the classes {list(classes)}. "
+        "Each class needs one weight, and each weight needs rows of its class."
+    )
+    try:
+        positions = encode_labels(list(weights), tuple(classes), what="the weights' labels")
+    except DataError as error:
+        raise DataError(mismatch) from error
+    if sorted(positions) != list(range(len(classes))):
+        raise DataError(mismatch)
+    ordered = _non_negative(list(weights.values()), "weights")[np.argsort(positions)]
+    return np.asarray(np.maximum(ordered, SMALLEST_WEIGHT * min(1.0, ordered.max())))
+
+
+def weighted_rows(X: Any, y: Any, weights: Mapping[Any, float], sample_weight: Any = None) -> Rows:
+    """Check a training set and give each row the weight of its class."""
+    labels = np.asarray(y)
+    labels = labels.ravel() if labels.ndim == 2 and labels.shape[1] == 1 else labels
+    length = X.shape[0] if hasattr(X, "shape") else len(X)
+    if labels.shape != (length,) or not length:
+        raise DataError(f"X has {length} rows and y has the shape {labels.shape}; give one label per row.")
+    try:
+        classes, index = np.unique(labels, return_inverse=True)
+    except TypeError as error:
+        raise DataError("y has missing labels or labels of mixed types; give each row one label.") from error
+    if (classes != classes).any():
+        raise DataError(f"y has {int((labels != labels).sum())} missing labels; drop or label those rows.")
+    own = None if sample_weight is None else _non_negative(sample_weight, "sample_weight")
+    if own is not None and own.shape != labels.shape:
+        raise DataError(f"sample_weight has the shape {own.shape}, but there are {length} rows.")
+    if own is not None and (empty := classes[np.bincount(index, weights=own) == 0].tolist()):
+        raise DataError(f"sample_weight is 0 on every row of the classes {empty}, which would drop them.")
+    return Rows(X, labels, class_weights(weights, classes.tolist())[index], own)
+
+
+def effective_size(weights: NDArray[np.float64]) -> float:
+    """Kish's effective sample size: how many unweighted rows the weighted ones are worth."""
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def resample(rows: Rows, weights: NDArray[np.float64]) -> Rows:
+    """Draw rows in proportion to ``weights``, always the same ones, and some from every class.
+
+    Rows are thinned rather than repeated while that keeps half the effective size: copies crowd a
+    nearest-neighbour vote and leak across cross-validation folds.
+    """
+    expected = weights * max(1 / weights.max(), effective_size(weights) / 2 / weights.sum())
+    random = np.random.default_rng(0)
+    chosen = []
+    for label in np.unique(rows.y):
+        members = random.permutation(np.flatnonzero(rows.y == label))
+        edges = np.cumsum(expected[members])
+        count = max(round(edges[-1]), min(_FEWEST_RESAMPLED, len(members)))
+        chosen.append(members[np.searchsorted(edges, (np.arange(count) + 0.5) * edges[-1] / count)])
+    return rows.take(np.sort(np.concatenate(chosen)))
+
+
+def _non_negative(values: Any, name: str) -> NDArray[np.float64]:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must be numbers: {error}.") from error
+    if (bad := array[~(np.isfinite(array) & (array >= 0))]).size:
+        raise DataError(f"{name} holds {bad[0]}; every weight must be a finite number, 0 or more.")
+    if not array.any():
+        raise DataError(f"{name} is 0 everywhere; at least one weight must be above 0.")
+    return array

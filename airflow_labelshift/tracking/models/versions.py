@@ -1,0 +1,79 @@
+"""The library versions that a model was saved with, against those of this process."""
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow.models import Model
+
+from airflow_labelshift.correction.structure import layers, library_of
+
+# Module: (the flavour that records its version, under which key, its names in requirements).
+_LIBRARIES = {
+    "sklearn": ("sklearn", "sklearn_version", "scikit[-_]learn"),
+    "lightgbm": ("lightgbm", "lgb_version", "lightgbm"),
+    "xgboost": ("xgboost", "xgb_version", "xgboost(?:-cpu)?"),
+    "catboost": ("catboost", "catboost_version", "catboost"),
+    "imblearn": ("", "", "imbalanced[-_]learn"),
+    "torch": ("pytorch", "pytorch_version", "torch"),
+}
+_REQUIREMENT_FILES = ("requirements.txt", "conda.yaml", "constraints.txt")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    library: str
+    saved: str
+    installed: str
+
+    def __str__(self) -> str:
+        name = "scikit-learn" if self.library == "sklearn" else self.library
+        return f"the model was saved with {name} {self.saved}, but this worker has {self.installed}"
+
+
+def find_mismatches(directory: Path, model: Any) -> list[Mismatch]:
+    """The libraries that ``model`` is made of whose minor version is not the one recorded in the folder."""
+    flavors = Model.load(str(directory)).flavors
+    requirements = directory / "requirements.txt"
+    pins = requirements.read_text(encoding="utf-8") if requirements.exists() else ""
+    mismatches = []
+    for library in sorted(_libraries_in(model) & _LIBRARIES.keys()):
+        flavor, key, _ = _LIBRARIES[library]
+        pinned = _pin(library).search(pins)
+        saved = str(flavors.get(flavor, {}).get(key) or (pinned[2] if pinned else ""))
+        installed = str(sys.modules[library].__version__)
+        if saved and saved.split(".")[:2] != installed.split(".")[:2]:
+            mismatches.append(Mismatch(library, saved, installed))
+    return mismatches
+
+
+def repin(directory: Path, mismatches: Iterable[Mismatch]) -> None:
+    """Make a model folder ask for the versions that really wrote it."""
+    metadata = Model.load(str(directory))
+    for mismatch in mismatches:
+        flavor, key, _ = _LIBRARIES[mismatch.library]
+        if flavor in metadata.flavors:
+            metadata.flavors[flavor][key] = mismatch.installed
+        for path in filter(Path.exists, (directory / name for name in _REQUIREMENT_FILES)):
+            text = path.read_text(encoding="utf-8")
+            public = mismatch.installed.partition("+")[0]
+            path.write_text(_pin(mismatch.library).sub(rf"\g<1>{public}", text), encoding="utf-8")
+    metadata.save(str(directory / "MLmodel"))
+
+
+def _pin(library: str) -> re.Pattern[str]:
+    return re.compile(rf"^([ -]*{_LIBRARIES[library][2]}(?:\[.*\])? *== *)([\w.+]+)", re.MULTILINE | re.I)
+
+
+def _libraries_in(model: Any) -> set[str]:
+    parts = list(layers(model))
+    for layer in list(parts):
+        if library_of(layer) != "catboost" and hasattr(layer, "get_params"):
+            parts += layer.get_params(deep=True).values()
+    torch = (
+        {"torch"} if any(parent.__module__.startswith("torch.") for parent in type(model).__mro__) else set()
+    )
+    return {library_of(part) for part in parts} | torch

@@ -1,0 +1,98 @@
+"""Small classification problems whose true odds are known, and models saved as users save them."""
+
+import mlflow.pyfunc
+import mlflow.sklearn
+import numpy as np
+import pandas as pd
+from mlflow.models import infer_signature
+
+from airflow_labelshift.data import open_files
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.steps.candidates import adjust_candidate, judge_candidate, refit_candidate
+from airflow_labelshift.steps.scoring import score_holdout
+from airflow_labelshift.tracking.models import load_model
+
+NUMERIC = ["a", "b"]
+REQUIREMENTS = ["mlflow", "scikit-learn"]
+
+
+def draw(rows, shares, *, seed, classes=None, distance=1.2, text=False):
+    """Rows with exactly these class shares. Each class is a unit normal around its own centre."""
+    random = np.random.default_rng(seed)
+    index = random.permutation(
+        np.repeat(np.arange(len(shares)), np.round(np.array(shares) * rows).astype(int))
+    )
+    centres = distance * np.array([[0, 0], [1, 1], [1.4, -0.6]])
+    frame = pd.DataFrame(centres[index] + random.normal(size=(len(index), 2)), columns=NUMERIC)
+    if text:
+        frame["shop"] = np.where(random.random(len(index)) < 0.3 + 0.2 * index, "web", "store")
+    return frame, index if classes is None else np.asarray(classes)[index]
+
+
+def odds_factor(before, after):
+    """The factor on the second class's odds that takes the mean of ``before`` to that of ``after``."""
+    factors = np.exp(np.linspace(-5, 5, 1001))[:, None]
+    means = (before * factors / (before * factors + 1 - before)).mean(axis=1)
+    return float(factors[np.abs(means - after.mean()).argmin(), 0])
+
+
+def save_sklearn(model, path, X, **options):
+    method = options.get("pyfunc_predict_fn", "predict")
+    options.setdefault("signature", infer_signature(X[:20], getattr(model, method)(X[:20])))
+    options.setdefault("serialization_format", "cloudpickle")
+    options.setdefault("pip_requirements", REQUIREMENTS)
+    mlflow.sklearn.save_model(model, str(path), **options)
+    return load_model(path)
+
+
+def python_model(answer):
+    """A custom pyfunc model that returns ``answer(frame)``."""
+
+    class Custom(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return answer(model_input)
+
+    return Custom()
+
+
+def save_function(answer, path, **options):
+    options.setdefault("pip_requirements", REQUIREMENTS)
+    mlflow.pyfunc.save_model(str(path), python_model=python_model(answer), **options)
+    return load_model(path)
+
+
+class Bench:
+    """A base model with its holdout, and the three steps of a correction."""
+
+    def __init__(self, base, folder, holdout, **measuring):
+        self.base, self.folder, self.made = base, folder, 0
+        self.source = self.write(*holdout)
+        self.holdout = score_holdout(self.source, base, label="label", **measuring)
+        self.shared = {"holdout_source": self.source, "holdout": self.holdout, "label": "label"}
+
+    def path(self, suffix=""):
+        self.made += 1
+        return self.folder / f"made-{self.made}{suffix}"
+
+    def write(self, X, y):
+        path = self.path(".parquet")
+        X.assign(label=y).to_parquet(path)
+        return open_files(path)
+
+    def refit(self, train, weights, **options):
+        path = self.path()
+        built = refit_candidate(
+            self.base, path, train=self.write(*train), weights=weights, **self.shared, **options
+        )
+        return load_model(path), built
+
+    def adjust(self, weights):
+        path = self.path()
+        built = adjust_candidate(self.base, path, weights=weights, **self.shared)
+        return load_model(path), built
+
+    def judge(self, candidate, weights, **options):
+        mix = self.holdout.source_prevalence * [weights[label] for label in self.holdout.classes]
+        defaults = {"serving": self.base, "covariance": None, "policy": Policy(), "check_odds": True}
+        defaults["prevalence"] = mix / mix.sum()
+        return judge_candidate(candidate=candidate, weights=weights, **self.shared, **defaults | options)
