@@ -48,8 +48,8 @@ class Anchor:
 class BatchRecord:
     """All that later assessments need of one batch.
 
-    ``mean`` and ``variance`` are those of the base's scores, per class, and ``effective_rows`` is the
-    number of independent rows that the batch is worth. It is 0 for a batch that says nothing of the mix.
+    `mean` and `variance` are those of the base's scores, per class, or of its one-hot predictions.
+    `effective_rows` is how many independent rows the batch is worth: 0 if it says nothing of the mix.
     """
 
     batch_id: str
@@ -58,6 +58,7 @@ class BatchRecord:
     action: Action
     rows: int
     effective_rows: float = 0.0
+    has_scores: bool = True
     mean: tuple[float, ...] = ()
     variance: tuple[float, ...] = ()
     prevalence: tuple[float, ...] | None = None
@@ -72,6 +73,7 @@ class BatchRecord:
             "action": self.action.value,
             "rows": self.rows,
             "effective_rows": self.effective_rows,
+            "has_scores": self.has_scores,
             "mean": list(self.mean),
             "variance": list(self.variance),
             "prevalence": None if self.prevalence is None else list(self.prevalence),
@@ -88,6 +90,7 @@ class BatchRecord:
             action=Action(values["action"]),
             rows=values["rows"],
             effective_rows=values["effective_rows"],
+            has_scores=values["has_scores"],
             mean=tuple(values["mean"]),
             variance=tuple(values["variance"]),
             prevalence=None if values["prevalence"] is None else tuple(values["prevalence"]),
@@ -100,7 +103,7 @@ class BatchRecord:
 class Hold:
     """A correction that does not serve and must not be built again for the same mix.
 
-    ``anchor`` is None for a return to the base. ``name`` is what the reason calls it, such as "version 4".
+    `anchor` is None for a return to the base. `name` is what the reason calls it, such as "version 4".
     """
 
     kind: HoldKind

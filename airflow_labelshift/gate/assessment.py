@@ -1,0 +1,87 @@
+"""The gate's answer for one batch."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from airflow_labelshift.gate.memory import Anchor, BatchRecord, Hold
+from airflow_labelshift.gate.outlook import ServingOutlook
+from airflow_labelshift.policy import Action, Policy, Verdict
+from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.detect import ShiftTest
+from airflow_labelshift.stats.estimate import ShiftEstimate
+from airflow_labelshift.stats.fit import MixtureFit
+from airflow_labelshift.stats.gain import Gain
+from airflow_labelshift.stats.summary import Moments
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Assessment:
+    """What one batch shows and what to do about it. A figure that cannot be computed is None.
+
+    Attributes
+    ----------
+    reason
+        One or two sentences with the figures, and what to do next.
+    estimate
+        The batch's class mix. Its intervals are `widening` times as wide as sampling alone makes them.
+    test
+        This batch alone against the reference: the holdout, or the anchor of the serving correction.
+    evidence
+        That the scores have moved, over the whole schedule. It raises the alarm at `1 / alpha`.
+    fit
+        How well a mix of the holdout's classes explains the batch's scores.
+    gain
+        What a correction is expected to save, where the mix has moved.
+    serving
+        The serving model's expected accuracy, precision, recall and loss on the batch.
+    anchor, correction_weights
+        What a correction would be tuned to, and the weights on the base's odds that give it. They follow
+        `estimate`, except that a class estimated near 0 keeps a small share.
+    returns_to_base
+        The mix is the source's again, so the candidate is the base itself and `anchor` is None.
+    lapsed
+        The waiting or lost corrections whose mix has passed.
+    """
+
+    batch_id: str
+    batch_time: datetime | None
+    verdict: Verdict
+    action: Action
+    reason: str
+    estimate: ShiftEstimate | None = None
+    test: ShiftTest | None = None
+    evidence: float | None = None
+    gain: Gain | None = None
+    serving: ServingOutlook | None = None
+    widening: float = 1.0
+    returns_to_base: bool = False
+    correction_weights: Floats | None = None
+    fit: MixtureFit | None = field(default=None, repr=False)
+    anchor: Anchor | None = field(default=None, repr=False)
+    lapsed: tuple[Hold, ...] = field(default=(), repr=False)
+    moments: Moments = field(repr=False)
+    policy: Policy = field(repr=False)
+
+    @property
+    def rows(self) -> int:
+        return self.moments.rows
+
+    @property
+    def record(self) -> BatchRecord:
+        """What later assessments need of this one."""
+        moments, estimate = self.moments, self.estimate
+        tells_the_mix = self.evidence is not None and self.verdict != Verdict.OTHER_SHIFT
+        return BatchRecord(
+            batch_id=self.batch_id,
+            batch_time=self.batch_time,
+            verdict=self.verdict,
+            action=self.action,
+            rows=int(moments.rows),
+            effective_rows=float(moments.effective_rows) if tells_the_mix else 0.0,
+            has_scores=moments.has_scores,
+            mean=tuple(moments.mean.tolist()),
+            variance=tuple(moments.covariance.diagonal().tolist()),
+            prevalence=estimate and tuple(estimate.prevalence.tolist()),
+            low=estimate and tuple(estimate.prevalence_low.tolist()),
+            high=estimate and tuple(estimate.prevalence_high.tolist()),
+        )

@@ -1,0 +1,102 @@
+"""Evidence, over the whole schedule, that the scores have moved since the reference.
+
+Every remembered batch is a possible change point. Each gives a Bayes factor for "the mean score changed
+there", and their sum over the horizon passes 1 / alpha in about alpha of quiet schedules, or fewer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp
+
+from airflow_labelshift.gate.memory import BatchRecord
+from airflow_labelshift.policy import Policy, Verdict
+from airflow_labelshift.stats.arrays import Floats, whitener
+from airflow_labelshift.stats.summary import Moments, pool_covariance
+
+# Keeps the figure finite, in JSON and in single precision.
+MAX_EVIDENCE = 1e30
+# Prior variances of a move, in units of the noise between the rows before it and its first batch.
+_PRIOR_SCALES = np.array([1.0, 10.0])
+
+
+def schedule_evidence(
+    reference: Moments, history: Sequence[BatchRecord], batch: Moments, *, jumps: Floats, policy: Policy
+) -> float:
+    """The evidence that the present batches differ from `reference`.
+
+    `jumps` is each score's third central moment over its variance, which says how far from normal
+    the mean of a few rows is.
+    """
+    usable = [past for past in history if past.effective_rows and past.has_scores == batch.has_scores]
+    usable = usable[max(len(usable) - policy.horizon + 1, 0) :]
+    rows = np.array([reference.effective_rows, *(p.effective_rows for p in usable), batch.effective_rows])
+    means = np.array([reference.mean, *(p.mean for p in usable), batch.mean])
+    variances = np.array(
+        [np.diag(reference.covariance), *(p.variance for p in usable), np.diag(batch.covariance)]
+    )
+    noise = _measure_noise(reference, batch, rows, means, variances, jumps)
+
+    # A move that has since ended must not count, so only the batches after the last change are the present.
+    start, bound = 1, np.log(policy.horizon / policy.alpha)
+    while len(rows) - start > 1:
+        factors = _log_bayes_factors(rows[start:], means[start:], noise)
+        if logsumexp(factors) < bound:
+            break
+        start += 1 + int(factors.argmax())
+    like_reference = np.array([True, *(past.verdict == Verdict.STABLE for past in usable), True])
+    kept = like_reference | (np.arange(len(rows)) >= start)
+    factors = _log_bayes_factors(rows[kept], means[kept], noise)[start - len(rows) :]
+    return float(np.exp(min(logsumexp(factors) - np.log(policy.horizon), np.log(MAX_EVIDENCE))))
+
+
+@dataclass(frozen=True, eq=False)
+class _Noise:
+    """Of one row's scores: a matrix that whitens them, and each one's variance and jump."""
+
+    whiten: Floats
+    variance: Floats
+    jumps: Floats
+
+
+def _measure_noise(
+    reference: Moments, batch: Moments, rows: Floats, means: Floats, variances: Floats, jumps: Floats
+) -> _Noise:
+    measured_on = rows[0] + rows[-1]
+    covariance = pool_covariance(reference, batch, rows[0] / measured_on)
+    # Those two may by chance hold few rows of a rare class; the history has seen its true spread.
+    shares = rows / rows.sum()
+    overall = shares @ (variances + (means - shares @ means) ** 2)
+    missed = np.maximum(overall - np.diag(covariance), 0)
+    # The scores sum to one, so what one class gains the most variable one loses.
+    moves = np.eye(len(missed))
+    moves[:, overall.argmax()] -= 1
+    covariance = covariance + moves.T @ (moves * missed[:, None])
+    # A covariance estimated from few rows per class makes every other batch look further away.
+    shrink = max(1 - (len(missed) - 1) / measured_on, 0.25)
+    return _Noise(whitener(covariance) * np.sqrt(shrink), np.maximum(np.diag(covariance), 1e-20), jumps)
+
+
+def _log_bayes_factors(rows: Floats, means: Floats, noise: _Noise) -> Floats:
+    """For a change before the second group of rows, before the third, and so on."""
+    sums, before = np.cumsum(means * rows[:, None], axis=0), np.cumsum(rows)[:-1]
+    after = rows.sum() - before
+    gaps = (sums[-1] - sums[:-1]) / after[:, None] - sums[:-1] / before[:, None]
+    size = 1 / (1 / before + 1 / after)
+    statistic = size * ((gaps @ noise.whiten) ** 2).sum(axis=1)
+    statistic *= _tail_discount(gaps, (before - after) / rows.sum(), noise)
+    prior = _PRIOR_SCALES[:, None] * size * (1 / before + 1 / rows[1:])
+    factors = statistic * prior / (2 * (1 + prior)) - noise.whiten.shape[1] / 2 * np.log1p(prior)
+    return np.asarray(np.logaddexp.reduce(factors, axis=0) - np.log(len(_PRIOR_SCALES)))
+
+
+def _tail_discount(gaps: Floats, imbalance: Floats, noise: _Noise) -> Floats:
+    """Poisson deviance over its normal approximation, where the first is smaller.
+
+    Three rows of a rare class in a small batch are many standard errors, and yet no great surprise.
+    """
+    skew = np.maximum(gaps * imbalance[:, None] * noise.jumps / noise.variance, 1e-4)
+    discounts = 2 * ((1 + skew) * np.log1p(skew) - skew) / skew**2
+    weights = gaps**2 / noise.variance + 1e-300
+    return np.asarray((discounts * weights).sum(axis=1) / weights.sum(axis=1))

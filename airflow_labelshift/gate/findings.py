@@ -1,0 +1,126 @@
+"""Everything that is measured of a batch before anything is decided."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from airflow_labelshift.errors import InseparableClassesError
+from airflow_labelshift.gate.evidence import MAX_EVIDENCE, schedule_evidence
+from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.gate.outlook import Forecast, tuned_mix
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.detect import ShiftTest, compare_moments
+from airflow_labelshift.stats.estimate import ShiftEstimate, estimate_from_summary
+from airflow_labelshift.stats.fit import MixtureFit, fit_mixture
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.intervals import weight_interval
+from airflow_labelshift.stats.summary import BatchSummary, Moments
+
+_POOR_FIT = 0.05
+_REJECTED_FIT = 0.01
+# The share of `alpha` that the fit may spend on batches whose mean score has not moved.
+_FIT_SHARE_OF_ALPHA = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """The figures of a batch that is large enough, under a model that separates the classes."""
+
+    holdout: Holdout
+    policy: Policy
+    memory: Memory
+    moments: Moments
+    estimate: ShiftEstimate
+    test: ShiftTest
+    evidence: float
+    fit: MixtureFit
+    widening: float
+
+    @property
+    def has_moved(self) -> bool:
+        return self.evidence >= 1 / self.policy.alpha
+
+    @property
+    def is_other_shift(self) -> bool:
+        """Without a move the fit is an alarm of its own, and must keep to the schedule's budget."""
+        level = _FIT_SHARE_OF_ALPHA * self.policy.alpha / self.policy.horizon
+        return self.fit.is_material and self.fit.pvalue < (_REJECTED_FIT if self.has_moved else level)
+
+    @property
+    def serving_mix(self) -> Floats:
+        return serving_mix(self.holdout, self.memory)
+
+    @property
+    def tuned_mix(self) -> Floats:
+        return tuned_mix(
+            self.estimate.prevalence, self.estimate.prevalence_high, self.holdout.source_prevalence
+        )
+
+    @property
+    def forecast(self) -> Forecast:
+        return Forecast(self.holdout, self.policy, self.estimate.prevalence, self.estimate.covariance)
+
+
+def serving_mix(holdout: Holdout, memory: Memory) -> Floats:
+    return holdout.source_prevalence if memory.serving is None else memory.serving.prevalence
+
+
+def reference_moments(holdout: Holdout, memory: Memory) -> Moments:
+    return holdout.reference if memory.serving is None else memory.serving.moments
+
+
+def try_estimate(holdout: Holdout, summary: BatchSummary, policy: Policy) -> ShiftEstimate | None:
+    if not summary.rows:
+        return None
+    try:
+        return estimate_from_summary(
+            holdout, summary, method=policy.estimator, confidence_level=policy.confidence_level
+        )
+    except InseparableClassesError:
+        return None
+
+
+def examine(
+    holdout: Holdout, summary: BatchSummary, estimate: ShiftEstimate, *, policy: Policy, memory: Memory
+) -> Findings:
+    reference, batch = reference_moments(holdout, memory), summary.moments
+    test = compare_moments(reference, batch)
+    if policy.horizon == 1:
+        evidence = 1 / max(test.pvalue, 1 / MAX_EVIDENCE)
+    else:
+        if not (reference.has_scores and batch.has_scores):
+            reference, batch = reference.hard(), batch.hard()
+        jumps = _jumps(holdout if batch.has_scores else holdout.hard(), serving_mix(holdout, memory))
+        evidence = schedule_evidence(reference, memory.history, batch, jumps=jumps, policy=policy)
+    fit = fit_mixture(holdout, summary)
+    widening = float(np.sqrt(fit.dispersion)) if fit.pvalue < _POOR_FIT else 1.0
+    estimate = _widen(estimate, holdout, widening)
+    return Findings(holdout, policy, memory, summary.moments, estimate, test, evidence, fit, widening)
+
+
+def _jumps(holdout: Holdout, mix: Floats) -> Floats:
+    """Each score's third central moment over its variance, in a batch of the given mix."""
+    weights, scores = (mix / holdout.class_rows)[holdout.labels], holdout.predictions.scores
+    if scores is None:
+        return np.asarray(1 - 2 * np.bincount(holdout.predictions.predicted, weights, len(mix)))
+    centred = scores - weights @ scores
+    squares = centred * centred
+    return np.asarray(weights @ (squares * centred) / np.maximum(weights @ squares, 1e-20))
+
+
+def _widen(estimate: ShiftEstimate, holdout: Holdout, factor: float) -> ShiftEstimate:
+    if factor == 1:
+        return estimate
+    centre = estimate.prevalence
+    low = np.clip(centre - factor * (centre - estimate.prevalence_low), 0, 1)
+    high = np.clip(centre + factor * (estimate.prevalence_high - centre), 0, 1)
+    weights_low, weights_high = weight_interval(holdout, centre, low, high, estimate.confidence_level)
+    return replace(
+        estimate,
+        prevalence_low=low,
+        prevalence_high=high,
+        weights_low=weights_low,
+        weights_high=weights_high,
+        covariance=estimate.covariance * factor**2,
+    )

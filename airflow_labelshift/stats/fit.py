@@ -1,0 +1,126 @@
+"""Whether any mix of the holdout's classes explains a batch's scores.
+
+The scores are cut into more cells than there are classes. Under label shift the batch's table of cells is
+a mixture of the classes' tables, and what the best mixture leaves over is chi-square.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.special import chdtrc
+
+from airflow_labelshift.stats.arrays import Floats, Indices, group_sums
+from airflow_labelshift.stats.cells import Cells, cut_cells
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.summary import BatchSummary
+
+# Beyond this the holdout's noise is all that counts, and its sparse cells would decide the test.
+_BATCH_ROWS_PER_HOLDOUT_ROW = 2
+_MATERIAL_DISTANCE = 0.05
+_MATERIAL_SHARE_OF_MOVE = 0.1
+_ROUNDS, _POOLING_STEPS = 4, 5
+
+
+@dataclass(frozen=True, eq=False)
+class MixtureFit:
+    """A batch's share of each cell, beside that of the best mixture of the holdout's classes.
+
+    `statistic` is Pearson's, counting the noise of both sides. `unexplained` is its excess over `degrees`,
+    as a share of that excess when the mix is held at the source's.
+    """
+
+    cells: Cells
+    observed: Floats
+    fitted: Floats
+    statistic: float
+    degrees: int
+    unexplained: float
+
+    @property
+    def pvalue(self) -> float:
+        return float(chdtrc(self.degrees, self.statistic)) if self.degrees else 1.0
+
+    @property
+    def distance(self) -> float:
+        """Total variation: the share of rows that would have to change cell."""
+        return float(np.abs(self.observed - self.fitted).sum() / 2)
+
+    @property
+    def dispersion(self) -> float:
+        """How many times the misfit exceeds what sampling explains."""
+        return self.statistic / self.degrees if self.degrees else 1.0
+
+    @property
+    def is_material(self) -> bool:
+        """Whether the misfit is large enough to matter, in itself or beside the move."""
+        return self.distance > _MATERIAL_DISTANCE or self.unexplained > _MATERIAL_SHARE_OF_MOVE
+
+
+def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
+    """Fit the batch as a mixture of the holdout's classes. The batch must have rows."""
+    class_rows = holdout.effective_class_rows
+    rows = min(summary.moments.effective_rows, _BATCH_ROWS_PER_HOLDOUT_ROW * class_rows.sum())
+    if holdout.predictions.scores is None or summary.sample is None:
+        holdout = holdout.hard()
+        cells, observed = Cells.of_predictions(len(class_rows)), summary.moments.counts / summary.rows
+    else:
+        cells = cut_cells(holdout, summary.sample, rows)
+        positions = cells.locate(summary.sample.scores, summary.sample.predicted)
+        observed = np.bincount(positions, summary.sample.weights, len(cells)) / summary.rows
+    tables, smoothed = _class_tables(holdout, cells)
+    used = (observed > 0) | tables.any(axis=1)
+    problem = _Problem(tables[used], smoothed[used], observed[used], class_rows, rows)
+
+    mix = problem.best_mix()
+    statistic = problem.pearson(mix)
+    degrees = max(int(used.sum()) - int((mix > 0).sum()), 0)
+    move = problem.pearson(holdout.source_prevalence) - (used.sum() - 1)
+    unexplained = max(statistic - degrees, 0.0) / max(move, 1.0)
+    return MixtureFit(cells, observed, tables @ mix / mix.sum(), statistic, degrees, min(unexplained, 1.0))
+
+
+def _class_tables(holdout: Holdout, cells: Cells) -> tuple[Floats, Floats]:
+    """Each class's share of each cell (cells x classes): as counted, and smoothed by the calibration."""
+    k = len(holdout.classes)
+    positions: Indices = cells.locate(holdout.predictions.scores, holdout.predictions.predicted)
+    counts = np.bincount(positions * k + holdout.labels, minlength=len(cells) * k).reshape(-1, k)
+    # A small class can reach cells in which the holdout happens to hold none of its rows.
+    smoothed = counts + group_sums(holdout.posteriors, positions, len(cells)) + 1e-3
+    return counts / holdout.class_rows, smoothed / smoothed.sum(axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    tables: Floats
+    smoothed: Floats
+    observed: Floats
+    class_rows: Floats
+    rows: float
+
+    def best_mix(self) -> Floats:
+        """Reweighted least squares, which needs a few rounds where EM on the mix needs thousands."""
+        mix: Floats = np.full(len(self.class_rows), 1 / len(self.class_rows))
+        for _ in range(_ROUNDS):
+            scale = self.variances(mix) ** -0.5
+            solved, _ = nnls(self.tables * scale[:, None], self.observed * scale, maxiter=30 * len(mix))
+            if not solved.any():  # The batch lies wholly in cells that the holdout never reaches.
+                break
+            mix = solved
+        return mix
+
+    def pearson(self, mix: Floats) -> float:
+        return float(((self.observed - self.tables @ mix) ** 2 / self.variances(mix)).sum())
+
+    def variances(self, mix: Floats) -> Floats:
+        """Of each cell's residual, with the class tables pooled over holdout and batch.
+
+        Counts are taken as Poisson. The multinomial's covariances lie along the class tables, where
+        the fit absorbs them.
+        """
+        mix = np.maximum(mix / mix.sum(), 1e-9)
+        pooled, known = self.smoothed, self.smoothed * self.class_rows
+        for _ in range(_POOLING_STEPS):
+            pooled = known + pooled * mix * (self.rows * self.observed / (pooled @ mix))[:, None]
+            pooled /= pooled.sum(axis=0)
+        return np.asarray(pooled @ (mix / self.rows + mix**2 / self.class_rows))
