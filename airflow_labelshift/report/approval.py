@@ -1,0 +1,33 @@
+"""The question that Airflow puts to a person before a promotion, in Markdown."""
+
+import re
+from urllib.parse import quote
+
+from airflow_labelshift.report.formats import plain
+from airflow_labelshift.report.tables import Document, comparison_rows
+
+
+def approval_request(*, reason: str, comparison: Document, report: str | None) -> str:
+    """Why the gate acted, both models' figures, and a link to the report."""
+    parts = [_as_text(reason)]
+    if comparison:
+        table = [
+            ("At the new class mix", "Serving", "Candidate"),
+            (":--", "--:", "--:"),
+            *(row[:3] for row in comparison_rows(comparison)),
+        ]
+        parts += [
+            _as_text(comparison["reason"]),
+            "\n".join(f"| {' | '.join(row)} |" for row in table),
+            "These are estimates from the holdout, reweighted to the new mix. The alert rate is the share of "
+            "rows predicted as the positive class (by default the last), which precision and recall are for.",
+        ]
+    if report and report.lower().startswith(("http://", "https://")):
+        parts.append(f"[Open the report]({quote(report, safe='%/:?#&=@[]+,;')})")
+    return "\n\n".join(parts)
+
+
+def _as_text(text: str) -> str:
+    """Escape Markdown, and break up what it would turn into a link: reasons hold users' class names."""
+    escaped = re.sub(r"([\\`*_\[\]<>|~&#!$])", r"\\\1", plain(text))
+    return re.sub(r"(?i)(:(?=//)|www(?=\.)|@)", "\\1\N{WORD JOINER}", escaped)
