@@ -101,7 +101,8 @@ def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto")
         raise ConfigurationError(f"method is {method!r}; it must be one of {show(['auto', *_TESTS])}.")
     if not reference.rows or not batch.rows:
         raise DataError(
-            f"The reference has {reference.rows:,} rows and the batch {batch.rows:,}; a test needs rows on both sides."
+            f"The reference has {reference.rows:,} rows and the batch {batch.rows:,}. "
+            "A test needs rows on both sides."
         )
     if reference.n_classes != batch.n_classes:
         raise DataError(
@@ -174,5 +175,5 @@ def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) 
             f"The predictions are {show(known)} on the holdout and {show(seen)} on the batch, with nothing in "
             "common. Use the same labels for both, or list them all in `classes`."
         )
-    # A test between two constant sides is valid, and a class that nobody predicts does not change it.
+    # A test between two constant sides is valid, and an unused class changes nothing.
     return found if len(found) > 1 else [*found, *(f"{found} unused {i}" for i in range(2 - len(found)))]

@@ -48,10 +48,10 @@ def bucket_sums(predictions: Predictions, buckets: Indices, weights: Floats | No
 
 
 def design_effects(sums: Floats, covariance: Floats) -> tuple[float, Floats]:
-    """The cluster-robust variance of the mean score over that of independent rows: overall, and by class.
+    """The cluster-robust variance of the mean score over the plain one: overall, and by class.
 
     Where directions differ, the overall figure is the mean of their ratios weighted by themselves.
-    That is the scale of Rao and Scott's second-order correction, and keeps a chi-square test on the safe side.
+    That is the scale of Rao and Scott's second-order correction, and keeps a chi-square test safe.
     """
     sums = sums[sums[:, -1] > 0]
     sizes, total = sums[:, -1:], sums[:, -1].sum()

@@ -93,7 +93,7 @@ class Holdout:
 
     @property
     def separation(self) -> float:
-        """z: by how many standard errors the least visible change of mix moves the output. May be infinite."""
+        """z: how far, in standard errors, the least visible change of mix moves the output; may be inf."""
         return self._separation.z
 
     @property
@@ -212,8 +212,8 @@ def measure_holdout(
 def _stated_shares(stated: Any, classes: tuple[Label, ...], positive: int) -> Floats:
     k = len(classes)
     problem = ConfigurationError(
-        f"source_prevalence is {stated!r:.200}. It must give each of the classes {show(classes)} a share above "
-        "0, and sum to 1; for two classes, the positive class's share is enough."
+        f"source_prevalence is {stated!r:.200}. It must give each of the classes {show(classes)} "
+        "a share above 0, and sum to 1; for two classes, the positive class's share is enough."
     )
     positions = None
     if isinstance(stated, Mapping) or hasattr(stated, "items"):  # A pandas Series is keyed by label too.

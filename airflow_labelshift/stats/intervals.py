@@ -8,7 +8,7 @@ from scipy.special import ndtri, stdtrit
 
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.mixture import Solution
+from airflow_labelshift.stats.mixture import Solution, invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 
@@ -21,10 +21,7 @@ class Uncertainty:
 
     @cached_property
     def inverse(self) -> Floats:
-        means = self.solution.feature.means[0]
-        left, values, right = np.linalg.svd(means)
-        # A direction that the feature cannot see gets a vast variance, where a pseudo-inverse gives none.
-        return np.asarray((right.T / np.maximum(values, 1e-12)) @ left.T)
+        return invert(self.solution.feature.means[0])
 
     @cached_property
     def _within(self) -> Floats:
@@ -102,13 +99,13 @@ def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Float
 def weight_interval(
     holdout: Holdout, prevalence: Floats, low: Floats, high: Floats, confidence_level: float
 ) -> tuple[Floats, Floats]:
-    """Limits for prevalence over source prevalence, by Donner and Zou's combination of their two intervals."""
+    """Limits for prevalence over source prevalence, combining their two intervals (the MOVER method)."""
     p = holdout.source_prevalence
     if holdout.stated_prevalence is not None:
         return low / p, high / p
-    step = ndtri((1 + confidence_level) / 2) ** 2 / holdout.effective_rows
-    p_low = _lower_limit(p, 0 * p, step + 0 * p, 0 * p)
-    p_high = 1 - _lower_limit(1 - p, 0 * p, step + 0 * p, 0 * p)
+    # Wilson's interval for the holdout's shares.
+    between, none = ndtri((1 + confidence_level) / 2) ** 2 / holdout.effective_rows, np.zeros(len(p))
+    p_low, p_high = _lower_limit(p, none, between, none), 1 - _lower_limit(1 - p, none, between, none)
     product = prevalence * p
     lower, upper = low * (2 * prevalence - low), high * (2 * prevalence - high)
     p_lower, p_upper = p_low * (2 * p - p_low), p_high * (2 * p - p_high)

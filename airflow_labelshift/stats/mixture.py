@@ -112,24 +112,25 @@ class Solution:
     observed: Observed
 
 
-def observe(summary: BatchSummary, values: Callable[[slice], Floats]) -> Observed:
+def observe(summary: BatchSummary, values: Callable[[slice], Floats], *, rough: bool = False) -> Observed:
     """The batch mean of a feature, which `values` gives for a slice of the summary's sample.
 
-    Where the sample is a part of the batch, the exact mean scores serve as control variates.
+    Where the sample is a part of the batch, the exact mean scores serve as control variates, unless a
+    `rough` mean will do.
     """
     sample = summary.sample
     assert sample is not None
-    k = summary.moments.n_classes
+    k, refine = summary.moments.n_classes, summary.is_sampled and not rough
     mean, products = np.zeros(k), np.zeros((2 * k, 2 * k))
     for block in blocks(len(sample), k):
         weights, features = sample.weights[block], values(block)
         mean += weights @ features / summary.rows
-        if summary.is_sampled:
+        if refine:
             # The sample is systematic, so its noise shows in the differences between neighbours.
             spread = np.sqrt(weights * np.maximum(weights - 1, 0) / 2)[1:, None] / summary.rows
             steps = np.diff(np.hstack([sample.scores[block], features]), axis=0) * spread
             products += steps.T @ steps
-    if not summary.is_sampled:
+    if not refine:
         return Observed.exactly(mean)
     # The ridge mutes a score that the sample has hardly seen vary.
     white = whitener(products[:k, :k] + np.eye(k) * 1e-3 * np.trace(products[:k, :k]) / k)
@@ -138,14 +139,19 @@ def observe(summary: BatchSummary, values: Callable[[slice], Floats]) -> Observe
     return Observed(mean + slopes @ (missed @ white), products[k:, k:] - slopes @ slopes.T)
 
 
-def fit_mixture(
+def mixture_noise(
     feature: Feature | HardFeature, means: Floats, observed: Observed, pilot: Floats, batch_rows: float
 ) -> Floats:
-    """The best mix on the simplex, weighing the noise that holdout and batch would have at `pilot`."""
+    """The covariance of `means @ pilot - observed.mean`, if `pilot` is the true mix."""
     centred = means - (means @ pilot)[:, None]
     noise = feature.within(pilot / batch_rows + pilot**2 / feature.holdout.effective_class_rows)
-    noise += (centred * pilot) @ centred.T / batch_rows + observed.sampling_noise
-    return solve_on_simplex(means, observed.mean, noise)
+    return np.asarray(noise + (centred * pilot) @ centred.T / batch_rows + observed.sampling_noise)
+
+
+def invert(means: Floats) -> Floats:
+    """An inverse that gives a vast variance to what the feature cannot see; a pseudo-inverse gives none."""
+    left, values, right = np.linalg.svd(means)
+    return np.asarray((right.T / np.maximum(values, 1e-12)) @ left.T)
 
 
 def solve_on_simplex(means: Floats, observed: Floats, noise: Floats) -> Floats:

@@ -100,7 +100,8 @@ def _cut(scores: Floats | None, threshold: float, classes: Sequence[Label], posi
         raise ConfigurationError(f"threshold needs two classes, but they are {show(classes)}. Leave it out.")
     if scores is None:
         raise ConfigurationError(
-            "threshold needs probabilities, but the predictions are labels. Give probabilities, or leave it out."
+            "threshold needs probabilities, but the predictions are labels. "
+            "Give probabilities, or leave it out."
         )
     return ((scores[:, positive] >= threshold) == bool(positive)).astype(np.intp)
 
@@ -138,8 +139,8 @@ def _in_range(scores: Floats) -> Floats:
     if np.isnan(low):
         rows = np.isnan(scores).reshape(len(scores), -1).any(axis=1)
         raise DataError(
-            f"The probabilities are NaN in {rows.sum():,} of {len(rows):,} rows, first in row {rows.argmax()}. "
-            "Check the model's inputs in those rows."
+            f"The probabilities are NaN in {rows.sum():,} of {len(rows):,} rows, "
+            f"first in row {rows.argmax()}. Check the model's inputs in those rows."
         )
     if low < -_RANGE_TOLERANCE or high > 1 + _RANGE_TOLERANCE:
         raise DataError(

@@ -13,7 +13,7 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class Separation:
-    """The change of mix that moves the output least: its size in standard errors, and its two main classes."""
+    """The change of mix that moves the output least: its size in standard errors, and its main classes."""
 
     z: float
     confused: tuple[int, int]

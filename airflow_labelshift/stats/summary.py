@@ -183,7 +183,7 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     kinds = {(s._totals.n_classes, s._totals.has_scores, s._entity_sums is None) for s in (left, right)}
     if len(kinds) > 1:
         raise DataError(
-            "The parts of the batch differ in their classes, in having probabilities or in having entity ids. "
+            "The parts of the batch differ in their classes, probabilities or entity ids. "
             "Score every part with the same model and settings."
         )
     rows, counts = a.rows + b.rows, a.counts + b.counts

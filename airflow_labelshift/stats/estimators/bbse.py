@@ -3,7 +3,14 @@
 import numpy as np
 
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.mixture import Feature, HardFeature, Observed, Solution, fit_mixture
+from airflow_labelshift.stats.mixture import (
+    Feature,
+    HardFeature,
+    Observed,
+    Solution,
+    mixture_noise,
+    solve_on_simplex,
+)
 from airflow_labelshift.stats.summary import BatchSummary
 
 
@@ -23,5 +30,5 @@ def _solve(feature: Feature | HardFeature, observed: Observed, summary: BatchSum
     if plain.min() >= 0:
         return Solution(plain / plain.sum(), feature, observed)
     pilot = np.maximum(plain, 0) + 0.01 / len(plain)
-    mix = fit_mixture(feature, means, observed, pilot / pilot.sum(), summary.moments.effective_rows)
-    return Solution(mix, feature, observed)
+    noise = mixture_noise(feature, means, observed, pilot / pilot.sum(), summary.moments.effective_rows)
+    return Solution(solve_on_simplex(means, observed.mean, noise), feature, observed)
