@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraints requirements.lock --editable .
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-slow test-all lint lock
+
+demo: .venv/has-package
+	$(BIN)/labelshift demo
+
+test: .venv/has-test
+	$(PYTEST) -m "not slow"
+
+# Also needs PostgreSQL, Redis, Java and Chromium; see docs/development.md.
+test-slow: .venv/has-test .venv/has-services
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+lint: .venv/has-lint .venv/has-services
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group test --group lint --group services \
+		--universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
+
+.venv/has-package: pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL)
+	@touch $@
+
+.venv/has-%: pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL) --group $*
+	@touch $@
+
+-include docker/targets.mk

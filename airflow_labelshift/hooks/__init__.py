@@ -1,0 +1,5 @@
+"""Airflow connections turned into plain objects."""
+
+from airflow_labelshift.hooks.mlflow import MlflowHook
+
+__all__ = ["MlflowHook"]

@@ -1,0 +1,123 @@
+"""MLflow on an Airflow connection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
+
+from airflow_labelshift.compat import AirflowNotFoundException, BaseHook, mask_secret
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingUnavailableError
+from airflow_labelshift.provider_info import CONNECTION_FIELDS, FIELD_BEHAVIOUR
+from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+
+class MlflowHook(BaseHook):
+    """
+    Reach MLflow through an Airflow connection of type ``mlflow`` or ``http``.
+
+    :param mlflow_conn_id: The connection. If the default one does not exist, MLflow's own environment
+        variables apply.
+    """
+
+    conn_name_attr = "mlflow_conn_id"
+    default_conn_name = "mlflow_default"
+    conn_type = "mlflow"
+    hook_name = "MLflow"
+
+    def __init__(self, mlflow_conn_id: str = default_conn_name, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.mlflow_conn_id = mlflow_conn_id
+
+    @classmethod
+    def get_ui_field_behaviour(cls) -> dict[str, Any]:
+        return FIELD_BEHAVIOUR
+
+    @contextmanager
+    def get_conn(self) -> Iterator[MlflowClient]:
+        """Yield a client. Its credentials hold inside the ``with`` block only."""
+        from airflow_labelshift.tracking.session import connect
+
+        with connect(self._endpoint()) as session:
+            yield session.client
+
+    def test_connection(self) -> tuple[bool, str]:
+        """Check that tracking and registry both accept the credentials."""
+        from airflow_labelshift.tracking.session import check_access, connect
+
+        try:
+            with connect(self._endpoint()) as session:
+                check_access(session)
+        except (LabelShiftError, TrackingUnavailableError) as error:
+            return False, str(error)
+        return True, "MLflow's tracking server and registry both answered."
+
+    def _endpoint(self) -> Endpoint:
+        return find_endpoint(self.mlflow_conn_id)
+
+
+def find_endpoint(conn_id: str) -> Endpoint:
+    """Read a connection, and have Airflow mask its credentials in logs."""
+    try:
+        connection = MlflowHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        if conn_id == MlflowHook.default_conn_name:
+            return Endpoint()
+        raise ConfigurationError(
+            f"The Airflow connection {conn_id!r} does not exist. Create it, or correct mlflow_conn_id."
+        ) from None
+    endpoint = _to_endpoint(connection)
+    for secret in endpoint.secrets():
+        mask_secret(secret)
+    return endpoint
+
+
+def _to_endpoint(connection: Any) -> Endpoint:
+    extra = dict(connection.extra_dejson)
+    options = {key: extra.pop(key, None) or None for key in CONNECTION_FIELDS}
+    uri = _tracking_uri(connection)
+    login, password = connection.login, connection.password
+    if is_http(uri) and (parts := urlsplit(uri)).password:
+        login, password = login or unquote(parts.username or ""), password or unquote(parts.password or "")
+    is_token = login in (None, "", "token")
+    if is_http(uri) and not is_token and not password:
+        raise ConfigurationError(
+            f"The connection {connection.conn_id!r} has a user name but no password. Add the password, or "
+            "leave both empty."
+        )
+    # In an `http` connection every extra is a header; ours keeps them apart from its other options.
+    headers = extra.pop("headers", None) or (extra if connection.conn_type in ("http", "https") else {})
+    return Endpoint(
+        tracking_uri=without_credentials(uri) if is_http(uri) else uri,
+        registry_uri=options["registry_uri"],
+        ui_url=options["ui_url"],
+        username=None if is_token else login,
+        password=None if is_token else password,
+        token=password if is_token else None,
+        headers={str(name): str(value) for name, value in headers.items()},
+        origin=f"the Airflow connection {connection.conn_id!r}",
+    )
+
+
+def _tracking_uri(connection: Any) -> str:
+    """Join the address from the fields, which a form, JSON and a URI each fill differently."""
+    host, schema = (connection.host or "").strip(), connection.schema or ""
+    if not host:
+        raise ConfigurationError(
+            f"The connection {connection.conn_id!r} has no host. Set it to MLflow's tracking URI, such as "
+            "https://mlflow.example.com."
+        )
+    scheme = "https" if connection.conn_type == "https" else "http"
+    if schema in ("http", "https"):
+        scheme, schema = schema, ""
+    uri = host if "://" in host else f"{scheme}://{host}"
+    if not is_http(uri):
+        return uri
+    parts = urlsplit(uri)
+    if connection.port and not parts.port:
+        parts = parts._replace(netloc=f"{parts.netloc}:{connection.port}")
+    return f"{parts.geturl().rstrip('/')}/{schema.strip('/')}".rstrip("/")

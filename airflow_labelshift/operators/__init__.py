@@ -1,0 +1,42 @@
+"""The gate's tasks. Each takes the task before it as `gate`, and each is usable without the group."""
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_labelshift.operators.arms import InvestigateOperator
+from airflow_labelshift.operators.audit import LabelAuditOperator
+from airflow_labelshift.operators.base import record_failure
+from airflow_labelshift.operators.branch import ShiftBranchOperator
+from airflow_labelshift.operators.correct import PriorAdjustOperator, ReweightedRetrainOperator
+from airflow_labelshift.operators.fetch import FetchModelOperator
+from airflow_labelshift.operators.measure import (
+    ConfusionMatrixOperator,
+    ScoreShardOperator,
+    ShiftTestOperator,
+)
+from airflow_labelshift.operators.promote import PromoteModelOperator
+
+if TYPE_CHECKING:
+    from airflow_labelshift.operators.approve import ApproveModelOperator as ApproveModelOperator
+
+__all__ = [
+    "ConfusionMatrixOperator",
+    "FetchModelOperator",
+    "InvestigateOperator",
+    "LabelAuditOperator",
+    "PriorAdjustOperator",
+    "PromoteModelOperator",
+    "ReweightedRetrainOperator",
+    "ScoreShardOperator",
+    "ShiftBranchOperator",
+    "ShiftTestOperator",
+    "record_failure",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Its base class exists from Airflow 3.1 only.
+    if name == "ApproveModelOperator":
+        from airflow_labelshift.operators.approve import ApproveModelOperator
+
+        return ApproveModelOperator
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

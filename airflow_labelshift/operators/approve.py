@@ -1,0 +1,93 @@
+"""The task that asks a person before a challenger is promoted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_labelshift.compat import Context, human_in_the_loop_operator, response_time_limit
+from airflow_labelshift.operators.promote import ChallengeOperator
+
+if TYPE_CHECKING:
+    from airflow.providers.standard.operators.hitl import HITLOperator
+else:
+    HITLOperator = human_in_the_loop_operator()
+
+APPROVE, REJECT = "Approve", "Reject"
+
+
+class ApproveModelOperator(ChallengeOperator, HITLOperator):
+    """
+    Register a winning candidate as the challenger, show its figures, and record who approves or rejects it.
+
+    Nobody is asked about a candidate that lost. Follow it with ``PromoteModelOperator(promote="approval")``.
+
+    :param gate: The task that made the candidate; with ``candidate``, the ``ShiftBranchOperator``.
+    :param holdout: The gate's holdout.
+    :param candidate: The MLflow URI of a model that your own task logged, or that task.
+    :param approvers: Who may answer: user ids, or ``{"id": ..., "name": ...}``. By default anyone.
+    :param approval_timeout: How long to wait. After that the winner stays the challenger.
+    """
+
+    def __init__(
+        self,
+        *,
+        approvers: Sequence[str | Mapping[str, str]] | str | None = None,
+        approval_timeout: timedelta = timedelta(days=1),
+        **kwargs: Any,
+    ) -> None:
+        people = [approvers] if isinstance(approvers, str) else approvers or []
+        users = [
+            {"id": person, "name": person} if isinstance(person, str) else dict(person) for person in people
+        ]
+        super().__init__(
+            **{**kwargs, **response_time_limit(approval_timeout)},
+            subject="Promote the corrected model?",
+            options=[APPROVE, REJECT],
+            assigned_users=users or None,
+        )
+        self.approvers = approvers
+        self.approval_timeout = approval_timeout
+
+    def execute(self, context: Context) -> Any:
+        from airflow_labelshift.report.approval import approval_request
+        from airflow_labelshift.steps.promote import awaits_decision
+        from airflow_labelshift.steps.publish import publish_report
+
+        with self.step(context) as (session, run):
+            progress = self.challenge(session, run, context)
+            publish_report(session, run.run_id)
+        if not awaits_decision(run, progress):
+            self.log.info("There is nothing to decide. %s", progress.reason)
+            return self.gate
+        self.subject = f"Promote version {progress.version} of {run.watch.name} to {run.watch.value}?"
+        self.body = approval_request(
+            reason=self.gate["reason"],
+            comparison=progress.comparison or {},
+            report=self.gate["links"].get("report"),
+        )
+        return HITLOperator.execute(self, context)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_labelshift.steps.promote import record_decision
+
+        if event.get("error_type") == "timeout":
+            decision = {
+                "decision": "expired",
+                "by": None,
+                "user_id": None,
+                "at": datetime.now(UTC).isoformat(),
+            }
+        else:
+            answer = super().execute_complete(context, event)
+            user = answer["responded_by_user"] or {}
+            decision = {
+                "decision": "approved" if answer["chosen_options"] == [APPROVE] else "rejected",
+                "by": user.get("name"),
+                "user_id": user.get("id"),
+                "at": answer["responded_at"].isoformat(),
+            }
+        with self.step(context) as (session, run):
+            record_decision(session, run, decision)
+        return {**self.gate, "approval": decision}

@@ -1,0 +1,108 @@
+"""The task that checks a past batch once its labels have arrived."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from airflow_labelshift.compat import AirflowFailException, BaseBranchOperator, Context, XComArg
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.operators.base import (
+    MlflowOperator,
+    open_data,
+    open_session,
+    push_links,
+    required_text,
+)
+from airflow_labelshift.operators.fetch import batch_name
+from airflow_labelshift.operators.routing import TaskIds, as_list, full_ids, is_mapped
+from airflow_labelshift.sources import Source, for_rendering
+
+AUDIT_KEY = "audit"
+
+
+class LabelAuditOperator(MlflowOperator, BaseBranchOperator):
+    """
+    Record on a past batch's run its true prevalence, the estimate's error, and whether label shift held.
+
+    It branches only if it is given tasks to follow.
+
+    :param labelled: The batch with its labels: all of its rows, or a random sample.
+    :param experiment: The gate's MLflow experiment.
+    :param batch_id: The batch, as the gate named it.
+    :param gate_id: Which gate, if several assessed that batch in the experiment.
+    :param label: The label's column. By default the holdout's.
+    :param alpha: The chance of calling a batch broken for which label shift held.
+    :param mlflow_conn_id: The MLflow connection.
+    :param follow_task_ids_if_holds: The tasks to run if the labels agree with label shift.
+    :param follow_task_ids_if_not: The tasks to run if they do not, or are too few to tell.
+    """
+
+    template_fields: Sequence[str] = (
+        "labelled",
+        "experiment",
+        "batch_id",
+        "gate_id",
+        "label_column",
+        "mlflow_conn_id",
+    )
+
+    def __init__(
+        self,
+        *,
+        labelled: Source,
+        experiment: str,
+        batch_id: str | datetime,
+        gate_id: str | None = None,
+        label: str | None = None,
+        alpha: float = 0.01,
+        mlflow_conn_id: str = "mlflow_default",
+        follow_task_ids_if_holds: TaskIds = None,
+        follow_task_ids_if_not: TaskIds = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not 0 < alpha < 1:
+            raise ConfigurationError(f"alpha is {alpha!r}, but must lie between 0 and 1.")
+        self.labelled = for_rendering(labelled)
+        self.experiment = experiment
+        self.batch_id = batch_id
+        self.gate_id = gate_id
+        self.label_column = label
+        self.alpha = alpha
+        self.mlflow_conn_id = mlflow_conn_id
+        self.follow_task_ids_if_holds = as_list(follow_task_ids_if_holds)
+        self.follow_task_ids_if_not = as_list(follow_task_ids_if_not)
+
+    @property
+    def output(self) -> XComArg:
+        """The audit's result. A branch that skips anything has no return value, so this has its own key."""
+        return XComArg(self, key=AUDIT_KEY)
+
+    def execute(self, context: Context) -> Any:
+        from airflow_labelshift.steps.audit import audit_batch, find_batch
+        from airflow_labelshift.tracking.links import page_links
+
+        if_holds, if_not = (
+            full_ids(self, self.follow_task_ids_if_holds),
+            full_ids(self, self.follow_task_ids_if_not),
+        )
+        if (if_holds or if_not) and is_mapped(context):
+            raise AirflowFailException(
+                "A mapped task cannot branch: Airflow would run both arms. Name no tasks to follow, and "
+                "have the next task read this one's output."
+            )
+        with open_session(self.mlflow_conn_id) as session:
+            experiment, batch_id = required_text("experiment", self.experiment), batch_name(self.batch_id)
+            run = find_batch(session, experiment=experiment, batch_id=batch_id, gate_id=self.gate_id)
+            push_links(context, page_links(session, run))
+            labelled = open_data(self.labelled, "labelled", context)
+            result = {
+                **run.to_dict(),
+                **audit_batch(session, run, labelled=labelled, label=self.label_column, alpha=self.alpha),
+            }
+        context["ti"].xcom_push(key=AUDIT_KEY, value=result)
+        if if_holds or if_not:
+            self.do_branch(context, if_holds if result["holds"] else if_not)
+        return result

@@ -1,0 +1,155 @@
+"""What the gate's operators share: the MLflow session, the run's status and the kinds of failure."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow_labelshift.compat import AirflowFailException, AirflowSkipException, BaseOperator, Context
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingUnavailableError
+from airflow_labelshift.links import LINKS_KEY, MlflowRunLink, ModelVersionLink, ReportLink
+from airflow_labelshift.policy import Action
+from airflow_labelshift.sources import Source, for_rendering
+
+if TYPE_CHECKING:
+    from airflow_labelshift.data import Readable
+    from airflow_labelshift.tracking.gate_run import GateRun
+    from airflow_labelshift.tracking.session import Session
+
+log = logging.getLogger(__name__)
+
+
+class MlflowOperator(BaseOperator):
+    """A task that links to MLflow, and may have sources among its templated arguments."""
+
+    operator_extra_links = (MlflowRunLink(), ReportLink(), ModelVersionLink())
+    ui_color = "#dcebf7"
+
+    def render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        # Airflow renders a source in place, and under `dag.test()` the next run would see the result.
+        for name in self.template_fields:
+            setattr(self, name, for_rendering(getattr(self, name)))
+        super().render_template_fields(*args, **kwargs)
+
+
+class GateOperator(MlflowOperator):
+    """
+    A task that continues a gate.
+
+    :param gate: The gate's previous task, or its output.
+    """
+
+    template_fields: Sequence[str] = ("gate",)
+    # An arm of the branch skips itself under any other action, since a mapped branch skips nothing.
+    arm_of: ClassVar[Action | None] = None
+
+    def __init__(self, *, gate: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.gate = output_of(gate)
+        # Also covers what `execute` never sees: a template that fails, and a worker that was killed.
+        given: Any = self.on_failure_callback or []
+        self.on_failure_callback = [*(given if isinstance(given, list) else [given]), record_failure(gate)]
+
+    def execute(self, context: Context) -> Any:
+        with self.step(context) as (session, run):
+            result = self.run_step(session, run, context)
+        return {**self.gate, **result}
+
+    def run_step(self, session: Session, run: GateRun, context: Context) -> Mapping[str, Any]:
+        """Do the task's work, and return what to add to the gate's XCom value."""
+        raise NotImplementedError
+
+    def enter(self, context: Context) -> GateRun:
+        """Check the upstream value, skip if this arm was not chosen, and publish the links."""
+        from airflow_labelshift.tracking.gate_run import GateRun
+
+        with without_retries():
+            run = GateRun.from_dict(self.gate)
+        if self.arm_of is not None and self.chosen_action() != self.arm_of:
+            raise AirflowSkipException(f"The gate's action is {self.chosen_action()}.")
+        push_links(context, self.gate["links"])
+        return run
+
+    @contextmanager
+    def step(self, context: Context) -> Iterator[tuple[Session, GateRun]]:
+        run = self.enter(context)
+        from airflow_labelshift.tracking.runs import running
+
+        with (
+            open_session(self.gate["mlflow_conn_id"]) as session,
+            running(session, run.run_id, task_id=self.task_id),
+        ):
+            yield session, run
+
+    def chosen_action(self) -> Action:
+        if "action" not in self.gate:
+            raise AirflowFailException(
+                f"The gate of {self.task_id!r} has no action yet. Pass ShiftTestOperator or a later task."
+            )
+        return Action(self.gate["action"])
+
+
+def record_failure(gate: Any) -> Callable[[Context], None]:
+    """
+    Return an ``on_failure_callback`` for your own task, which marks the gate's MLflow run FAILED.
+
+    :param gate: A task of the gate upstream of yours, or its output.
+    """
+    return partial(_mark_run_failed, output_of(gate))
+
+
+def output_of(value: Any) -> Any:
+    """Let a task stand for its output."""
+    return getattr(value, "output", value)
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """Fail at once, with one message, on a mistake that a retry cannot mend."""
+    try:
+        yield
+    except LabelShiftError as error:
+        raise AirflowFailException(str(error)) from None
+
+
+@contextmanager
+def open_session(conn_id: str) -> Iterator[Session]:
+    from airflow_labelshift.hooks.mlflow import find_endpoint
+    from airflow_labelshift.tracking.session import connect
+
+    with without_retries(), connect(find_endpoint(conn_id)) as session:
+        yield session
+
+
+def open_data(source: Source, role: str, context: Context) -> Readable:
+    from airflow_labelshift.hooks.sources import open_source
+
+    return open_source(source, role=role, context=context)
+
+
+def push_links(context: Context, links: Mapping[str, str]) -> None:
+    if links:
+        context["ti"].xcom_push(key=LINKS_KEY, value=dict(links))
+
+
+def required_text(name: str, value: object) -> str:
+    """Check a rendered argument, which a template or an upstream task may have left empty."""
+    if not isinstance(value, str | int) or not str(value).strip():
+        raise ConfigurationError(f"{name} is {value!r} after rendering, but must be text that is not empty.")
+    return str(value)
+
+
+def _mark_run_failed(gate: Any, context: Context) -> None:
+    from airflow_labelshift.tracking.runs import fail_run
+
+    values = gate if isinstance(gate, Mapping) else gate.resolve(context)
+    if not isinstance(values, Mapping) or "run_id" not in values:
+        return
+    try:
+        with open_session(values["mlflow_conn_id"]) as session:
+            fail_run(session, values["run_id"], task_id=context["ti"].task_id)
+    except (AirflowFailException, TrackingUnavailableError) as error:
+        log.warning("The MLflow run could not be marked FAILED. %s", error)

@@ -1,0 +1,110 @@
+"""The gate's first task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import UTC, date, datetime
+from typing import Any
+
+from airflow_labelshift.compat import Context, run_after
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.operators.base import (
+    MlflowOperator,
+    open_session,
+    push_links,
+    required_text,
+    without_retries,
+)
+
+
+class FetchModelOperator(MlflowOperator):
+    """
+    Pin the version of a registered model for the rest of the gate, and open the batch's MLflow run.
+
+    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``.
+    :param experiment: The MLflow experiment, which holds the gate's history.
+    :param mlflow_conn_id: The MLflow connection, for this task and all after it.
+    :param gate_id: Whose history this is. By default the DAG, the group and the model's name.
+    :param batch_id: Which batch this is. By default the logical date, or else the run id.
+    :param batch_time: The batch's place in time. By default the logical date, or else ``run_after``.
+    """
+
+    template_fields: Sequence[str] = (
+        "model_uri",
+        "experiment",
+        "mlflow_conn_id",
+        "gate_id",
+        "batch_id",
+        "batch_time",
+    )
+
+    def __init__(
+        self,
+        *,
+        model_uri: str,
+        experiment: str,
+        mlflow_conn_id: str = "mlflow_default",
+        gate_id: str | None = None,
+        batch_id: str | None = None,
+        batch_time: datetime | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model_uri = model_uri
+        self.experiment = experiment
+        self.mlflow_conn_id = mlflow_conn_id
+        self.gate_id = gate_id
+        self.batch_id = batch_id
+        self.batch_time = batch_time
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        from airflow_labelshift.steps.fetch import fetch_model
+        from airflow_labelshift.tracking.gate_run import Batch
+        from airflow_labelshift.tracking.links import page_links
+        from airflow_labelshift.tracking.watch import parse_model_uri
+
+        logical_date = context.get("logical_date")
+        with without_retries():
+            watch = parse_model_uri(self.model_uri)
+            group_id = self.task_group and self.task_group.group_id
+            default_gate_id = ".".join(filter(None, (self.dag_id, group_id, watch.name)))
+            batch = Batch(
+                gate_id=required_text("gate_id", _given(self.gate_id, default_gate_id)),
+                batch_id=batch_name(_given(self.batch_id, logical_date or context["run_id"])),
+                batch_time=_utc(_given(self.batch_time, logical_date or run_after(context))).isoformat(),
+                model_uri=watch.uri,
+            )
+            experiment = required_text("experiment", self.experiment)
+        with open_session(self.mlflow_conn_id) as session:
+            run = fetch_model(
+                session,
+                batch,
+                experiment=experiment,
+                dag_id=self.dag_id,
+                dag_run_id=context["run_id"],
+                task_id=self.task_id,
+            )
+            links = page_links(session, run)
+        push_links(context, links)
+        return {**run.to_dict(), "mlflow_conn_id": self.mlflow_conn_id, "links": links}
+
+
+def batch_name(batch_id: object) -> str:
+    """Spell a batch's id. A moment in time has one spelling, whatever its zone."""
+    if isinstance(batch_id, date):
+        return (_utc(batch_id) if isinstance(batch_id, datetime) else batch_id).isoformat()
+    return required_text("batch_id", batch_id)
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _utc(time: object) -> datetime:
+    try:
+        parsed = datetime.fromisoformat(str(time).strip())
+    except ValueError:
+        raise ConfigurationError(
+            f"batch_time is {time!r}, but must be a datetime or ISO 8601 text such as '2026-01-31T06:00:00Z'."
+        ) from None
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)

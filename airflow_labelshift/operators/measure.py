@@ -1,0 +1,149 @@
+"""The tasks that score the holdout and the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow_labelshift.compat import Context
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.operators.base import GateOperator, open_data, open_session, output_of, required_text
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.sources import Source, for_rendering
+
+if TYPE_CHECKING:
+    from airflow_labelshift.tracking.gate_run import GateRun
+    from airflow_labelshift.tracking.session import Session
+
+
+class ConfusionMatrixOperator(GateOperator):
+    """
+    Measure the base model on a labelled holdout. An unchanged holdout is not scored again.
+
+    :param gate: The ``FetchModelOperator``.
+    :param holdout: Labelled rows that the model was not trained on.
+    :param label: The label's column.
+    :param classes: The order of the model's probability columns, where the model does not say.
+    :param source_prevalence: The mix that the model was deployed for, if the holdout was rebalanced.
+    :param threshold: Where a binary model's score is cut in production.
+    :param positive_class: The class whose score is cut. By default the last.
+    :param entity: A column, of holdout and batch, that says which rows belong to one customer.
+    """
+
+    template_fields: Sequence[str] = (
+        "gate",
+        "holdout",
+        "label_column",
+        "classes",
+        "source_prevalence",
+        "threshold",
+        "positive_class",
+        "entity",
+    )
+
+    def __init__(
+        self,
+        *,
+        holdout: Source,
+        label: str,
+        classes: Sequence[Any] | None = None,
+        source_prevalence: Mapping[Any, float] | Sequence[float] | float | None = None,
+        threshold: float | str | None = None,
+        positive_class: Any = None,
+        entity: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.holdout = for_rendering(holdout)
+        self.label_column = label  # `label` is Airflow's own name for the caption in the graph.
+        self.classes = classes
+        self.source_prevalence = source_prevalence
+        self.threshold = threshold
+        self.positive_class = positive_class
+        self.entity = entity
+
+    def run_step(self, session: Session, run: GateRun, context: Context) -> Mapping[str, Any]:
+        from airflow_labelshift.steps.measure import Measuring, measure_model
+
+        measuring = Measuring(
+            label=required_text("label", self.label_column),
+            classes=self.classes,
+            source_prevalence=_number_if_text("source_prevalence", self.source_prevalence),
+            threshold=_number_if_text("threshold", self.threshold),
+            positive_class=self.positive_class,
+            entity=self.entity,
+        )
+        return measure_model(
+            session, run, holdout=open_data(self.holdout, "holdout", context), measuring=measuring
+        )
+
+
+class ScoreShardOperator(GateOperator):
+    """
+    Score one part of the batch. Map it over ``shard``, and pass it to ``ShiftTestOperator(shards=...)``.
+
+    :param gate: The ``ConfusionMatrixOperator``.
+    :param target: The whole unlabelled batch.
+    :param shard: Which part this task scores, from 0.
+    :param shards: How many parts there are.
+    """
+
+    template_fields: Sequence[str] = ("gate", "target")
+
+    def __init__(self, *, target: Source, shard: int, shards: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.target = for_rendering(target)
+        self.shard = shard
+        self.shards = shards
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        from airflow_labelshift.steps.shards import score_shard
+        from airflow_labelshift.tracking.runs import failing
+
+        run = self.enter(context)
+        # Shards run side by side, so one that ends well must not close a run that another has failed.
+        with (
+            open_session(self.gate["mlflow_conn_id"]) as session,
+            failing(session, run.run_id, task_id=self.task_id),
+        ):
+            target = open_data(self.target, "target", context)
+            return score_shard(session, run, target=target, index=self.shard, count=self.shards)
+
+
+class ShiftTestOperator(GateOperator):
+    """
+    Assess the unlabelled batch, and record the weights, the test and the verdict in MLflow.
+
+    :param gate: The ``ConfusionMatrixOperator``.
+    :param target: The unlabelled batch.
+    :param policy: When to act.
+    :param shards: A mapped ``ScoreShardOperator`` that has scored ``target`` already.
+    """
+
+    template_fields: Sequence[str] = ("gate", "target", "shards")
+
+    def __init__(
+        self, *, target: Source, policy: Policy | None = None, shards: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(policy, Policy | None):
+            raise ConfigurationError(
+                f"policy is {policy!r}, but must be a Policy, such as Policy(alpha=0.01)."
+            )
+        self.target = for_rendering(target)
+        self.policy = policy or Policy()
+        self.shards = output_of(shards)
+
+    def run_step(self, session: Session, run: GateRun, context: Context) -> Mapping[str, Any]:
+        from airflow_labelshift.steps.assess import assess_batch
+
+        target = open_data(self.target, "target", context)
+        return assess_batch(session, run, target=target, policy=self.policy, shards=self.shards)
+
+
+def _number_if_text(name: str, value: Any) -> Any:
+    """A template renders a number as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ConfigurationError(f"{name} is {value!r} after rendering, but must be a number.") from None

@@ -1,0 +1,220 @@
+"""The whole gate as one task group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+from airflow_labelshift.compat import EmptyOperator, TaskGroup
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.operators.arms import InvestigateOperator, KeepOperator
+from airflow_labelshift.operators.branch import ShiftBranchOperator
+from airflow_labelshift.operators.correct import PriorAdjustOperator, ReweightedRetrainOperator
+from airflow_labelshift.operators.fetch import FetchModelOperator
+from airflow_labelshift.operators.measure import (
+    ConfusionMatrixOperator,
+    ScoreShardOperator,
+    ShiftTestOperator,
+)
+from airflow_labelshift.operators.promote import PromoteModelOperator
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.sources import Source, for_rendering
+
+TASK_IDS = (
+    "fetch_model",
+    "confusion_matrix",
+    "score_shard",
+    "test_shift",
+    "branch",
+    "retrain",
+    "approve",
+    "promote",
+    "investigate",
+    "keep",
+    "done",
+)
+MAX_SHARDS = 1024
+
+
+class LabelShiftTaskGroup(TaskGroup):
+    """
+    Test a batch for label shift, and correct the registered model when that will help.
+
+    ::
+
+        fetch_model > confusion_matrix > test_shift > branch > retrain > [approve] > promote > done
+                                                             > investigate                   > done
+                                                             > keep                          > done
+
+    :param group_id: The group's id, and the prefix of its tasks' ids.
+    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``.
+    :param holdout: Labelled rows that the model was not trained on.
+    :param target: The unlabelled batch.
+    :param label: The label's column in ``holdout`` and ``train``.
+    :param experiment: The MLflow experiment, which holds the gate's history.
+    :param train: The labelled rows that the model was trained on. Only retraining reads them.
+    :param mlflow_conn_id: The MLflow connection.
+    :param policy: When to act.
+    :param correction: ``"retrain"``, or ``"adjust"`` to reweight the probabilities with no training data.
+    :param promote: ``False`` gives a winner the alias ``<watched>-challenger``, ``True`` moves the watched
+        alias to it, and ``"approval"`` asks a person first.
+    :param shards: Score the batch in this many mapped ``score_shard`` tasks.
+    :param fail_on_investigate: Fail the ``investigate`` task, so that your failure alerts fire.
+    :param task_kwargs: Arguments of single tasks, such as ``{"retrain": {"queue": "big"}}``.
+    :param group_kwargs: Arguments of Airflow's ``TaskGroup``, such as ``default_args``.
+
+    The other arguments go to the operators that document them: ``gate_id``, ``batch_id`` and ``batch_time``
+    to ``FetchModelOperator``; ``classes``, ``source_prevalence``, ``threshold``, ``positive_class`` and
+    ``entity`` to ``ConfusionMatrixOperator``; ``sample_weight``, ``train_fn`` and ``allow_version_mismatch``
+    to ``ReweightedRetrainOperator``; ``approvers`` and ``approval_timeout`` to ``ApproveModelOperator``.
+    """
+
+    def __init__(
+        self,
+        group_id: str = "label_shift",
+        *,
+        model_uri: str,
+        holdout: Source,
+        target: Source,
+        label: str,
+        experiment: str,
+        train: Source | None = None,
+        mlflow_conn_id: str = "mlflow_default",
+        policy: Policy | None = None,
+        correction: Literal["retrain", "adjust"] = "retrain",
+        promote: bool | Literal["approval"] = False,
+        classes: Sequence[Any] | None = None,
+        source_prevalence: Mapping[Any, float] | Sequence[float] | float | None = None,
+        threshold: float | str | None = None,
+        positive_class: Any = None,
+        entity: str | None = None,
+        gate_id: str | None = None,
+        batch_id: str | None = None,
+        batch_time: datetime | str | None = None,
+        shards: int | None = None,
+        sample_weight: str | None = None,
+        train_fn: Callable[..., Any] | None = None,
+        allow_version_mismatch: bool = False,
+        approvers: Sequence[str | Mapping[str, str]] | str | None = None,
+        approval_timeout: timedelta | None = None,
+        fail_on_investigate: bool = False,
+        task_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+        **group_kwargs: Any,
+    ) -> None:
+        refit = _given(train=train, sample_weight=sample_weight, train_fn=train_fn)
+        approval = _given(approvers=approvers, approval_timeout=approval_timeout)
+        _check(
+            correction=correction,
+            refit=refit,
+            promote=promote,
+            approval=approval,
+            task_kwargs=task_kwargs or {},
+        )
+        super().__init__(group_id=group_id, **group_kwargs)
+        is_mapped = next(self.iter_mapped_task_groups(), None) is not None
+        _check_shards(shards, is_mapped=is_mapped)
+
+        def add(operator: Callable[..., Any], task_id: str, **arguments: Any) -> Any:
+            overrides = (task_kwargs or {}).get(task_id, {})
+            return operator(task_id=task_id, task_group=self, dag=self.dag, **{**arguments, **overrides})
+
+        names = {"gate_id": gate_id, "batch_id": batch_id, "batch_time": batch_time}
+        fetch = add(
+            FetchModelOperator,
+            "fetch_model",
+            model_uri=model_uri,
+            experiment=experiment,
+            mlflow_conn_id=mlflow_conn_id,
+            **names,
+        )
+        measure = add(
+            ConfusionMatrixOperator,
+            "confusion_matrix",
+            gate=fetch,
+            holdout=holdout,
+            label=label,
+            classes=classes,
+            source_prevalence=source_prevalence,
+            threshold=threshold,
+            positive_class=positive_class,
+            entity=entity,
+        )
+        parts = None
+        if shards is not None:
+            shard = add(
+                ScoreShardOperator.partial,
+                "score_shard",
+                gate=measure.output,
+                target=for_rendering(target),
+                shards=shards,
+            )
+            parts = shard.expand(shard=list(range(shards)))
+        test = add(ShiftTestOperator, "test_shift", gate=measure, target=target, policy=policy, shards=parts)
+        branch = add(
+            ShiftBranchOperator,
+            "branch",
+            gate=test,
+            follow_task_ids_if_retrain="retrain",
+            follow_task_ids_if_investigate="investigate",
+            follow_task_ids_if_keep="keep",
+        )
+        if correction == "adjust":
+            candidate = add(PriorAdjustOperator, "retrain", gate=branch, holdout=holdout)
+        else:
+            refit["allow_version_mismatch"] = allow_version_mismatch
+            candidate = add(ReweightedRetrainOperator, "retrain", gate=branch, holdout=holdout, **refit)
+        if promote == "approval":
+            from airflow_labelshift.operators.approve import ApproveModelOperator
+
+            candidate = add(ApproveModelOperator, "approve", gate=candidate, holdout=holdout, **approval)
+        arms = [
+            add(PromoteModelOperator, "promote", gate=candidate, holdout=holdout, promote=promote),
+            add(InvestigateOperator, "investigate", gate=branch, fail=fail_on_investigate),
+            add(KeepOperator, "keep", gate=branch),
+        ]
+        # In a mapped group the stricter rule skips the join before the arms have been expanded.
+        done = add(
+            EmptyOperator, "done", trigger_rule="none_failed" if is_mapped else "none_failed_min_one_success"
+        )
+        done.set_upstream(arms)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _check(
+    *,
+    correction: str,
+    refit: dict[str, Any],
+    promote: object,
+    approval: dict[str, Any],
+    task_kwargs: Mapping[str, Any],
+) -> None:
+    if correction not in ("retrain", "adjust"):
+        raise ConfigurationError(f"correction is {correction!r}, but must be 'retrain' or 'adjust'.")
+    if correction == "retrain" and "train" not in refit:
+        raise ConfigurationError(
+            "Retraining needs the model's training data. Pass train=, or correction='adjust', which needs none."
+        )
+    if correction == "adjust" and (unused := sorted(refit.keys() - {"train"})):
+        raise ConfigurationError(f"correction='adjust' does not train, so it cannot use {unused}.")
+    if approval and promote != "approval":
+        raise ConfigurationError(f"{sorted(approval)} need promote='approval', but promote is {promote!r}.")
+    if unknown := sorted(task_kwargs.keys() - set(TASK_IDS)):
+        raise ConfigurationError(
+            f"task_kwargs names {unknown}, but the group's tasks are {', '.join(TASK_IDS)}."
+        )
+
+
+def _check_shards(shards: object, *, is_mapped: bool) -> None:
+    if shards is None:
+        return
+    if not isinstance(shards, int) or not 1 <= shards <= MAX_SHARDS:
+        raise ConfigurationError(f"shards is {shards!r}, but must be a whole number from 1 to {MAX_SHARDS}.")
+    if is_mapped:
+        raise ConfigurationError(
+            "Airflow cannot map tasks inside a mapped task group. Leave out shards, or build one group for "
+            "each model in a loop."
+        )

@@ -1,0 +1,93 @@
+"""Model folders, moved between MLflow and the local disk without MLflow's global URIs."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mlflow.artifacts import download_artifacts, list_artifacts
+from mlflow.entities import LoggedModelOutput
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+from airflow_labelshift.errors import ModelError, TrackingError
+from airflow_labelshift.tracking.endpoint import without_credentials
+from airflow_labelshift.tracking.gate_run import GateRun
+from airflow_labelshift.tracking.registry import get_version, resolve
+from airflow_labelshift.tracking.session import Session, if_exists
+from airflow_labelshift.tracking.watch import parse_model_uri
+
+
+def version_uri(gate: GateRun, version: str) -> str:
+    return f"models:/{gate.watch.name}/{version}"
+
+
+def download_model(session: Session, uri: str, folder: Path) -> Path:
+    """Copy the model at any MLflow model URI, or in a local folder, to `folder`."""
+    location = _location(session, uri)
+    tracking_uri = session.client.tracking_uri
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        try:
+            downloaded = Path(download_artifacts(location, dst_path=scratch, tracking_uri=tracking_uri))
+        except (MlflowException, OSError):
+            if list_artifacts(location, tracking_uri=tracking_uri):
+                raise
+            downloaded = Path(scratch)
+        if not (downloaded / "MLmodel").is_file():
+            raise ModelError(
+                f"{without_credentials(uri)} holds no MLflow model: there is no MLmodel file at "
+                f"{without_credentials(location)}. Check the URI, and that this worker can read that storage."
+            )
+        shutil.move(downloaded, folder)
+    return folder
+
+
+def read_model_file(session: Session, uri: str, path: str) -> bytes | None:
+    """Return one file of a model, or None if it has no such file."""
+    location, tracking_uri = _location(session, uri).rstrip("/"), session.client.tracking_uri
+    with TemporaryDirectory() as scratch:
+        try:
+            file = download_artifacts(f"{location}/{path}", dst_path=scratch, tracking_uri=tracking_uri)
+            return Path(file).read_bytes()
+        except (MlflowException, OSError):
+            siblings = list_artifacts(f"{location}/{Path(path).parent}", tracking_uri=tracking_uri)
+            if any(Path(sibling.path).name == Path(path).name for sibling in siblings):
+                raise
+            return None
+
+
+def log_model(session: Session, gate: GateRun, folder: Path) -> str:
+    """Log a model folder as an output of the run, and return its URI once all of it is stored."""
+    client = session.client
+    logged = client.create_logged_model(gate.experiment_id, name="candidate", source_run_id=gate.run_id)
+    description = Model.load(folder)
+    description.run_id, description.model_id = gate.run_id, logged.model_id
+    description.artifact_path = logged.artifact_location
+    description.save(str(folder / "MLmodel"))
+    client.log_model_artifacts(logged.model_id, str(folder))
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(gate.run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    return f"models:/{logged.model_id}"
+
+
+def logged_model_id(uri: str) -> str | None:
+    match = re.fullmatch(r"models:/(m-[0-9a-f]+)/?", uri)
+    return match[1] if match else None
+
+
+def _location(session: Session, uri: str) -> str:
+    """Follow `models:/` URIs here, because MLflow would look them up on its global server."""
+    if model_id := logged_model_id(uri):
+        logged = if_exists(session.client.get_logged_model, model_id)
+        if logged is None:
+            raise TrackingError(
+                f"The logged model {uri} does not exist, or was deleted. Log the model again."
+            )
+        return str(logged.artifact_location)
+    if not uri.startswith("models:/"):
+        return uri
+    watch = parse_model_uri(uri)
+    version = get_version(session, watch.name, resolve(session, watch)).version
+    return _location(session, session.client.get_model_version_download_uri(watch.name, str(version)))

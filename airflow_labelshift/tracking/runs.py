@@ -1,0 +1,181 @@
+"""The one MLflow run of each gate and batch."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mlflow.entities import Metric, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from airflow_labelshift.errors import TrackingError
+from airflow_labelshift.tracking.gate_run import Batch
+from airflow_labelshift.tracking.names import Tag, digest, tag_filter
+from airflow_labelshift.tracking.session import Session, all_pages, if_exists
+
+log = logging.getLogger(__name__)
+
+_TAG_LENGTH = 5000
+
+
+def find_experiment(session: Session, name: str) -> str | None:
+    experiment = session.client.get_experiment_by_name(name)
+    if experiment is None:
+        return None
+    if experiment.lifecycle_stage != "active":
+        raise TrackingError(
+            f"The MLflow experiment {name!r} was deleted, and the gate's history with it. Bring it back with "
+            f"`mlflow experiments restore --experiment-id {experiment.experiment_id}`, or name another "
+            "experiment to start a new history."
+        )
+    return str(experiment.experiment_id)
+
+
+def open_experiment(session: Session, name: str) -> str:
+    if (found := find_experiment(session, name)) is not None:
+        return found
+    log.info("Creating the MLflow experiment %r, with an empty history.", name)
+    try:
+        return session.client.create_experiment(name)
+    except MlflowException:
+        # Another task was quicker, or the reply was lost.
+        if (found := find_experiment(session, name)) is None:
+            raise
+        return found
+
+
+def search_runs(
+    session: Session,
+    experiment_id: str,
+    *clauses: str,
+    order_by: str = "attributes.start_time DESC",
+    page_size: int = 100,
+    with_deleted: bool = False,
+) -> Iterator[Run]:
+    return all_pages(
+        session.client.search_runs,
+        experiment_ids=[experiment_id],
+        filter_string=" AND ".join(clauses),
+        run_view_type=ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY,
+        max_results=page_size,
+        order_by=[order_by],
+    )
+
+
+def open_run(session: Session, experiment_id: str, batch: Batch) -> Run:
+    """Return the batch's run, created if this is the first attempt."""
+    if (run := _only_run(session, experiment_id, batch)) is not None:
+        return run
+    tags = {
+        Tag.RUN_KEY: batch.run_key,
+        Tag.GATE_KEY: batch.gate_key,
+        Tag.BATCH_KEY: digest(batch.batch_id),
+        Tag.GATE_ID: batch.gate_id,
+        Tag.BATCH_ID: batch.batch_id,
+        Tag.MODEL_URI: batch.model_uri,
+        Tag.MODEL_NAME: batch.watch.name,
+    }
+    name = f"{batch.watch.name} {batch.batch_id}"[:250]
+    created = session.client.create_run(experiment_id, tags=plain_tags(tags), run_name=name)
+    return _only_run(session, experiment_id, batch) or created
+
+
+def _only_run(session: Session, experiment_id: str, batch: Batch) -> Run | None:
+    """The client repeats a request whose reply was lost, and so can create a run twice."""
+    found = search_runs(session, experiment_id, tag_filter(Tag.RUN_KEY, batch.run_key))
+    runs = sorted(
+        found, key=lambda run: (Tag.VERDICT not in run.data.tags, run.info.start_time, run.info.run_id)
+    )
+    for duplicate in runs[1:]:
+        session.client.delete_run(duplicate.info.run_id)
+    return runs[0] if runs else None
+
+
+def get_run(session: Session, run_id: str) -> Run:
+    run = if_exists(session.client.get_run, run_id)
+    if run is None or run.info.lifecycle_stage != "active":
+        raise TrackingError(
+            f"The MLflow run {run_id} of this batch was deleted. Bring it back with `mlflow runs restore "
+            f"--run-id {run_id}`, or clear the gate from its first task to assess the batch in a new run."
+        )
+    return run
+
+
+@contextmanager
+def running(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
+    """Hold the run open while one task works, so that a DAG may end after any task and leave it closed."""
+    if Tag.FAILED_TASK in get_run(session, run_id).data.tags:
+        if_exists(session.client.delete_tag, run_id, Tag.FAILED_TASK.value)
+    with failing(session, run_id, task_id=task_id):
+        session.client.update_run(run_id, status="RUNNING")
+        yield
+        session.client.set_terminated(run_id, "FINISHED")
+
+
+@contextmanager
+def failing(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
+    """Mark the run FAILED if the block raises. A time limit or a SIGTERM arrives as a BaseException."""
+    try:
+        yield
+    except BaseException:
+        fail_run(session, run_id, task_id=task_id)
+        raise
+
+
+def fail_run(session: Session, run_id: str, *, task_id: str) -> None:
+    try:
+        session.client.set_terminated(run_id, "FAILED")
+        session.client.set_tag(run_id, Tag.FAILED_TASK.value, task_id)
+    except MlflowException:
+        # The task's own error matters more.
+        log.warning("MLflow run %s could not be marked FAILED. The gate's next task will close it.", run_id)
+
+
+def close_abandoned_runs(session: Session, experiment_id: str, batch: Batch) -> None:
+    """Close the gate's other open runs. One whose task still lives gets its true status when that ends."""
+    clauses = tag_filter(Tag.GATE_KEY, batch.gate_key), "attributes.status = 'RUNNING'"
+    for run in list(search_runs(session, experiment_id, *clauses)):
+        if run.data.tags[Tag.RUN_KEY] != batch.run_key:
+            log.warning("Closing MLflow run %s, which a task left open.", run.info.run_id)
+            session.client.set_terminated(run.info.run_id, "FAILED")
+
+
+def log_values(
+    session: Session,
+    run_id: str,
+    *,
+    metrics: Mapping[str, float | None] | None = None,
+    tags: Mapping[Tag, Any] | None = None,
+) -> None:
+    """Log metrics, leaving out those that are None, and then tags."""
+    now = int(time.time() * 1000)
+    values = [
+        Metric(key, float(value), now, 0) for key, value in (metrics or {}).items() if value is not None
+    ]
+    # The client sends a long batch in parts, tags first. Tags go last here, as they say that all is there.
+    if values:
+        session.client.log_batch(run_id, metrics=values, synchronous=True)
+    if tags:
+        entries = [RunTag(key, value) for key, value in plain_tags(tags).items()]
+        session.client.log_batch(run_id, tags=entries, synchronous=True)
+
+
+def forget_attempt(session: Session, run_id: str, *, keep: Mapping[str, float | None]) -> None:
+    """Blank what an earlier attempt logged and this one will not. MLflow cannot delete a metric."""
+    logged = get_run(session, run_id).data.metrics
+    stale = [key for key in logged if keep.get(key) is None and not key.startswith("audit/")]
+    log_values(session, run_id, metrics=dict.fromkeys(stale, math.nan))
+    forget_outcome(session, run_id)
+
+
+def forget_outcome(session: Session, run_id: str) -> None:
+    for tag in get_run(session, run_id).data.tags.keys() & {Tag.OUTCOME.value, Tag.LAPSED.value}:
+        if_exists(session.client.delete_tag, run_id, tag)
+
+
+def plain_tags(tags: Mapping[Tag, Any]) -> dict[str, str]:
+    return {tag.value: str(value)[:_TAG_LENGTH] for tag, value in tags.items()}

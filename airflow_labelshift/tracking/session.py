@@ -1,0 +1,166 @@
+"""A client for one MLflow installation that leaves no global state behind."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from requests import RequestException
+from sqlalchemy.exc import OperationalError
+
+from airflow_labelshift.errors import TrackingError, TrackingUnavailableError
+from airflow_labelshift.tracking.auth import PROVIDER_NAME, signing
+from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
+
+T = TypeVar("T")
+
+# MLflow's own defaults keep a task silent for four minutes when the server is down.
+_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_CREDENTIALS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+_PASSING = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED"}
+
+
+@dataclass(frozen=True)
+class Session:
+    """An open connection to MLflow."""
+
+    client: MlflowClient
+    endpoint: Endpoint
+
+    @property
+    def ui_url(self) -> str | None:
+        """Where a browser finds MLflow; None for a database that is used directly."""
+        address = self.endpoint.ui_url or self.client.tracking_uri
+        return without_credentials(address).rstrip("/") if is_http(address) else None
+
+
+@contextmanager
+def connect(endpoint: Endpoint) -> Iterator[Session]:
+    """Open a session. Inside it, MLflow's errors become ours, with a fix and without credentials."""
+    tracking_uri = endpoint.tracking_uri or _configured_tracking_uri()
+    if endpoint.tracking_uri is None:
+        resolved = replace(endpoint, tracking_uri=tracking_uri, registry_uri=mlflow.get_registry_uri())
+    else:
+        resolved = replace(endpoint, registry_uri=endpoint.registry_uri or tracking_uri)
+    servers = (tracking_uri, resolved.registry_uri or tracking_uri)
+    variables: dict[str, str | None] = {key: os.environ.get(key, value) for key, value in _DEFAULTS.items()}
+    if endpoint.tracking_uri is not None:
+        variables.update(_variables_of(resolved))
+    with _environment(variables), signing(endpoint.request_headers(), servers=servers):
+        try:
+            yield Session(MlflowClient(*servers), resolved)
+        except (MlflowException, RequestException, OperationalError) as error:
+            raise _explain(error, resolved) from None
+
+
+def if_exists(get: Callable[..., T], *args: Any) -> T | None:
+    """Call a getter of the client, and return None where MLflow has no such thing."""
+    try:
+        return get(*args)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
+def all_pages(search: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
+    """Yield a search's results, asking for each page only when it is needed."""
+    token = None
+    while True:
+        page = search(**arguments, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def check_access(session: Session) -> None:
+    """Raise unless tracking and registry both answer. `/health` would pass with wrong credentials."""
+    session.client.search_experiments(max_results=1)
+    session.client.search_registered_models(max_results=1)
+
+
+def _configured_tracking_uri() -> str:
+    # Left to itself, MLflow would start an empty database in the working directory.
+    if not mlflow.is_tracking_uri_set():
+        raise TrackingError(
+            "No MLflow server is configured. In Airflow, create the connection 'mlflow_default' or name "
+            "another with mlflow_conn_id; otherwise set MLFLOW_TRACKING_URI."
+        )
+    return mlflow.get_tracking_uri()
+
+
+def _variables_of(endpoint: Endpoint) -> dict[str, str | None]:
+    """Parts of MLflow, and users' training functions, look at the environment rather than the client."""
+    variables: dict[str, str | None] = dict.fromkeys(_CREDENTIALS)
+    variables.update(MLFLOW_TRACKING_URI=endpoint.tracking_uri, MLFLOW_REGISTRY_URI=endpoint.registry_uri)
+    if endpoint.request_headers():
+        variables.update(MLFLOW_TRACKING_AUTH=PROVIDER_NAME, MLFLOW_TRACKING_AWS_SIGV4=None)
+    return variables
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    before = {key: os.environ.get(key) for key in variables}
+    _assign(variables)
+    try:
+        yield
+    finally:
+        _assign(before)
+
+
+def _assign(variables: Mapping[str, str | None]) -> None:
+    for key, value in variables.items():
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
+
+
+def _explain(error: Exception, endpoint: Endpoint) -> Exception:
+    addresses = dict.fromkeys(filter(None, (endpoint.tracking_uri, endpoint.registry_uri)))
+    server = without_credentials(f"MLflow at {' or '.join(addresses)}")
+    said = " ".join(endpoint.redact(str(error)).split())[:500]
+    code = _error_code(error)
+    if "Invalid Host header" in said:
+        return TrackingError(
+            f"{server} refuses that host name. Add it to MLFLOW_SERVER_ALLOWED_HOSTS on the server."
+        )
+    if code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
+        return TrackingError(
+            f"{server} refused the credentials. Correct the user name and password, or the token, in "
+            f"{endpoint.origin}."
+        )
+    if code == "PERMISSION_DENIED":
+        return TrackingError(
+            f"{server} denied a request. The user in {endpoint.origin} needs to edit the experiment and to "
+            f"manage the registered model. MLflow said: {said}"
+        )
+    if code == "ENDPOINT_NOT_FOUND":
+        return TrackingError(
+            f"{server} lacks the API of MLflow 3. Check the address and its path in {endpoint.origin}."
+        )
+    if code in _PASSING:
+        return TrackingUnavailableError(
+            f"{server} could not be reached, or failed. Check that it is running and that the address in "
+            f"{endpoint.origin} is right; a retry is safe. The cause: {said}"
+        )
+    return TrackingError(f"{server} refused a request: {said}")
+
+
+def _error_code(error: Exception) -> str:
+    if isinstance(error, MlflowException):
+        return str(error.error_code)
+    # Artifact uploads raise the HTTP library's own errors.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}.get(status or 0, "INTERNAL_ERROR")

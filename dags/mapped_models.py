@@ -1,0 +1,40 @@
+"""One gate mapped over several models. Only those that shifted are corrected."""
+
+import os
+from datetime import datetime
+
+from airflow.sdk import DAG, task_group
+
+from airflow_labelshift import LabelShiftTaskGroup
+
+DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
+REGIONS = ["north", "south"]
+
+with DAG(
+    "mapped_models", schedule="@daily", start_date=datetime(2026, 1, 1), catchup=False, max_active_runs=1
+) as dag:
+
+    @task_group
+    def region(model_uri, holdout, target):
+        LabelShiftTaskGroup(
+            group_id="gate",
+            model_uri=model_uri,
+            holdout=holdout,
+            target=target,
+            label="is_fraud",
+            experiment="fraud-label-shift",
+            correction="adjust",
+            promote=True,
+        )
+
+    # Airflow does not render templates inside mapped values, so these paths hold none.
+    region.expand_kwargs(
+        [
+            {
+                "model_uri": f"models:/fraud-{name}@champion",
+                "holdout": f"{DATA}/{name}/holdout.parquet",
+                "target": f"{DATA}/{name}/latest/*.parquet",
+            }
+            for name in REGIONS
+        ]
+    )

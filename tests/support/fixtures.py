@@ -1,0 +1,52 @@
+"""Fixtures for real Airflow and real MLflow. Imports are late, so that other tests do not pay for them."""
+
+import json
+import shutil
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def run_dag(request, tmp_path_factory):
+    """`run_dag(dag, day=1)` runs a DAG object with `dag.test()`."""
+    from tests.support.dag_runs import prepare_airflow, run_dag
+
+    cache = getattr(request.config, "cache", None)
+    prepare_airflow(cache.mkdir("airflow") if cache else tmp_path_factory.mktemp("airflow"))
+    return run_dag
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    from tests.support.registry import create_database
+
+    return create_database(tmp_path_factory.mktemp("mlflow"))
+
+
+@pytest.fixture
+def registry(empty_mlflow_database, tmp_path, monkeypatch):
+    """An empty SQLite MLflow, which the connection `mlflow_default` points at."""
+    from tests.support.registry import Registry
+
+    shutil.copy(empty_mlflow_database, tmp_path / "mlflow.db")
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", json.dumps({"conn_type": "mlflow", "host": uri}))
+    return Registry(uri, tmp_path)
+
+
+@pytest.fixture
+def fraud(registry):
+    """A registered model `fraud@champion`, with its training data and holdout in files."""
+    from tests.support.fraud import Fraud
+
+    return Fraud(registry)
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    """The address of a real MLflow server with proxied artifacts and no authentication."""
+    from tests.support.mlflow_server import running_server
+
+    with running_server(tmp_path_factory.mktemp("mlflow-server")) as url:
+        yield url
