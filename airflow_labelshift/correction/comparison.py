@@ -171,8 +171,8 @@ def _verdict(gain: Gain, metric: str, odds: OddsCheck | None, lost_scores: bool)
     if odds is not None and not odds.moved:
         return False, f"The candidate's odds did not move as asked: {odds.fault}."
     change = (
-        f"At the new class mix the candidate's {metric.replace('_', ' ')} is {gain.candidate_loss:.4g} against "
-        f"the serving model's {gain.serving_loss:.4g}"
+        f"At the new class mix the candidate's {metric.replace('_', ' ')} is {gain.candidate_loss:.4g} "
+        f"against the serving model's {gain.serving_loss:.4g}"
     )
     if gain.low > 0:
         return True, f"{change}, a gain of {gain.share:.1%} whose lower bound, {gain.low:.3g}, is above zero."

@@ -1,5 +1,6 @@
 """Weighted fits of single estimators, each by the means that really moves its odds."""
 
+import re
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,12 +87,16 @@ def _fix_balance(model: Any, rows: Rows) -> Rows:
     counts_weights = is_a(model, "LogisticRegression", "LinearSVC", "BaseForest")
     totals = np.bincount(index, weights=rows.own if counts_weights else None)
     balance = totals.sum() / (len(classes) * totals)
-    if names == ["class_weight"]:
+    # scikit-learn looks the label "10" up under the key 10.
+    numerals = any(
+        isinstance(label, str) and re.fullmatch(r"\s*[-+]?\d[\d_]*\s*", label) for label in classes
+    )
+    if names == ["class_weight"] and not numerals:
         # skops cannot store boolean keys, and True finds the key 1.
         keys = classes.astype(int) if classes.dtype == bool else classes
         model.set_params(class_weight=dict(zip(keys.tolist(), balance.tolist(), strict=True)))
         return rows
-    # A wrapper may renumber the labels, so that no keys are safe: the balance moves to the rows.
+    # No keys are safe, as a wrapper may also renumber the labels: the balance moves to the rows.
     model.set_params(**dict.fromkeys(names))
     return replace(rows, importance=rows.importance * balance[index])
 

@@ -8,6 +8,8 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+from airflow_labelshift.errors import ModelError
+
 _KNOWN_LIBRARIES = ("sklearn", "imblearn", "lightgbm", "xgboost", "catboost")
 _NOT_CLASSIFYING = ("regression", "huber", "poisson", "quantile", "tweedie", "lambdarank", "reg:sq", "rank:")
 # Their `predict` is not, or not always, the likeliest class of `predict_proba`.
@@ -36,7 +38,7 @@ def layers(model: Any) -> Iterator[Any]:
     yield model
     if isinstance(model, Pipeline):
         yield from layers(model.steps[-1][1])
-    elif is_a(model, "FrozenEstimator"):
+    elif is_a(model, "FrozenEstimator", "PriorAdjustedClassifier"):
         yield from layers(model.estimator)
     elif is_a(model, "BaseThresholdClassifier"):
         yield from layers(getattr(model, "estimator_", model.estimator))
@@ -69,11 +71,21 @@ def categorical_positions(model: Any) -> list[int]:
         return [int(position) for position in declared or []]
     if library_of(last) == "xgboost":
         booster = last if is_a(last, "Booster") else last.get_booster()
-        return [position for position, kind in enumerate(booster.feature_types or []) if kind == "c"]
+        return _xgboost_categories(booster)
     if is_a(last, "HistGradientBoostingClassifier") and last.is_categorical_ is not None:
         from_dtype = isinstance(last.categorical_features, str)
         return [position for position, flag in enumerate(last.is_categorical_) if flag and from_dtype]
     return []
+
+
+def _xgboost_categories(booster: Any) -> list[int]:
+    positions = [position for position, kind in enumerate(booster.feature_types or []) if kind == "c"]
+    if positions and not hasattr(booster, "get_categories"):
+        raise ModelError(
+            "Before version 3.1, XGBoost does not remember the categories it was trained on, so it would "
+            "misread this data. Upgrade it, or encode the categories in a Pipeline."
+        )
+    return positions
 
 
 def reads_documents(model: Any) -> bool:

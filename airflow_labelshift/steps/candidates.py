@@ -22,8 +22,13 @@ from airflow_labelshift.stats.predictions import concatenate
 from airflow_labelshift.steps.scoring import read_training
 from airflow_labelshift.tracking.models import LoadedModel, load_model
 from airflow_labelshift.tracking.models.adjusting import save_adjusted
-from airflow_labelshift.tracking.models.saving import check_drop_in, save_like
-from airflow_labelshift.tracking.models.versions import Mismatch, find_mismatches, repin
+from airflow_labelshift.tracking.models.saving import check_drop_in, embedding_local_code, save_like
+from airflow_labelshift.tracking.models.versions import (
+    Mismatch,
+    find_mismatches,
+    repin,
+    require_new_libraries,
+)
 
 TrainFunction = Callable[[Any, Any, Any], Any]
 
@@ -75,8 +80,11 @@ def refit_candidate(
         method, warnings = "train_fn", []
     mismatches = _allowed_mismatches(base, model, allow_version_mismatch)
     base.predict(sample, scored=holdout.predictions.scores is not None)  # Shows what kind of output to keep.
-    save_like(base, model, directory)
+    with embedding_local_code(base, *([train_fn, model] if train_fn else [])):
+        save_like(base, model, directory)
     repin(directory, mismatches)
+    if added := require_new_libraries(directory, base.raw, model):
+        warnings.append(f"Unlike its parent, the new version requires {', '.join(added)}.")
     check_drop_in(base, load_model(directory), sample)
 
     warnings += [

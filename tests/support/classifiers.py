@@ -5,6 +5,8 @@ import mlflow.sklearn
 import numpy as np
 import pandas as pd
 from mlflow.models import infer_signature
+from scipy.optimize import brentq
+from scipy.special import expit, logit
 
 from airflow_labelshift.data import open_files
 from airflow_labelshift.policy import Policy
@@ -31,9 +33,11 @@ def draw(rows, shares, *, seed, classes=None, distance=1.2, text=False):
 
 def odds_factor(before, after):
     """The factor on the second class's odds that takes the mean of ``before`` to that of ``after``."""
-    factors = np.exp(np.linspace(-5, 5, 1001))[:, None]
-    means = (before * factors / (before * factors + 1 - before)).mean(axis=1)
-    return float(factors[np.abs(means - after.mean()).argmin(), 0])
+
+    def excess(log_factor):
+        return expit(logit(before) + log_factor).mean() - after.mean()
+
+    return float(np.exp(brentq(excess, -30, 30)))
 
 
 def save_sklearn(model, path, X, **options):

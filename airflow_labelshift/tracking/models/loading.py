@@ -42,7 +42,10 @@ class LoadedModel:
 
     @property
     def _estimator(self) -> Any:
-        return self.raw.estimator if is_a(self.raw, "PriorAdjustedClassifier") else self.raw
+        """The raw model without any prior adjustments around it."""
+        return next(
+            layer for layer in structure.layers(self.raw) if not is_a(layer, "PriorAdjustedClassifier")
+        )
 
     def request(self, frame: pd.DataFrame) -> Any:
         """``frame`` as a model server would pass it to MLflow."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from airflow_labelshift.tracking.models.wrapper import UNNAMED
 
 _LABEL_NAME = re.compile(r"(y[_ ]?)?(pred(iction|icted|ict)?s?|hat)?[_ ]?(label|class)?s?", re.IGNORECASE)
 _SCORE_NAME = re.compile(r"prob|score|^p(_|\d|$)", re.IGNORECASE)
+_SCORE_PREFIX = re.compile(r"^(probability|proba|prob|score|p)[_ ]?(class[_ ]?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -185,13 +187,14 @@ def _classes_in_names(names: Sequence[str], classes: Sequence[Label]) -> list[in
     """The classes that column names such as "cat", "proba_cat" or "p1" stand for."""
     if not names:
         return None
+    if len(names) == 1:
+        # A lone column called 0 is just pandas' default name.
+        bare = _SCORE_PREFIX.sub("", names[0])
+        return None if names[0].isdigit() else _indices(names, classes) or _indices([bare], classes)
     shared, tail = _shared_length(names), _shared_length([name[::-1] for name in names])
-    for start in range(shared + 1):
-        if len(names) == 1 and start and names[0][start - 1].isalnum() and not names[0][start:].isdigit():
-            continue
-        for end in range(tail + 1 if len(names) > 1 else 1):
-            if found := _indices([name[start : len(name) - end] for name in names], classes):
-                return found
+    for start, end in product(range(shared + 1), range(tail + 1)):
+        if found := _indices([name[start : len(name) - end] for name in names], classes):
+            return found
     return None
 
 

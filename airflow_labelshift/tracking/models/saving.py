@@ -5,9 +5,13 @@ input example, code, metadata and requirements exactly, and no requirements are 
 """
 
 import os
-import pickle
 import shutil
+import site
+import sys
+import sysconfig
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
@@ -67,6 +71,44 @@ def save_like(parent: LoadedModel, model: Any, directory: Path) -> None:
     write_metadata(metadata, directory)
 
 
+@contextmanager
+def embedding_local_code(parent: LoadedModel, *things: Any) -> Iterator[None]:
+    """Pickle by value what was defined beside ``things``, if that is a DAG file or another loose module.
+
+    By reference, the model would load only where that file can be imported.
+    """
+    found = (sys.modules.get(getattr(getattr(thing, "func", thing), "__module__", "")) for thing in things)
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    loose = {
+        module
+        for module in found
+        if (file := getattr(module, "__file__", None))
+        and not any(Path(file).resolve().is_relative_to(Path(folder).resolve()) for folder in installed)
+        and not _in_code_folder(parent, module)
+    }
+    with ExitStack() as stack:
+        for module in loose:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _in_code_folder(parent: LoadedModel, module: Any) -> bool:
+    code = parent.pyfunc.metadata.flavors["python_function"].get("code")
+    package = module.__name__.partition(".")[0]
+    return bool(code) and any(path.stem == package for path in (parent.directory / code).iterdir())
+
+
+def _refuse_unimportable(type_names: list[str]) -> None:
+    loose = cloudpickle.list_registry_pickle_by_value()
+    if local := [name for name in type_names if name.rpartition(".")[0] in loose]:
+        raise ModelError(
+            f"The parent is saved with skops, which cannot embed {local}, so the new model would not load "
+            "where it is served. Move that code to an installed package, or save the model in train_fn and "
+            "return its path."
+        )
+
+
 def check_drop_in(parent: LoadedModel, child: LoadedModel, sample: pd.DataFrame) -> None:
     """Refuse a child that would not answer a request as its parent does."""
     request = parent.request(sample)
@@ -124,13 +166,14 @@ def _replace_model_file(model: Any, flavor: str, settings: dict[str, Any], direc
             skops.io.dump(model, path)
             # These types come from the parent, which is trusted already, or from the user's train_fn.
             needed = skops.io.get_untrusted_types(file=path)
+            _refuse_unimportable(needed)
             settings["skops_trusted_types"] = (
                 sorted({*needed, *(settings.get("skops_trusted_types") or ())}) or None
             )
         else:
-            module = pickle if settings.get("serialization_format") == "pickle" else cloudpickle
+            # What cloudpickle writes, pickle reads.
             with path.open("wb") as file:
-                module.dump(model, file)
+                cloudpickle.dump(model, file)
     except (LabelShiftError, OSError):
         raise
     except Exception as error:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlflow.models import Model
+from mlflow.models import Model, update_model_requirements
 
 from airflow_labelshift.correction.structure import layers, library_of
 
-# Module: (the flavour that records its version, under which key, its names in requirements).
+# Module: (the flavour that records its version, under which key, its name in requirements).
 _LIBRARIES = {
-    "sklearn": ("sklearn", "sklearn_version", "scikit[-_]learn"),
+    "sklearn": ("sklearn", "sklearn_version", "scikit-learn"),
     "lightgbm": ("lightgbm", "lgb_version", "lightgbm"),
-    "xgboost": ("xgboost", "xgb_version", "xgboost(?:-cpu)?"),
+    "xgboost": ("xgboost", "xgb_version", "xgboost"),
     "catboost": ("catboost", "catboost_version", "catboost"),
-    "imblearn": ("", "", "imbalanced[-_]learn"),
+    "imblearn": ("", "", "imbalanced-learn"),
     "torch": ("pytorch", "pytorch_version", "torch"),
 }
 _REQUIREMENT_FILES = ("requirements.txt", "conda.yaml", "constraints.txt")
@@ -64,8 +64,25 @@ def repin(directory: Path, mismatches: Iterable[Mismatch]) -> None:
     metadata.save(str(directory / "MLmodel"))
 
 
+def require_new_libraries(directory: Path, parent: Any, model: Any) -> list[str]:
+    """Add to a folder's requirements the libraries that ``model`` needs and its parent did not."""
+    listed = (directory / "requirements.txt").read_text(encoding="utf-8")
+    added = [
+        f"{_LIBRARIES[library][2]}=={sys.modules[library].__version__.partition('+')[0]}"
+        for library in sorted((_libraries_in(model) - _libraries_in(parent)) & _LIBRARIES.keys())
+        if not re.search(rf"^{_spellings(library)}\b", listed, re.MULTILINE | re.IGNORECASE)
+    ]
+    if added:
+        update_model_requirements(str(directory), "add", added)
+    return added
+
+
+def _spellings(library: str) -> str:
+    return _LIBRARIES[library][2].replace("-", "[-_]") + "(?:-cpu)?"
+
+
 def _pin(library: str) -> re.Pattern[str]:
-    return re.compile(rf"^([ -]*{_LIBRARIES[library][2]}(?:\[.*\])? *== *)([\w.+]+)", re.MULTILINE | re.I)
+    return re.compile(rf"^([ -]*{_spellings(library)}(?:\[.*\])? *== *)([\w.+]+)", re.MULTILINE | re.I)
 
 
 def _libraries_in(model: Any) -> set[str]:
