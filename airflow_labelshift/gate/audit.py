@@ -197,9 +197,9 @@ def _reason(
         np.nanargmax(np.where(match.pvalues <= max(np.nanmin(match.pvalues), 1e-3), match.distances, 0))
     )
     return (
-        f"{shares}, and rows of class {holdout.classes[changed]!r} no longer get the scores that they got on the "
-        f"holdout ({reasons.pvalue(match.pvalues[changed])}). This is not label shift, so reweighting cannot mend "
-        "it: train on recent labels and renew the holdout."
+        f"{shares}, and rows of class {holdout.classes[changed]!r} no longer get the scores that they got on "
+        f"the holdout ({reasons.pvalue(match.pvalues[changed])}). This is not label shift, so reweighting "
+        "cannot mend it: train on recent labels and renew the holdout."
     )
 
 
@@ -224,6 +224,6 @@ def _check(
         )
     if len(labels) > batch_rows:
         raise DataError(
-            f"There are {len(labels):,} labelled rows, but the batch had {batch_rows:,}. Give the labels of that "
-            "batch alone, and check for rows that a join repeated."
+            f"There are {len(labels):,} labelled rows, but the batch had {batch_rows:,}. Give the labels of "
+            "that batch alone, and check for rows that a join repeated."
         )

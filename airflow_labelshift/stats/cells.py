@@ -43,6 +43,12 @@ class Cells:
         """The cell of each row."""
         return np.searchsorted(self.edges, _keys(scores, predicted))
 
+    def ranks(self) -> Floats:
+        """Where each cell lies among those of its predicted class, from -1 (least confident) to 1."""
+        groups = (np.concatenate([[0], self.edges]) / _GROUP_SPACING + 0.5).astype(np.intp)
+        sizes, firsts = np.bincount(groups)[groups], np.searchsorted(groups, groups)
+        return np.asarray((2 * (np.arange(len(groups)) - firsts) + 1) / sizes - 1)
+
     def names(self, classes: Sequence[Label]) -> list[str]:
         names = []
         for low, high in pairwise([-_GROUP_SPACING / 2, *self.edges, np.inf]):
@@ -99,6 +105,10 @@ def _quantile_edges(keys: Floats, mass: Floats, rows: Floats, count: int) -> Flo
     count = min(count, int(total // _ROWS_PER_CELL))
     if count < 2 or len(keys) < 2:
         return np.empty(0)
+    # A score that many rows share fills one cell, and leaves the other cells to the rest.
+    heaviest = np.sort(mass)[::-1][:count]
+    rest = mass.sum() - np.cumsum(heaviest) + heaviest
+    mass = np.minimum(mass, (rest / (count - np.arange(len(heaviest)))).min())
     reached, rows_below = np.cumsum(mass)[:-1] / mass.sum(), np.cumsum(rows)
     nearest = np.rint(np.interp(np.arange(1, count) / count, reached, np.arange(len(reached))))
     edges, last = [], 0.0

@@ -7,6 +7,7 @@ a mixture of the classes' tables, and what the best mixture leaves over is chi-s
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import orth
 from scipy.optimize import nnls
 from scipy.special import chdtrc
 
@@ -19,6 +20,7 @@ from airflow_labelshift.stats.summary import BatchSummary
 _BATCH_ROWS_PER_HOLDOUT_ROW = 2
 _MATERIAL_DISTANCE = 0.05
 _MATERIAL_SHARE_OF_MOVE = 0.1
+_SMOOTH_ORDER = 2
 _ROUNDS, _POOLING_STEPS = 4, 5
 
 
@@ -27,7 +29,8 @@ class MixtureFit:
     """A batch's share of each cell, beside that of the best mixture of the holdout's classes.
 
     `statistic` is Pearson's, counting the noise of both sides. `unexplained` is its excess over `degrees`,
-    as a share of that excess when the mix is held at the source's.
+    as a share of that excess when the mix is held at the source's. `pvalue` also looks at the smooth
+    part of the misfit on its own, where most faults lie and the test has far more power.
     """
 
     cells: Cells
@@ -35,11 +38,8 @@ class MixtureFit:
     fitted: Floats
     statistic: float
     degrees: int
+    pvalue: float
     unexplained: float
-
-    @property
-    def pvalue(self) -> float:
-        return float(chdtrc(self.degrees, self.statistic)) if self.degrees else 1.0
 
     @property
     def distance(self) -> float:
@@ -77,7 +77,16 @@ def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
     degrees = max(int(used.sum()) - int((mix > 0).sum()), 0)
     move = problem.pearson(holdout.source_prevalence) - (used.sum() - 1)
     unexplained = max(statistic - degrees, 0.0) / max(move, 1.0)
-    return MixtureFit(cells, observed, tables @ mix / mix.sum(), statistic, degrees, min(unexplained, 1.0))
+    pvalue = _tail(statistic, degrees)
+    if degrees > _SMOOTH_ORDER:
+        smooth = _tail(*problem.smooth_part(mix, cells.ranks()[used]))
+        pvalue = min(2 * pvalue, 2 * smooth, 1.0)
+    fitted = tables @ mix / mix.sum()
+    return MixtureFit(cells, observed, fitted, statistic, degrees, pvalue, min(unexplained, 1.0))
+
+
+def _tail(statistic: float, degrees: int) -> float:
+    return float(chdtrc(degrees, statistic)) if degrees else 1.0
 
 
 def _class_tables(holdout: Holdout, cells: Cells) -> tuple[Floats, Floats]:
@@ -111,6 +120,17 @@ class _Problem:
 
     def pearson(self, mix: Floats) -> float:
         return float(((self.observed - self.tables @ mix) ** 2 / self.variances(mix)).sum())
+
+    def smooth_part(self, mix: Floats, ranks: Floats) -> tuple[float, int]:
+        """The part of Pearson's statistic that a drift or spread of confidence explains, and its degrees."""
+        variances = self.variances(mix)
+        scale, fitted = variances**-0.5, self.tables @ mix
+        mixtures, _ = np.linalg.qr(self.tables[:, mix > 0] * scale[:, None])
+        trends = (
+            ranks[:, None] ** np.arange(1, _SMOOTH_ORDER + 1) * ((fitted + self.observed) * scale)[:, None]
+        )
+        directions = orth(trends - mixtures @ (mixtures.T @ trends), rcond=1e-6)
+        return float(((((self.observed - fitted) * scale) @ directions) ** 2).sum()), directions.shape[1]
 
     def variances(self, mix: Floats) -> Floats:
         """Of each cell's residual, with the class tables pooled over holdout and batch.

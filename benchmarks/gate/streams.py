@@ -1,0 +1,72 @@
+"""Real streams, replayed period by period under boosted trees that were trained on their first periods."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
+
+from airflow_labelshift.gate.backtest import Backtest, Period, replay
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.stats.holdout import measure_holdout
+from airflow_labelshift.stats.predictions import as_predictions
+
+CLASSES = (0, 1)
+HOLDOUT_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Stream:
+    file: str
+    source_periods: int
+    dropped: tuple[str, ...] = ()
+    first_period: str | None = None
+
+
+_BEYOND_SYMPTOMS = ("age_60_and_above", "gender", "test_indication")
+STREAMS = {
+    "COVID, five symptoms": Stream("covid_israel", 4, ("test_date", *_BEYOND_SYMPTOMS), "2020-06-22"),
+    "COVID, all features": Stream("covid_israel", 4, ("test_date",), "2020-06-22"),
+    "Bank marketing": Stream("bank_marketing", 3, ("month", "day")),
+    "Flights": Stream("flights_nyc", 3, ("day",)),
+    "Electricity": Stream("elec2", 6),
+}
+
+
+def features(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.drop(columns=["label", "period"])
+
+
+def prepare(stream: Stream, data: Path, seed: int = 0) -> tuple[Pipeline, pd.DataFrame, pd.DataFrame]:
+    """The trained model, the holdout, and the rows of all later periods."""
+    frame = pd.read_parquet(data / f"{stream.file}.parquet").drop(columns=list(stream.dropped))
+    if stream.first_period:
+        frame = frame[frame["period"] >= stream.first_period]
+    is_source = frame["period"].isin(sorted(frame["period"].unique())[: stream.source_periods])
+    train, holdout = train_test_split(frame[is_source], test_size=HOLDOUT_SHARE, random_state=seed)
+    codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
+    model = make_pipeline(
+        make_column_transformer(
+            (codes, make_column_selector(dtype_exclude="number")), remainder="passthrough"
+        ),
+        HistGradientBoostingClassifier(early_stopping=True, random_state=seed),
+    )
+    return model.fit(features(train), train["label"]), holdout, frame[~is_source]
+
+
+def backtest(model: Pipeline, holdout: pd.DataFrame, later: pd.DataFrame) -> Backtest:
+    def predictions(rows):
+        return as_predictions(CLASSES, scores=model.predict_proba(features(rows)))
+
+    periods = (
+        Period(str(name), rows["label"].to_numpy(np.intp), predictions(rows))
+        for name, rows in later.groupby("period")
+    )
+    return replay(
+        measure_holdout(holdout["label"], predictions(holdout), classes=CLASSES), periods, policy=Policy()
+    )
