@@ -196,7 +196,7 @@ def _check(
         raise ConfigurationError(f"correction is {correction!r}, but must be 'retrain' or 'adjust'.")
     if correction == "retrain" and "train" not in refit:
         raise ConfigurationError(
-            "Retraining needs the model's training data. Pass train=, or correction='adjust', which needs none."
+            "Retraining needs the training data. Pass train=, or correction='adjust', which needs none."
         )
     if correction == "adjust" and (unused := sorted(refit.keys() - {"train"})):
         raise ConfigurationError(f"correction='adjust' does not train, so it cannot use {unused}.")
