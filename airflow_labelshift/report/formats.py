@@ -39,7 +39,7 @@ def span(low: float | None, high: float | None, show: Callable[[float], str] = p
 
 
 def plain(text: object, limit: int = 2000) -> str:
-    """One line without control characters. Long text loses its middle, since names often differ at the end."""
+    """One line without control characters. Long text loses its middle: names often differ at the end."""
     line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
     if len(line) <= limit:
         return line

@@ -1,12 +1,73 @@
-"""The report: one HTML file that needs nothing else."""
+"""The report: one HTML file that needs nothing else, and runs no script."""
 
 from collections.abc import Mapping
-from html import escape
+from functools import cache
 
-from airflow_labelshift.report.tables import Document
-from airflow_labelshift.report.text import summary_lines
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from airflow_labelshift.report import formats
+from airflow_labelshift.report.axes import ratio_axis, share_axis
+from airflow_labelshift.report.charts import Confusion, batch_name, fit_chart, history_chart
+from airflow_labelshift.report.headline import VERDICTS, is_reliable, key_points
+from airflow_labelshift.report.tables import Document, class_rows, comparison_rows, most_moved
+
+_DRAWN_CLASSES = 12
+_LISTED_CLASSES = 300
+_FOLLOWED_CLASSES = 3
 
 
 def render_report(documents: Mapping[str, Document]) -> str:
-    text = escape("\n".join(summary_lines(documents)))
-    return f'<!doctype html><meta charset="utf-8"><title>Label shift</title><pre>{text}</pre>'
+    """Render what `gate.documents.describe` gives, with "outcome", "provenance" and "audit" if given."""
+    weights, history, outcome = documents["weights"], documents["history"], documents.get("outcome")
+    rows = class_rows(weights)
+    drawn = most_moved(rows, _DRAWN_CLASSES)
+    if len(rows) == 2:
+        followed = [rows[weights["classes"].index(documents["confusion"]["positive_class"])]]
+    else:
+        followed = sorted(rows, key=lambda row: -row.move)[:_FOLLOWED_CLASSES]
+    comparison = outcome and outcome["comparison"]
+    verdict = documents["verdict"]["verdict"]
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            {"outcome": None, "provenance": None, "audit": None, **documents},
+            sign=VERDICTS[verdict][0],
+            title=VERDICTS[verdict][1],
+            reliable=is_reliable(verdict),
+            points=key_points(documents, followed[0]),
+            rows=rows,
+            drawn=drawn,
+            listed=most_moved(rows, _LISTED_CLASSES),
+            followed=followed,
+            shares=share_axis((row.before, row.now, row.high) for row in drawn),
+            ratios=ratio_axis(value for row in drawn for value in (row.weight, row.weight_high)),
+            matrix=Confusion.of(documents["confusion"]),
+            mixture=fit_chart(documents["fit"]),
+            timelines=[history_chart(history, row) for row in followed if len(history["batches"]) > 1],
+            comparison=comparison,
+            compared=comparison and comparison_rows(comparison),
+        )
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=formats.percent,
+        number=formats.number,
+        p_equals=formats.p_equals,
+        plain=formats.plain,
+        batch_name=batch_name,
+        tick=lambda share: f"{100 * share:g}%",
+        factor=lambda ratio: f"{ratio:g}" if ratio >= 1 else f"1/{1 / ratio:g}",
+    )
+    environment.globals.update(span=formats.span, number=formats.number, metric_names=formats.METRIC_NAMES)
+    return environment

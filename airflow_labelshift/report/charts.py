@@ -1,0 +1,127 @@
+"""What each chart of the report shows. All are bounded, however many classes or batches there are."""
+
+from dataclasses import dataclass
+from heapq import nlargest
+from math import sqrt
+
+from airflow_labelshift.report.axes import Axis, linear_axis, share_axis
+from airflow_labelshift.report.formats import plain
+from airflow_labelshift.report.tables import ClassRow, Document
+
+MAX_BATCHES = 106
+_TABLE_CLASSES = 10
+_GRID_CELLS = 2500
+_SHADES = 8
+_MISTAKES = 5
+_FIT_CELLS = 14
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`shares[j][i]` is the share of class j's rows that are predicted as i: a row for each true class."""
+
+    counts: list[list[int]]
+    shares: list[list[float]]
+
+    @classmethod
+    def of(cls, document: Document) -> "Confusion":
+        counts = [list(column) for column in zip(*document["counts"], strict=True)]
+        totals = [sum(row) or 1 for row in counts]
+        return cls(counts, [[n / total for n in row] for row, total in zip(counts, totals, strict=True)])
+
+    @property
+    def fits_a_table(self) -> bool:
+        return len(self.counts) <= _TABLE_CLASSES
+
+    def mistakes(self) -> list[tuple[float, int, int]]:
+        """The share, true class and prediction of the commonest errors."""
+        return nlargest(_MISTAKES, (cell for cell in self._filled() if cell[1] != cell[2]))
+
+    def shaded_paths(self) -> dict[float, str]:
+        """The fullest cells as unit squares, in one SVG path for each opacity."""
+        paths: dict[float, list[str]] = {}
+        for share, true, predicted in nlargest(_GRID_CELLS, self._filled()):
+            opacity = max(round(_SHADES * sqrt(share)), 1) / _SHADES
+            paths.setdefault(opacity, []).append(f"M{predicted} {true}h1v1h-1z")
+        return {opacity: "".join(squares) for opacity, squares in paths.items()}
+
+    def _filled(self) -> list[tuple[float, int, int]]:
+        return [(share, j, i) for j, row in enumerate(self.shares) for i, share in enumerate(row) if share]
+
+
+@dataclass(frozen=True)
+class FitCell:
+    name: str
+    observed: float
+    fitted: float
+
+    @property
+    def misfit(self) -> float:
+        return abs(self.observed - self.fitted) / sqrt(self.observed + self.fitted + 1e-12)
+
+
+@dataclass(frozen=True)
+class FitChart:
+    cells: list[FitCell]
+    total: int
+    axis: Axis
+
+
+def fit_chart(fit: Document) -> FitChart | None:
+    """All the ranges of the scores in order, or those that fit worst. None where any batch would fit."""
+    if not fit["degrees"]:
+        return None
+    cells = [
+        FitCell(plain(name, 60), observed or 0.0, fitted or 0.0)
+        for name, observed, fitted in zip(fit["cells"], fit["observed"], fit["fitted"], strict=True)
+    ]
+    shown = cells if len(cells) <= _FIT_CELLS else nlargest(_FIT_CELLS, cells, key=lambda cell: cell.misfit)
+    return FitChart(shown, len(cells), share_axis((cell.observed, cell.fitted) for cell in shown))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryPoint:
+    """`x` runs from 0 to 100. `correction` is "serving" or "asked" for a batch that led to one."""
+
+    x: float
+    name: str
+    verdict: str
+    correction: str | None
+    share: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class HistoryChart:
+    row: ClassRow
+    points: list[HistoryPoint]
+    axis: Axis
+
+
+def history_chart(history: Document, row: ClassRow) -> HistoryChart:
+    batches = history["batches"][-MAX_BATCHES:]
+
+    def point(position: int, batch: Document) -> HistoryPoint:
+        share, low, high = (batch[key] and batch[key][row.index] for key in ("prevalence", "low", "high"))
+        asked = "asked" if batch["action"] == "retrain" else None
+        return HistoryPoint(
+            x=round(100 * (position + 0.5) / len(batches), 1),
+            name=batch_name(batch["batch_id"]),
+            verdict=batch["verdict"],
+            correction="serving" if batch["batch_id"] == history["serving_batch_id"] else asked,
+            share=share,
+            low=low,
+            high=high,
+        )
+
+    points = [point(position, batch) for position, batch in enumerate(batches)]
+    shares = [row.source, *(point.share or 0.0 for point in points)]
+    # One batch of a few rows has an interval that would flatten all the others.
+    highest = min(max(point.high or 0.0 for point in points), 1.5 * max(shares))
+    return HistoryChart(row, points, linear_axis(min(max(highest, *shares), 1.0)))
+
+
+def batch_name(batch_id: str) -> str:
+    """A batch is usually named by its logical date, whose midnight says nothing."""
+    return plain(batch_id.removesuffix("T00:00:00+00:00"), 32)

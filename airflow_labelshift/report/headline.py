@@ -1,0 +1,78 @@
+"""What the top of the report says: the verdict in words, what moved, how sure that is, what was done."""
+
+from collections.abc import Mapping
+
+from airflow_labelshift.report.formats import number, p_equals, percent, span
+from airflow_labelshift.report.tables import ClassRow, Document
+
+# Each verdict has a sign and words of its own, so that none depends on colour.
+VERDICTS = {
+    "stable": ("=", "The predictions have not moved"),
+    "negligible": ("~", "The class mix moved, but no correction is due"),
+    "label_shift": ("\N{LEFT RIGHT ARROW}", "The class mix moved, enough to correct"),
+    "other_shift": ("!", "Something other than the class mix changed"),
+    "inconclusive": ("?", "The gate cannot tell"),
+}
+_ACTIONS = {
+    "keep": "The serving model was kept.",
+    "investigate": "No model was changed. A person needs to look into this.",
+    "retrain": "A correction was asked for. No candidate has been compared with the serving model yet.",
+}
+_ADVICE = {
+    "keep": "Keep the serving model.",
+    "investigate": "Look into this before changing any model.",
+    "retrain": "Correct the model with the weights below. This check has changed nothing.",
+}
+_OUTCOMES = {
+    "lost": "A candidate was built but did not beat the serving model, which stays.",
+    "superseded": "A candidate was built, but events overtook it and it was not promoted.",
+    "challenger": "Version {version} is the challenger. It does not serve until it is promoted.",
+    "declined": "Version {version} was turned down. The serving model stays.",
+    "promoted": "Version {version} was promoted.",
+}
+
+
+def key_points(documents: Mapping[str, Document], leading: ClassRow) -> list[tuple[str, str]]:
+    """Titled sentences about the class that matters most."""
+    verdict = documents["verdict"]
+    moved = verdict["verdict"] in ("negligible", "label_shift")
+    return [
+        ("What moved" if moved else "Estimate", _estimate(leading, verdict["verdict"])),
+        ("How sure", _certainty(documents, leading)),
+        _deed(documents),
+    ]
+
+
+def is_reliable(verdict: str) -> bool:
+    return verdict not in ("other_shift", "inconclusive")
+
+
+def _estimate(row: ClassRow, verdict: str) -> str:
+    if row.now is None:
+        return "None could be made."
+    text = f"Class \N{LEFT DOUBLE QUOTATION MARK}{row.name}\N{RIGHT DOUBLE QUOTATION MARK}: "
+    text += f"{percent(row.before)} before, {percent(row.now)} now"
+    return f"{text}." if is_reliable(verdict) else f"{text}, but do not rely on that."
+
+
+def _certainty(documents: Mapping[str, Document], row: ClassRow) -> str:
+    verdict, test = documents["verdict"], documents["test"]
+    figures, parts = verdict["figures"], []
+    if is_reliable(verdict["verdict"]) and row.low is not None:
+        parts.append(
+            f"{documents['weights']['confidence_level'] * 100:g}% interval {span(row.low, row.high)}"
+        )
+    if verdict["verdict"] == "other_shift":
+        parts.append(f"{p_equals(figures['fit_pvalue'])} that a class mix would fit so badly")
+    elif test["pvalue"] is not None:
+        parts.append(f"{p_equals(test['pvalue'])} in a test of no change")
+    return "; ".join([*parts, f"{number(figures['rows'])} row{'s' * (figures['rows'] != 1)}"]) + "."
+
+
+def _deed(documents: Mapping[str, Document]) -> tuple[str, str]:
+    action, outcome = documents["verdict"]["action"], documents.get("outcome")
+    if outcome is None:
+        return "What to do", _ADVICE[action]
+    if outcome["outcome"] is None:
+        return "What was done", _ACTIONS[action]
+    return "What was done", _OUTCOMES[outcome["outcome"]].format(version=outcome["version"])

@@ -1,0 +1,66 @@
+"""A backtest as a picture. Lines and markers differ in shape, so it reads without colour."""
+
+from math import ceil
+from textwrap import fill
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from airflow_labelshift.gate.backtest import Backtest
+from airflow_labelshift.policy import Action, Verdict
+from airflow_labelshift.report.backtest import STRATEGY_NAMES
+from airflow_labelshift.report.formats import METRIC_NAMES, plain
+from airflow_labelshift.report.tables import NAME_LIMIT
+
+_BLUE, _ORANGE, _INK = "#0b5cad", "#b03a12", "#1b1f24"
+_MARKERS = {
+    Verdict.STABLE: ("o", _BLUE),
+    Verdict.NEGLIGIBLE: ("s", _BLUE),
+    Verdict.LABEL_SHIFT: ("^", _BLUE),
+    Verdict.OTHER_SHIFT: ("x", _ORANGE),
+    Verdict.INCONCLUSIVE: ("+", _ORANGE),
+}
+_LINES = {"gate": ("-", _BLUE), "paper": ("--", _ORANGE), "never": (":", _INK)}
+_LABELLED_PERIODS = 12
+
+
+def draw_backtest(result: Backtest, followed: int) -> Figure:
+    """Above, the true and estimated share of one class, with each verdict. Below, each strategy's loss."""
+    figure = Figure(figsize=(10, 6.5), dpi=120, layout="constrained")
+    shares, losses = figure.subplots(2, sharex=True)
+    figure.suptitle(fill(result.conclusion, 115), fontsize=10, x=0.01, ha="left")
+    _draw_shares(shares, result, followed)
+    for name, (style, colour) in _LINES.items():
+        values = [period.loss.get(name, np.nan) for period in result.periods]
+        losses.plot(values, linestyle=style, marker=".", color=colour, label=STRATEGY_NAMES[name])
+    losses.set_ylabel(METRIC_NAMES[result.metric].capitalize())
+    ticks = range(0, len(result.periods), ceil(len(result.periods) / _LABELLED_PERIODS))
+    names = [plain(result.periods[tick].name, 20) for tick in ticks]
+    losses.set_xticks(ticks, names, rotation=30, ha="right", parse_math=False)
+    for axes in (shares, losses):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    return figure
+
+
+def _draw_shares(axes: Axes, result: Backtest, followed: int) -> None:
+    def series(name: str) -> list[float]:
+        columns = (getattr(period, name) for period in result.periods)
+        return [np.nan if column is None else column[followed] for column in columns]
+
+    estimates = np.array(series("prevalence"))
+    axes.plot(series("true_prevalence"), marker=".", color=_INK, label="true share")
+    axes.fill_between(
+        range(len(estimates)), series("low"), series("high"), color=_BLUE, alpha=0.15, lw=0, label="interval"
+    )
+    for verdict, (marker, colour) in _MARKERS.items():
+        if chosen := [at for at, period in enumerate(result.periods) if period.verdict == verdict]:
+            axes.scatter(chosen, estimates[chosen], marker=marker, color=colour, label=f"estimate: {verdict}")
+    corrected = [at for at, period in enumerate(result.periods) if period.action == Action.RETRAIN]
+    for at in corrected:
+        axes.axvline(at, color="grey", lw=0.8, ls="--", label="correction" if at == corrected[0] else None)
+    axes.set_ylabel(f"Share of class {plain(result.classes[followed], NAME_LIMIT)}", parse_math=False)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(bottom=0)

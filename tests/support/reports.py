@@ -1,0 +1,98 @@
+"""Real assessments of simulated batches, as the documents that the report is made from."""
+
+from dataclasses import asdict
+
+import numpy as np
+from scipy.special import softmax
+
+from airflow_labelshift import Monitor, Policy
+from airflow_labelshift.correction.comparison import Scored, compare
+from airflow_labelshift.gate.documents import describe
+from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.tracking.outcomes import Progress
+
+VERDICTS = ("stable", "negligible", "label_shift", "other_shift", "inconclusive")
+HOSTILE = ("<script>alert(1)</script>", '"><img src=x onerror=alert(2)>{{ 7*7 }}')
+
+
+class Gate:
+    """A calibrated model of the given source mix, and a monitor on it."""
+
+    def __init__(self, source, *, classes=None, rows=6000, strength=1.5, policy=None):
+        self.source, self.strength, self.rng = np.array(source), strength, np.random.default_rng(0)
+        self.classes = list(classes or range(len(source)))
+        labels, scores = self.draw(source, rows)
+        y_true = np.array(self.classes)[labels]
+        self.monitor = Monitor(y_true, scores, classes=self.classes, policy=policy or Policy())
+        self.serving, self.day = None, 0
+
+    def draw(self, mix, rows):
+        labels = np.repeat(np.arange(len(mix)), np.round(np.array(mix) * rows).astype(int))
+        signal = self.rng.normal(size=(len(labels), len(mix))) + self.strength * np.eye(len(mix))[labels]
+        return labels, softmax(self.strength * signal + np.log(self.source), axis=1)
+
+    def check(self, mix, *, rows=5000, broken=False, adopt=False):
+        """The documents of the next batch."""
+        scores = self.draw(mix, rows)[1]
+        if broken:
+            scores[: len(scores) // 2] = scores[0]
+        self.day += 1
+        memory = Memory(serving=self.serving, history=self.monitor.history)
+        self.last = self.monitor.check(scores, batch_id=f"day {self.day}")
+        if adopt:
+            self.monitor.adopt(self.last)
+            self.serving = self.last.anchor
+        return describe(self.last, self.monitor.holdout, memory) | {"outcome": asdict(Progress())}
+
+    def comparison(self):
+        """The base against its correction for the last batch."""
+        holdout, weights = self.monitor.holdout, self.last.correction_weights
+        base = Scored(holdout.predictions, holdout.labels)
+        scores = softmax(np.log(holdout.predictions.scores * weights), axis=1)
+        return compare(
+            base=base,
+            serving=base,
+            candidate=Scored(as_predictions(holdout.classes, scores=scores), holdout.labels),
+            source_prevalence=holdout.source_prevalence,
+            prevalence=self.last.anchor.prevalence,
+            covariance=self.last.anchor.covariance,
+            policy=self.monitor.policy,
+            weights=weights,
+        ).to_dict()
+
+
+def for_verdict(verdict):
+    gate = Gate([0.8, 0.2], classes=["genuine", "fraud"], rows=20_000)
+    for _ in range(3):
+        gate.check([0.8, 0.2])
+    mix = {"stable": [0.8, 0.2], "negligible": [0.775, 0.225]}.get(verdict, [0.4, 0.6])
+    rows = {"inconclusive": 10, "negligible": 50_000}.get(verdict, 5000)
+    documents = gate.check(mix, rows=rows, broken=verdict == "other_shift")
+    if verdict == "label_shift":
+        comparison = gate.comparison()
+        documents["outcome"] |= {"comparison": comparison, "outcome": "promoted", "version": "2"}
+    return documents
+
+
+def many_classes(count, *, classes=None, strength=3.0):
+    """The eighth class takes a third of the batch."""
+    even = np.full(count, 1 / count)
+    gate = Gate(even, classes=classes, rows=40 * count, strength=strength)
+    gate.check(even, rows=20 * count)
+    return gate.check(2 / 3 * even + np.eye(count)[7] / 3, rows=30 * count)
+
+
+def rare_class():
+    gate = Gate([0.998, 0.002], classes=["genuine", "fraud"], rows=100_000, strength=3.0)
+    gate.check([0.998, 0.002], rows=50_000)
+    return gate.check([0.992, 0.008], rows=50_000)
+
+
+def eventful_year():
+    """A shift that is corrected, a fault and an empty batch."""
+    gate = Gate([0.8, 0.2], classes=HOSTILE)
+    for day in range(30):
+        mix = [0.8, 0.2] if day < 15 else [0.4, 0.6]
+        documents = gate.check(mix, rows=0 if day == 25 else 800, broken=day == 22, adopt=day == 15)
+    return documents
