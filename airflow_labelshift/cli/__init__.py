@@ -1,0 +1,5 @@
+"""The `labelshift` command."""
+
+from airflow_labelshift.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,3 @@
+from airflow_labelshift.cli import main
+
+main()

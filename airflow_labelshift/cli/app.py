@@ -1,0 +1,166 @@
+"""The commands. Each imports its work when it runs, so that `--help` answers at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+from airflow_labelshift.cli import options as shared
+from airflow_labelshift.cli.options import Inputs, build_policy, check_output
+from airflow_labelshift.errors import LabelShiftError
+from airflow_labelshift.policy import Action, Policy
+
+EXIT_CODES = {Action.KEEP: 0, Action.RETRAIN: 3, Action.INVESTIGATE: 4}
+
+app = Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="labelshift")
+    except (LabelShiftError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("airflow-labelshift"))
+        raise Exit
+
+
+@app.callback()
+def labelshift(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Find out whether a classifier's class mix has moved, and whether correcting for it would help."""
+
+
+@app.command()
+def check(
+    holdout: shared.Holdout,
+    target: Annotated[str, Option(metavar="FILE", help="The unlabelled batch: a file, folder or glob.")],
+    label: shared.Label,
+    model: shared.Model = None,
+    scores: shared.Scores = None,
+    prediction: shared.Prediction = None,
+    as_json: shared.Json = False,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write the report.")] = None,
+    classes: shared.Classes = None,
+    threshold: shared.Threshold = None,
+    positive_class: shared.PositiveClass = None,
+    source_prevalence: shared.SourcePrevalence = None,
+    entity: shared.Entity = None,
+    metric: shared.Metric = None,
+    costs: shared.Costs = None,
+    alpha: shared.Alpha = Policy.alpha,
+    min_gain: shared.MinGain = Policy.min_gain,
+    format: shared.Format = None,
+    options: shared.ReaderOptions = None,
+) -> None:
+    """Test one unlabelled batch against a holdout.
+
+    Exits with 0 to keep the model, 3 on label shift, 4 to investigate, and 1 or 2 on an error.
+    """
+    inputs = Inputs(
+        holdout=holdout,
+        label=label,
+        model=model,
+        scores=scores,
+        prediction=prediction,
+        classes=classes,
+        threshold=threshold,
+        positive_class=positive_class,
+        source_prevalence=source_prevalence,
+        entity=entity,
+        format=format,
+        options=options,
+    )
+    policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=1)
+    check_output(report, "--report", (".html", ".htm"))
+
+    from airflow_labelshift.cli.check import run_check
+
+    raise Exit(EXIT_CODES[run_check(inputs, target=target, policy=policy, as_json=as_json, report=report)])
+
+
+@app.command()
+def backtest(
+    holdout: shared.Holdout,
+    history: Annotated[str, Option(metavar="FILE", help="Labelled rows from after the holdout.")],
+    label: shared.Label,
+    period: Annotated[str, Option(metavar="COL", help="The history's column of periods, dates or times.")],
+    model: shared.Model = None,
+    scores: shared.Scores = None,
+    prediction: shared.Prediction = None,
+    every: Annotated[
+        str | None, Option(metavar="UNIT", help="Group times by hour, day, week, month, quarter or year.")
+    ] = None,
+    start: Annotated[str | None, Option(metavar="PERIOD", help="Leave out the periods before this.")] = None,
+    as_json: shared.Json = False,
+    plot: Annotated[Path | None, Option(metavar="FILE.png", help="Also draw it: PNG, SVG or PDF.")] = None,
+    classes: shared.Classes = None,
+    threshold: shared.Threshold = None,
+    positive_class: shared.PositiveClass = None,
+    source_prevalence: shared.SourcePrevalence = None,
+    entity: shared.Entity = None,
+    metric: shared.Metric = None,
+    costs: shared.Costs = None,
+    alpha: shared.Alpha = Policy.alpha,
+    min_gain: shared.MinGain = Policy.min_gain,
+    horizon: Annotated[int, Option(metavar="N", help="The periods that share alpha.")] = Policy.horizon,
+    format: shared.Format = None,
+    options: shared.ReaderOptions = None,
+) -> None:
+    """Replay a labelled history: would the gate have helped?
+
+    The gate sees each period without its labels, and a correction serves from the next period.
+    """
+    inputs = Inputs(
+        holdout=holdout,
+        label=label,
+        model=model,
+        scores=scores,
+        prediction=prediction,
+        classes=classes,
+        threshold=threshold,
+        positive_class=positive_class,
+        source_prevalence=source_prevalence,
+        entity=entity,
+        format=format,
+        options=options,
+    )
+    policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=horizon)
+    check_output(plot, "--plot", (".png", ".svg", ".pdf"))
+
+    from airflow_labelshift.cli.backtest import run_backtest
+    from airflow_labelshift.cli.periods import Calendar
+
+    calendar = Calendar(column=period, every=every, start=start)
+    run_backtest(inputs, history=history, calendar=calendar, policy=policy, as_json=as_json, plot=plot)
+
+
+@app.command()
+def demo(
+    folder: Annotated[
+        Path, Option("--dir", metavar="DIR", help="Where to write. A second run replaces the first.")
+    ] = Path("labelshift-demo"),
+) -> None:
+    """Watch the gate work on embedded Airflow and MLflow.
+
+    It needs no server and no configuration, and writes only under DIR.
+    """
+    from airflow_labelshift.cli.demo import run_demo
+
+    run_demo(folder)

@@ -1,0 +1,75 @@
+"""`labelshift backtest`: a labelled history, period by period, through the gate."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from airflow_labelshift.cli.check import SCHEMA_VERSION
+from airflow_labelshift.cli.options import Inputs, parse_reader_options
+from airflow_labelshift.cli.periods import Calendar
+from airflow_labelshift.cli.reading import measure, open_model, open_source
+from airflow_labelshift.cli.terminal import paragraph, working
+from airflow_labelshift.data import Readable
+from airflow_labelshift.data.source import Selection
+from airflow_labelshift.data.stream import read_selection
+from airflow_labelshift.errors import DataError
+from airflow_labelshift.gate.backtest import Period, replay
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.report.backtest import backtest_lines, followed_class
+from airflow_labelshift.report.formats import plain
+from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.steps.scoring import score_labelled
+
+
+def run_backtest(
+    inputs: Inputs, *, history: str, calendar: Calendar, policy: Policy, as_json: bool, plot: Path | None
+) -> None:
+    with working(log_first=True) as say:
+        labelled, later = (
+            open_source(path, inputs, say, not_features=(calendar.column,))
+            for path in (inputs.holdout, history)
+        )
+        # Read apart from the features and before them, so that a mistake here costs no scoring.
+        keys = _read_keys(later, calendar, inputs)
+        divisions = calendar.divide(keys[calendar.column])
+        with open_model(inputs.model, say) as model:
+            holdout = measure(labelled, model, inputs)
+            labels, predictions = score_labelled(
+                later, model, label=inputs.label, holdout=holdout, entity=inputs.entity
+            )
+        if len(labels) != len(keys):
+            raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
+        entities = None if inputs.entity is None else keys[inputs.entity].to_numpy()
+
+        def periods() -> Iterator[Period]:
+            for number, (name, rows) in enumerate(divisions, 1):
+                say(f"Replaying period {number} of {len(divisions)}")
+                scores = None if predictions.scores is None else predictions.scores[rows]
+                part = Predictions(predictions.predicted[rows], scores, predictions.n_classes)
+                yield Period(name, labels[rows], part, None if entities is None else entities[rows])
+
+        result = replay(holdout, periods(), policy=policy)
+    followed = followed_class(result, holdout.positive)
+    if plot is not None:
+        from airflow_labelshift.report.plot import draw_backtest
+
+        draw_backtest(result, followed).savefig(plot)
+    if as_json:
+        print(json.dumps({"schema_version": SCHEMA_VERSION, **result.to_dict()}, allow_nan=False))
+        return
+    print(*backtest_lines(result, followed), "", sep="\n")
+    print("Add --plot FILE.png to draw this." if plot is None else f"The plot is in {plot}")
+    print(paragraph(plain(result.conclusion)))
+
+
+def _read_keys(source: Readable, calendar: Calendar, inputs: Inputs) -> pd.DataFrame:
+    """Each row's period, and its entity."""
+    as_times = calendar.every is not None or "dateformat" in parse_reader_options(inputs.options)
+    types = {} if inputs.entity is None else {inputs.entity: "label"}
+    types[calendar.column] = "datetime" if as_times else "label"
+    keys = read_selection(source, Selection(columns=tuple(types), types=types, complete=tuple(types)))
+    if keys.empty:
+        raise DataError(f"There are no rows in {source.description}. Give labelled rows to replay.")
+    return keys

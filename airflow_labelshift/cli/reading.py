@@ -1,0 +1,117 @@
+"""From the command line's inputs to sources, a model and a measured holdout."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from airflow_labelshift.cli.options import Inputs, parse_reader_options, parse_shares, split
+from airflow_labelshift.cli.terminal import Say
+from airflow_labelshift.data import Readable, open_files
+from airflow_labelshift.data.source import Chunk, Selection, Shard
+from airflow_labelshift.errors import ConfigurationError, ModelError
+from airflow_labelshift.sources import LoggedPredictions
+from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.steps.scoring import score_holdout
+
+if TYPE_CHECKING:
+    from airflow_labelshift.tracking.models import LoadedModel
+
+
+class _Followed(Readable):
+    """Files that report how far they have been read, and keep some columns from an unnamed model."""
+
+    def __init__(self, files: Readable, say: Say, hidden: tuple[str, ...]) -> None:
+        self.description = files.description
+        self._files, self._say, self._hidden = files, say, hidden
+
+    def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
+        rows = 0
+        for chunk in self._files.chunks(replace(selection, without=selection.without + self._hidden), shard):
+            rows += chunk.table.num_rows
+            self._say(f"Reading {self.description}: {rows:,} rows")
+            yield chunk
+
+
+def open_source(path: str, inputs: Inputs, say: Say, *, not_features: tuple[str, ...] = ()) -> Readable:
+    files = open_files(path, format=inputs.format, options=parse_reader_options(inputs.options))
+    source = _Followed(files, say, not_features)
+    if inputs.model is not None:
+        return source
+    scores = split(inputs.scores, "--scores")
+    return source.with_logged(LoggedPredictions(path, scores=scores, prediction=inputs.prediction))
+
+
+def measure(source: Readable, model: LoadedModel | None, inputs: Inputs) -> Holdout:
+    return score_holdout(
+        source,
+        model,
+        label=inputs.label,
+        classes=_classes(inputs.classes),
+        source_prevalence=parse_shares(inputs.source_prevalence),
+        threshold=inputs.threshold,
+        positive_class=inputs.positive_class,
+        entity=inputs.entity,
+    )
+
+
+@contextmanager
+def open_model(uri: str | None, say: Say) -> Iterator[LoadedModel | None]:
+    """Load a folder where it lies, and any other URI through MLflow's own environment variables."""
+    if uri is None:
+        yield None
+        return
+    say("Loading the model")
+    with _load(uri) as model:
+        if (model.directory / "labelshift" / "correction.json").is_file():
+            print(
+                "Warning: this model is already a correction, but the batch is compared with the holdout's "
+                "class mix, not with the one it was corrected for. Pass its base version to --model.",
+                file=sys.stderr,
+            )
+        yield model
+
+
+@contextmanager
+def _load(uri: str) -> Iterator[LoadedModel]:
+    address = urlsplit(uri)
+    if address.scheme in ("", "file"):
+        folder = Path(url2pathname(address.path) if address.scheme else uri).expanduser()
+        if not (folder / "MLmodel").is_file():
+            raise ModelError(
+                f"--model is {uri!r}, which is not a folder with an MLmodel file. Save the model there with "
+                "MLflow, as in mlflow.sklearn.save_model(model, folder), or give a URI such as "
+                "models:/name@champion."
+            )
+        from airflow_labelshift.tracking.models import load_model
+
+        yield load_model(folder)
+        return
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise ConfigurationError(
+            "--model is a URI, but MLFLOW_TRACKING_URI does not say where MLflow is. Set it, to an address "
+            "such as http://127.0.0.1:5000 or sqlite:///mlflow.db, or give the model's folder."
+        )
+    from airflow_labelshift.steps.loading import loaded
+    from airflow_labelshift.tracking.endpoint import Endpoint
+    from airflow_labelshift.tracking.session import connect
+
+    with connect(Endpoint()) as session, loaded(session, uri) as model:
+        yield model
+
+
+def _classes(text: str | None) -> list[Label] | None:
+    """In the order given, with "0" and "1" as the numbers that a file's labels would become."""
+    names = split(text, "--classes")
+    if names is None:
+        return None
+    typed = classes_from_text(names)
+    return [typed[position] for position in match_labels(names, typed)]

@@ -1,0 +1,21 @@
+"""The demo's Airflow DAG. It is copied into the DAGs folder of the demo's own Airflow."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from airflow_labelshift import LabelShiftTaskGroup
+from airflow_labelshift.compat import DAG
+
+DATA = Path(__file__).parents[2] / "data"
+
+with DAG("late_arrivals", schedule="@daily", start_date=datetime(2024, 1, 1, tzinfo=UTC)) as dag:
+    LabelShiftTaskGroup(
+        group_id="gate",
+        model_uri="models:/late-arrivals@champion",
+        holdout=f"{DATA}/holdout.parquet",
+        target=f"{DATA}/incoming/" + "{{ ds }}.parquet",
+        train=f"{DATA}/train.parquet",
+        label="late",
+        experiment="late-arrivals-label-shift",
+        promote=True,
+    )
