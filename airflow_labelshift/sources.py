@@ -19,7 +19,7 @@ from airflow_labelshift.errors import ConfigurationError
 Location: TypeAlias = str | PathLike[str]
 
 
-@dataclass(repr=False)
+@dataclass(eq=False, repr=False)
 class Files:
     """Parquet, CSV or JSON Lines files. A bare path is short for ``Files(path)``.
 
@@ -42,7 +42,7 @@ class Files:
         return f"Files({', '.join(hide_credentials(str(path)) for path in paths)})"
 
 
-@dataclass(repr=False)
+@dataclass(eq=False, repr=False)
 class Sql:
     """The rows of a query, fetched in chunks.
 
@@ -62,7 +62,7 @@ class Sql:
         return f"Sql(conn_id={self.conn_id!r})"
 
 
-@dataclass(repr=False)
+@dataclass(eq=False, repr=False)
 class SparkTable:
     """A Spark table. As a target, it is scored and summarised on the executors.
 
@@ -82,7 +82,7 @@ class SparkTable:
         return f"SparkTable({hide_credentials(str(self.table))!r})"
 
 
-@dataclass(repr=False)
+@dataclass(eq=False, repr=False)
 class LoggedPredictions:
     """Predictions that serving has already logged, so that the model need not run again.
 
@@ -105,14 +105,15 @@ class LoggedPredictions:
     def __post_init__(self) -> None:
         if self.scores is None and self.prediction is None:
             raise ConfigurationError(
-                "LoggedPredictions names no column. Pass scores= for probabilities, or prediction= for labels."
+                "LoggedPredictions names no column. Pass scores= for probabilities, or prediction= for "
+                "labels."
             )
         if isinstance(self.source, LoggedPredictions):
             raise ConfigurationError("LoggedPredictions holds another. Pass it the files, query or callable.")
         self.source = for_rendering(self.source)
 
     def __repr__(self) -> str:
-        source = Files(self.source) if isinstance(self.source, str | PathLike) else self.source
+        source = Files(self.source) if isinstance(self.source, str | PathLike | list | tuple) else self.source
         return (
             f"LoggedPredictions({source!r}, scores={self.scores!r}, prediction={self.prediction!r}, "
             f"model_version={self.model_version!r})"

@@ -37,8 +37,8 @@ class CallableSource(Readable):
     def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
         if shard and shard[1] > 1 and not self._takes_shard():
             raise ConfigurationError(
-                f"Every shard would read all of {self.description}. Give the function the arguments shard_index "
-                "and shard_count and return that share of the rows, or do without shards."
+                f"Every shard would read all of {self.description}. Give the function the arguments "
+                "shard_index and shard_count and return that share of the rows, or do without shards."
             )
         result = self._unread.pop() if self._unread else self._call(shard or (0, 1))
         is_single = (
@@ -46,7 +46,7 @@ class CallableSource(Readable):
         )
         for number, table in enumerate([result] if is_single else result, 1):
             place = self.description if is_single else f"table {number:,} in {self.description}"
-            if not is_table(table) or type(table).__name__ == "Series":
+            if not is_table(table):
                 raise DataError(
                     f"Found a {type(table).__name__} as {place}. Return a pandas, Polars or Arrow table, "
                     "or yield several."
@@ -72,7 +72,8 @@ class CallableSource(Readable):
                 arguments[name] = self._context[name]
             elif parameter.default is parameter.empty:
                 raise ConfigurationError(
-                    f"{Deferred(self._function)!r} needs the argument {name!r}, which this run's context lacks. "
-                    "A run without a logical date has no ds or data interval. Give the argument a default."
+                    f"{Deferred(self._function)!r} needs the argument {name!r}, which this run's context "
+                    "lacks. A run without a logical date has no ds or data interval. Give the argument a "
+                    "default."
                 )
         return self._function(**arguments)

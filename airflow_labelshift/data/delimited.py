@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -21,9 +22,7 @@ from airflow_labelshift.errors import DataError
 _HEAD_LINES = 200
 _UNUSED_DELIMITER = "\x1f"
 _END = "\x04"
-_TOTAL = (
-    r"(?i)^((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|gesamtergebnis|average|mean)\s*(:.*)?$"
-)
+_TOTAL = r"(?i)^((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|gesamtergebnis)\s*(:.*)?$"
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class _Header:
     delimiter: str
     lines: int
     """Lines up to the first row of data."""
+    unnamed: int = 0
+    """Empty columns on the right, as spreadsheets leave them."""
 
 
 def read_delimited(file: File, selection: Selection, options: ReaderOptions) -> Iterator[Chunk]:
@@ -43,7 +44,8 @@ def read_delimited(file: File, selection: Selection, options: ReaderOptions) -> 
         notation = Notation(
             options.decimal_separator, options.thousands, options.dateformat, header.delimiter != ";"
         )
-        totals, last_total = 0, None
+        totals: Counter[str] = Counter()
+        last = None
         for piece in chain([_without_lines(first, header.lines)], pieces):
             rows = _parse(parser, piece, file, header, sorted(positions.values()), options)
             rows = rows.filter(rows["first"].is_valid()) if rows["first"].null_count else rows
@@ -56,13 +58,12 @@ def read_delimited(file: File, selection: Selection, options: ReaderOptions) -> 
             locate = _locator(piece, header.delimiter, options)
             chunk = Chunk(pa.table(columns), file.place, locate, frozenset(columns), notation)
             _check_widths(rows, chunk, len(header.names))
-            is_total = pc.match_substring_regex(rows["first"], _TOTAL)
-            totals += pc.sum(is_total).as_py()
-            last_total = (chunk, rows["first"][-1].as_py()) if is_total[-1].as_py() else None
+            totals.update(rows["first"].filter(pc.match_substring_regex(rows["first"], _TOTAL)).to_pylist())
+            last = rows["first"][-1].as_py(), chunk
             yield chunk
-    # In other rows too, the word is a value like any other.
-    if last_total and totals == 1:
-        chunk, word = last_total
+    # If other rows begin with the word too, it is a value like any other.
+    if last and totals[last[0]] == 1:
+        word, chunk = last
         raise DataError(
             f"{chunk.where(chunk.table.num_rows - 1)} is a totals row ({word!r}), not data. Remove it."
         )
@@ -89,9 +90,25 @@ def _find_header(
     names, end = max(rows, key=lambda row: likeness(row[0]))
     if len(names) == 1 and not options.delim:
         delimiter = _UNUSED_DELIMITER  # so any comma below is a decimal comma
-    while len(names) > 1 and not names[-1].strip():
-        names.pop()
-    return _Header(names, delimiter, end)
+    names = [_unquoted(name, options.quote) for name in names]
+    named = max(at for at, name in enumerate(names, 1) if name.strip() or at == 1)
+    if selection.others and _looks_like_data(names[:named]):
+        raise DataError(
+            f"{file.place}, line {piece.first_line + end - 1:,} holds numbers where the header should be. "
+            "Add a header row, or set the reader option names."
+        )
+    return _Header(names[:named], delimiter, end, len(names) - named)
+
+
+def _unquoted(name: str, quote: str) -> str:
+    """After a space, Python's reader takes quotes for part of the cell. DuckDB does not."""
+    return name.replace(quote, "") if name.startswith(f" {quote}") else name
+
+
+def _looks_like_data(names: list[str]) -> bool:
+    numbers = [name.strip() for name in names if re.fullmatch(r"\s*-?\d[\d.,e+-]*\s*", name)]
+    # pandas heads the columns of a bare array 0, 1, 2.
+    return 2 * len(numbers) > len(names) and numbers != [str(number) for number in range(len(numbers))]
 
 
 def _sniff_delimiter(parser: Parser, head: str, wanted: set[str], options: ReaderOptions) -> str:
@@ -104,7 +121,8 @@ def _sniff_delimiter(parser: Parser, head: str, wanted: set[str], options: Reade
     parser.load(lines[counts.index(max(counts))] + "\n" if any(counts) else head)
     try:
         found = parser.query(
-            "SELECT Delimiter FROM sniff_csv($file, all_varchar = true, ignore_errors = true, quote = $quote)",
+            "SELECT Delimiter FROM sniff_csv($file, all_varchar = true, ignore_errors = true, quote = "
+            "$quote)",
             quote=options.quote,
         )
     except duckdb.Error:
@@ -118,9 +136,9 @@ def _parse(
     """The wanted cells, and of each row its first filled cell and whether it is too short or too long."""
     import duckdb
 
-    # Short rows are padded with NULL, which no cell is read as, and long rows spill into one spare column.
+    # Short rows are padded with NULL, which no cell is read as, and long rows spill into a spare column.
     width = len(header.names)
-    first = ", ".join(f"nullif(trim(c{at}, ' \t\xa0\x1a'), '')" for at in range(width + 1))
+    cells = [f"nullif(trim(c{at}, ' \t\xa0\x1a'), '')" for at in range(width + header.unnamed + 1)]
     # DuckDB takes a quote that never closes for a short row, and drops all that follows. So a row is added:
     # if it comes back, the whole text was read.
     parser.load(f"{piece.text}\n{_END}\n")
@@ -128,13 +146,13 @@ def _parse(
     try:
         rows = parser.query(
             f"""
-            SELECT {"".join(f"c{at}, " for at in positions)} coalesce({first}) AS first,
-                   c{width - 1} IS NULL AS short, coalesce(trim(c{width}), '') <> '' AS long
+            SELECT {"".join(f"c{at}, " for at in positions)} coalesce({", ".join(cells)}) AS first,
+                   c{width - 1} IS NULL AS short, coalesce({", ".join(cells[width:])}) IS NOT NULL AS long
             FROM read_csv($file, auto_detect = false, header = false, columns = $columns, new_line = '\\n',
                           delim = $delim, quote = $quote, escape = $escape, comment = $comment,
                           nullstr = $never, null_padding = true, strict_mode = true, parallel = false)
             """,
-            columns={f"c{at}": "VARCHAR" for at in range(width + 1)},
+            columns={f"c{at}": "VARCHAR" for at in range(len(cells))},
             delim=header.delimiter,
             quote=options.quote,
             escape=options.escape or options.quote,
@@ -170,13 +188,13 @@ def _check_widths(rows: pa.Table, chunk: Chunk, width: int) -> None:
     if rows["long"][row].as_py():
         raise DataError(f"{chunk.where(row)} {_too_long(width)}")
     raise DataError(
-        f"{chunk.where(row)} has fewer than the header's {width} columns. The file may be truncated, or the line "
-        "may be a note or a total. Complete or remove it, or set the reader option comment."
+        f"{chunk.where(row)} has fewer than the header's {width} columns. The file may be truncated, or the "
+        "line may be a note or a total. Complete or remove it, or set the reader option comment."
     )
 
 
 def _too_long(width: int) -> str:
-    return f"has more than the header's {width} columns. Quote the values that hold the delimiter, or name the column."
+    return f"has more than the header's {width} columns. Quote any value that holds the delimiter."
 
 
 def _cells(cells: pa.ChunkedArray, name: str, heading: str, options: ReaderOptions) -> pa.ChunkedArray:

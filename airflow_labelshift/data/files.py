@@ -97,11 +97,13 @@ def _common_format(files: Sequence[File]) -> str:
     for file in files:
         if file.format is None:
             raise DataError(
-                f"The name of {file.place} does not say that it is Parquet, CSV or JSON Lines. If it is, rename "
-                "it or pass Files(..., format=...). If not, export it as one, or leave it out with a glob."
+                f"The name of {file.place} does not say that it is Parquet, CSV or JSON Lines. If it is, "
+                "rename it or pass Files(..., format=...). If not, export it as one, or leave it out with a "
+                "glob."
             )
         if file.format != first.format:
             raise DataError(
-                f"{file.place} is {file.format}, but {first.place} is {first.format}. Choose one kind with a glob."
+                f"{file.place} is {file.format}, but {first.place} is {first.format}. Choose one kind with a "
+                "glob."
             )
     return str(first.format)

@@ -20,44 +20,63 @@ _OBJECTS = "read_json_objects($file, format = 'newline_delimited')"
 
 
 def read_json_lines(file: File, selection: Selection, options: ReaderOptions) -> Iterator[Chunk]:
-    import duckdb
-
     notation = Notation(options.decimal_separator, options.thousands, options.dateformat)
+    needed = {fold(name) for name in selection.columns}
+    # A key that a row leaves out is a gap, so the columns are all the keys seen so far.
+    keys: dict[str, None] = {}
+    has_looked_ahead = False
+    with open_parser() as parser:
+        for piece in read_pieces(file, options):
+            if not piece.text.strip():
+                continue
+            keys |= _keys(parser, piece, file)
+            if not has_looked_ahead and not needed <= set(map(fold, keys)):
+                keys |= _keys_until(needed, file, options)
+                has_looked_ahead = True
+            names = list(keys)
+            own_names = {name: names[at] for name, at in selection.match(names, file.place).items()}
+            if not own_names:
+                raise DataError(
+                    f"{file.place} holds only objects without features. Give each row its values."
+                )
+            _check_spellings(names, list(own_names.values()), file)
+            typed = dict(zip(own_names, map(_typed, _extract(parser, list(own_names.values()))), strict=True))
+            table = pa.table({name: column for name, (column, _) in typed.items()})
+            untyped = frozenset(name for name, (_, is_mixed) in typed.items() if is_mixed)
+            yield Chunk(table, file.place, _locator(piece), untyped, notation)
+
+
+def _keys_until(needed: set[str], file: File, options: ReaderOptions) -> dict[str, None]:
+    """Look ahead for keys that the first rows lack, to tell a sparse column from an absent one."""
     keys: dict[str, None] = {}
     with open_parser() as parser:
         for piece in read_pieces(file, options):
-            parser.load(piece.text)
-            try:
-                found = _keys(parser)
-            except (duckdb.Error, pa.ArrowException, OSError):
-                found = None
-            if found is None:
-                raise DataError(_explain(piece, file))
-            # A key that a row leaves out is a gap, so the columns are all the keys seen so far.
-            keys |= dict.fromkeys(found)
-            if not keys:
-                continue
-            names = list(keys)
-            own_names = {name: names[at] for name, at in selection.match(names, file.place).items()}
-            _check_spellings(names, list(own_names.values()), file)
-            columns, untyped = {}, set()
-            for name, raw in zip(own_names, _extract(parser, list(own_names.values())), strict=True):
-                columns[name], is_mixed = _typed(raw)
-                untyped |= {name} if is_mixed else set()
-            yield Chunk(pa.table(columns), file.place, _locator(piece), frozenset(untyped), notation)
+            keys |= _keys(parser, piece, file)
+            if needed <= set(map(fold, keys)):
+                break
+    return keys
 
 
-def _keys(parser: Parser) -> list[str] | None:
-    """The keys in order of first use, or None if some line is not an object."""
-    shapes = parser.query(
-        f"""
-        SELECT keys, is_object FROM (
-            SELECT json_keys(json) AS keys, json_type(json) = 'OBJECT' AS is_object, row_number() OVER () AS line
-            FROM {_OBJECTS}
-        ) GROUP BY ALL ORDER BY min(line)
-        """
-    ).to_pydict()
-    return [key for keys in shapes["keys"] for key in keys] if all(shapes["is_object"]) else None
+def _keys(parser: Parser, piece: Piece, file: File) -> dict[str, None]:
+    """Load the piece, and return its keys in the order of their first use."""
+    import duckdb
+
+    parser.load(piece.text)
+    try:
+        shapes = parser.query(
+            f"""
+            SELECT keys, is_object FROM (
+                SELECT json_keys(json) AS keys, json_type(json) = 'OBJECT' AS is_object,
+                       row_number() OVER () AS line
+                FROM {_OBJECTS}
+            ) GROUP BY ALL ORDER BY min(line)
+            """
+        ).to_pydict()
+    except (duckdb.Error, pa.ArrowException, OSError):
+        raise DataError(_explain(piece, file)) from None
+    if not all(shapes["is_object"]):
+        raise DataError(_explain(piece, file))
+    return dict.fromkeys(key for keys in shapes["keys"] for key in keys)
 
 
 def _check_spellings(keys: list[str], used: list[str], file: File) -> None:

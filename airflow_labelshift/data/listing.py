@@ -38,6 +38,8 @@ class File:
     @property
     def format(self) -> str | None:
         name = PurePosixPath(self.path.lower())
+        if name.name.endswith(".parquet.gzip"):  # pandas' name for gzip inside the file
+            return "parquet"
         return _FORMAT_BY_SUFFIX.get((name.with_suffix("") if infer_compression(str(name)) else name).suffix)
 
     @property
@@ -55,7 +57,7 @@ def list_files(filesystem: AbstractFileSystem, paths: Sequence[str]) -> list[Fil
         place = _place(filesystem, path)
         try:
             matches = _expand(filesystem, filesystem._strip_protocol(path))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             matches = {}
         except PermissionError:
             raise DataError(
@@ -70,13 +72,17 @@ def list_files(filesystem: AbstractFileSystem, paths: Sequence[str]) -> list[Fil
 def _expand(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
     if filesystem.isfile(path):
         return {path: filesystem.info(path)}
+    # By default, a local folder that cannot be listed is passed over in silence.
+    how: dict[str, Any] = {"detail": True} | (
+        {"on_error": "raise"} if isinstance(filesystem, LocalFileSystem) else {}
+    )
     if not glob.has_magic(path) or filesystem.isdir(path):
-        return _visible(filesystem, path, filesystem.find(path, detail=True))
+        return _visible(filesystem, path, filesystem.find(path, **how))
     root, _, _ = re.split(r"[*?\[]", path)[0].rpartition("/")
     found = {}
-    for match, details in filesystem.glob(path, detail=True).items():
+    for match, details in filesystem.glob(path, **how).items():
         is_folder = details["type"] == "directory"
-        found |= filesystem.find(match, detail=True) if is_folder and "**" not in path else {match: details}
+        found |= filesystem.find(match, **how) if is_folder and "**" not in path else {match: details}
     return _visible(filesystem, root, found)
 
 
@@ -89,8 +95,8 @@ def _visible(
         parts = path.removeprefix(root).split("/")
         if "_delta_log" in parts or ".hoodie" in parts or path.endswith(".metadata.json"):
             raise DataError(
-                f"{_place(filesystem, root)} is a Delta, Hudi or Iceberg table, whose files include deleted rows. "
-                "Read it with SparkTable, Sql or a callable."
+                f"{_place(filesystem, root)} is a Delta, Hudi or Iceberg table, whose files include deleted "
+                "rows. Read it with SparkTable, Sql or a callable."
             )
         is_hidden = any(part.startswith((".", "_")) and "=" not in part for part in parts)
         if details["type"] != "directory" and not is_hidden and not path.endswith(("/", "_$folder$")):

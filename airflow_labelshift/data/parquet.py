@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,13 +14,19 @@ from airflow_labelshift.errors import DataError
 
 # Without a buffer, Arrow loads each column of a row group whole, however large the writer made it.
 _BUFFER_BYTES = 1 << 20
+_REMOTE_BUFFER_BYTES = 8 << 20
 
 
 def read_parquet(file: File, selection: Selection, share: Shard) -> Iterator[Chunk]:
+    is_local = isinstance(file.filesystem, LocalFileSystem)
+    size = _BUFFER_BYTES if is_local else _REMOTE_BUFFER_BYTES
     try:
-        with _open(file) as handle:
+        # Reading ahead in an object store would fetch the columns that are not needed.
+        with (
+            pa.OSFile(file.path) if is_local else file.filesystem.open(file.path, cache_type="none") as handle
+        ):
             reader = pq.ParquetFile(
-                handle, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                handle, buffer_size=size, pre_buffer=False, page_checksum_verification=True
             )
             yield from _chunks(reader, file, selection, share)
     except (pa.ArrowException, OSError) as error:
@@ -32,15 +36,6 @@ def read_parquet(file: File, selection: Selection, share: Shard) -> Iterator[Chu
         raise DataError(
             f"{file.place} is truncated, damaged or not Parquet. Write it again. The reader said: {error}"
         ) from None
-
-
-def _open(file: File) -> AbstractContextManager[Any]:
-    is_local = isinstance(file.filesystem, LocalFileSystem)
-    # Reading ahead in an object store would fetch the columns that are not needed.
-    handle: AbstractContextManager[Any] = (
-        pa.OSFile(file.path) if is_local else file.filesystem.open(file.path, "rb", cache_type="none")
-    )
-    return handle
 
 
 def _chunks(reader: pq.ParquetFile, file: File, selection: Selection, share: Shard) -> Iterator[Chunk]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_labelshift.data.source import Chunk, fold, show_names
-from airflow_labelshift.data.values import infer_type, learn_decimal_separator, parse
+from airflow_labelshift.data.values import holds_codes, infer_type, learn_decimal_separator, parse
 from airflow_labelshift.errors import DataError
 
 _NUMERIC = ("float", "integer", "number")
@@ -61,6 +61,9 @@ class Schema:
                 return kind
         if name not in self._kinds and name in chunk.untyped and (inferred := infer_type(name, chunk)):
             self._kinds[name] = inferred
+        elif self._kinds.get(name) == "number" and name in chunk.untyped and holds_codes(chunk.table[name]):
+            self._kinds[name], self._types[name] = "text", pa.string()
+            self.widened.add(name)
         return self._kinds.get(name)
 
     def _settle(self, name: str, values: pa.ChunkedArray, chunk: Chunk) -> pa.ChunkedArray:
@@ -68,8 +71,8 @@ class Schema:
         settled = values.type if before is None else _wider(before, values.type)
         if settled is None:
             raise DataError(
-                f"{chunk.where(0)}: from here column {name!r} is of type {values.type}, but it is {before} at "
-                f"the start of {self._first_place}. Give it one type throughout."
+                f"{chunk.where(0)}: from here column {name!r} is of type {values.type}, but it is {before} "
+                f"at the start of {self._first_place}. Give it one type throughout."
             )
         has_gaps = values.null_count or before == pa.null() or name in self._with_gaps
         if has_gaps and (pa.types.is_integer(settled) or pa.types.is_boolean(settled)):
@@ -84,6 +87,11 @@ def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     values = chunk.table[name]
     if kind in _PARSED and _is_text(values.type):
         return parse(name, kind, chunk)
+    if kind == "datetime" and pa.types.is_integer(values.type):
+        raise DataError(
+            f"{chunk.where(0)}: column {name!r} holds whole numbers, but times are needed, and their unit is "
+            "unknown. Store them as timestamps or as ISO 8601 text."
+        )
     if kind == "label" and name in chunk.untyped:
         return pc.replace_substring_regex(values, r"^\s*(-?\d+),0\s*$", r"\1.0")
     if kind is None and name in chunk.untyped:

@@ -37,7 +37,7 @@ class Selection:
     without: tuple[str, ...] = ()
     """Left out of the others."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, or ``label`` to keep it as it is stored."""
+    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, or ``label`` to keep it as stored."""
     complete: tuple[str, ...] = ()
     """Columns in which a gap is an error."""
 

@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from airflow_labelshift import errors
 from airflow_labelshift.data.schema import Schema
-from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
+from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, counting_from
 from airflow_labelshift.data.stream import Stream
-from airflow_labelshift.data.tables import arrow_chunk
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import SparkTable, hide_credentials
 
@@ -31,11 +30,10 @@ class SparkSource(Readable):
     def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
         """Bring the rows to the driver, one partition at a time, as a holdout or a refit needs them."""
         refuse_shards(self, shard)
-        rows_before = 0
-        for row in self._select(selection).mapInArrow(_serialize, "batch binary").toLocalIterator():
-            table = pa.ipc.open_stream(bytes(row.batch)).read_all()
-            yield arrow_chunk(table, selection, self.description, rows_before)
-            rows_before += table.num_rows
+        frame, names = self._select(selection)
+        rows = frame.mapInArrow(_serialize, "batch binary").toLocalIterator()
+        batches = (pa.ipc.open_stream(bytes(row.batch)).read_next_batch() for row in rows)
+        return _chunks(batches, names, self.description)
 
     def reduce(
         self,
@@ -44,12 +42,12 @@ class SparkSource(Readable):
         merge: Callable[[Iterable[bytes]], bytes],
     ) -> list[bytes]:
         """Summarise each partition and merge the summaries, both on the executors."""
-        frame = self._select(selection)
-        with_gaps = _columns_with_gaps(frame)
+        frame, names = self._select(selection)
+        with_gaps = [names[frame.columns.index(column)] for column in _columns_with_gaps(frame)]
         place = f"a partition of {self.description}"
 
         def summarize_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            chunks = _chunks(batches, selection, place)
+            chunks = _chunks(batches, names, place)
             if (first := next(chunks, None)) is None:
                 return
             schema = Schema(selection.types, with_gaps=with_gaps)
@@ -73,12 +71,13 @@ class SparkSource(Readable):
                 raise getattr(errors, outcome.error, DataError)(outcome.message)
         return [bytes(outcome.result) for outcome in outcomes]
 
-    def _select(self, selection: Selection) -> Any:
+    def _select(self, selection: Selection) -> tuple[Any, list[str]]:
+        """The selected columns and their names. In Spark they go by number: mapInArrow trips on a dot."""
         with _reported(self.description):
             frame = self._load()
-            names = frame.columns
-            positions = selection.match(names, self.description)
-            return frame.select([frame[_quoted(names[at])].alias(name) for name, at in positions.items()])
+            positions = selection.match(frame.columns, self.description)
+            numbered = frame.toDF(*(f"c{at}" for at in range(len(frame.columns))))
+            return numbered.select([f"c{at}" for at in positions.values()]), list(positions)
 
 
 def open_spark_table(table: SparkTable) -> SparkSource:
@@ -132,14 +131,14 @@ def _columns_with_gaps(frame: Any) -> list[str]:
     names = [f.name for f in frame.schema if f.nullable and f.dataType.simpleString() in _WITHOUT_NAN]
     if not names:
         return []
-    has_gaps = frame.select([functions.max(frame[_quoted(name)].isNull()) for name in names]).first()
+    has_gaps = frame.select([functions.max(frame[name].isNull()) for name in names]).first()
     return [name for name, found in zip(names, has_gaps, strict=True) if found]
 
 
-def _chunks(batches: Iterable[pa.RecordBatch], selection: Selection, place: str) -> Iterator[Chunk]:
+def _chunks(batches: Iterable[pa.RecordBatch], names: list[str], place: str) -> Iterator[Chunk]:
     rows_before = 0
     for batch in batches:
-        yield arrow_chunk(batch, selection, place, rows_before)
+        yield Chunk(pa.table(batch.columns, names=names), place, counting_from(rows_before))
         rows_before += batch.num_rows
 
 

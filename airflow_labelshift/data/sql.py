@@ -31,7 +31,13 @@ class SqlSource(Readable):
 
     def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
         parameters = self._parameters(shard or (0, 1))
-        engine = self._connect()
+        try:
+            engine = self._connect()
+        except (sqlalchemy.exc.ArgumentError, ImportError) as error:
+            raise ConfigurationError(
+                f"Connection {self._sql.conn_id!r} gives no SQLAlchemy engine: {self._reason(error)}. "
+                "Install the database's SQLAlchemy driver, or read the rows in a callable."
+            ) from None
         try:
             with self._open(engine) as connection:
                 yield from self._fetch(connection, parameters, selection)
@@ -72,7 +78,7 @@ class SqlSource(Readable):
         if shard[1] > 1:
             raise ConfigurationError(
                 f"Every shard would read all of the {self.description}. Add a condition such as "
-                "'id % :shard_count = :shard_index', or do without shards."
+                "'abs(id) % :shard_count = :shard_index', or do without shards."
             )
         return parameters
 

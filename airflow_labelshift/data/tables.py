@@ -30,6 +30,8 @@ def chunk_of(columns: dict[str, Any], place: str, rows_before: int) -> Chunk:
 
 
 def is_table(value: object) -> bool:
+    if type(value).__name__ in ("Series", "ChunkedArray"):  # one column also offers an Arrow stream
+        return False
     return isinstance(value, pd.DataFrame) or hasattr(type(value), "__arrow_c_stream__") or _is_lazy(value)
 
 
@@ -43,15 +45,15 @@ def table_chunks(table: Any, selection: Selection, place: str) -> Iterator[Chunk
         yield from table_chunks(table.select(needed).collect(), selection, place)
     elif hasattr(table, "to_arrow") or isinstance(table, pa.Table | pa.RecordBatch):
         whole = table.to_arrow() if hasattr(table, "to_arrow") else table
-        yield arrow_chunk(whole, selection, place, 0)
+        yield _arrow_chunk(whole, selection, place, 0)
     else:
         rows_before = 0
         for batch in pa.RecordBatchReader.from_stream(table):
-            yield arrow_chunk(batch, selection, place, rows_before)
+            yield _arrow_chunk(batch, selection, place, rows_before)
             rows_before += batch.num_rows
 
 
-def arrow_chunk(
+def _arrow_chunk(
     table: pa.Table | pa.RecordBatch, selection: Selection, place: str, rows_before: int
 ) -> Chunk:
     positions = selection.match(table.schema.names, place)

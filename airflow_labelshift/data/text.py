@@ -72,6 +72,8 @@ def read_pieces(file: File, options: ReaderOptions, *, quote: str | None = None)
     compression = options.compression or infer_compression(file.path.lower())
     line = 1
     try:
+        if compression == "zip":
+            _require_one_member(file)
         with file.filesystem.open(file.path, "rb", compression=compression) as handle:
             stream = _decoded(io.BufferedReader(handle), options.encoding)
             while text := stream.read(PIECE_CHARACTERS):
@@ -84,6 +86,12 @@ def read_pieces(file: File, options: ReaderOptions, *, quote: str | None = None)
         raise DataError(
             f"{file.place} is truncated or damaged at or after line {line:,} ({error}). Write it again."
         ) from None
+
+
+def _require_one_member(file: File) -> None:
+    with file.filesystem.open(file.path) as handle, zipfile.ZipFile(handle) as archive:
+        if (members := len(archive.namelist())) != 1:
+            raise DataError(f"{file.place} holds {members} entries, and only one would be read. Unpack it.")
 
 
 def _decoded(handle: io.BufferedReader[Any], encoding: str | None) -> io.TextIOWrapper:
@@ -116,11 +124,12 @@ def _check(text: str, file: File, first_line: int, *, may_end: bool) -> None:
     if bad >= 0:
         line = first_line + text.count("\n", 0, bad)
         raise DataError(
-            f"{file.place}, line {line:,}: this is not text in the expected encoding. Save the file as UTF-8, "
-            "or set the reader option encoding (such as 'cp1252') or compression."
+            f"{file.place}, line {line:,}: this is not text in the expected encoding. Save the file as "
+            "UTF-8, or set the reader option encoding (such as 'cp1252') or compression."
         )
     if not may_end and not text.endswith("\n"):
         line = first_line + text.count("\n")
         raise DataError(
-            f"{file.place}, line {line:,} is longer than {LONGEST_RECORD:,} characters. One row a line is needed."
+            f"{file.place}, line {line:,} is longer than {LONGEST_RECORD:,} characters. One row a line is "
+            "needed."
         )

@@ -29,11 +29,16 @@ def infer_type(name: str, chunk: Chunk) -> str | None:
         return None
     if pc.all(pc.is_in(pc.ascii_lower(values), pa.array(["true", "false"]))).as_py():
         return "boolean"
-    if _first(pc.match_substring_regex(values, r"^0\d+$")) is not None:
-        return "text"  # codes such as 007
+    if holds_codes(values):
+        return "text"
     numbers = pc.sum(pc.match_substring_regex(values, _NUMBER_IN_ANY_NOTATION)).as_py()
     # A column of mostly numbers counts as numeric, so that the odd text in it is reported.
     return "number" if 2 * numbers >= len(values) else "text"
+
+
+def holds_codes(values: pa.ChunkedArray) -> bool:
+    """Whether some value, such as 007, would lose a digit as a number."""
+    return _first(pc.match_substring_regex(values, r"^\s*0\d+\s*$")) is not None
 
 
 def learn_decimal_separator(chunk: Chunk, names: Iterable[str]) -> None:
@@ -45,7 +50,7 @@ def learn_decimal_separator(chunk: Chunk, names: Iterable[str]) -> None:
         return
     doubtful = None
     for name in names:
-        values = _cleaned(chunk.table[name])
+        values = _in_ascii(_cleaned(chunk.table[name]))
         either_way = pc.match_substring_regex(values, _EITHER_WAY)
         fraction = pc.match_substring_regex(values, r"^[-+]?([\d.]*,|[\d,]*\.)\d+([eE][-+]?\d+)?$")
         if (row := _first(pc.and_not(fraction, either_way))) is not None:
@@ -71,21 +76,29 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
         return _booleans(values, name, chunk)
     if kind == "datetime":
         return _times(values, name, chunk)
-    plain = _in_plain_notation(values, name, chunk)
+    plain = _in_plain_notation(_in_ascii(values), name, chunk)
     if kind != "float" and pc.all(pc.match_substring_regex(plain, r"^-?\d{1,18}$")).as_py():
         return plain.cast(pa.int64())
     try:
         numbers = plain.cast(pa.float64())
     except pa.ArrowInvalid:
         _refuse_number(chunk, name, _first(pc.invert(pc.match_substring_regex(plain, _NUMBER))) or 0)
-    return whole_if_possible(numbers) if kind == "integer" else numbers
+    return _whole_if_possible(numbers) if kind == "integer" else numbers
 
 
-def whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
+def _whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
     whole = pc.and_(
         pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), float(_LARGEST_EXACT_FLOAT))
     )
     return numbers.cast(pa.int64()) if pc.all(whole).as_py() else numbers
+
+
+def _in_ascii(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Undo typography: the long minus sign, and no-break spaces between thousands."""
+    if pc.all(pc.string_is_ascii(values)).as_py():
+        return values
+    values = pc.replace_substring(values, "\N{MINUS SIGN}", "-")
+    return pc.replace_substring_regex(values, "[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](\\d{3})", r"\1")
 
 
 def _in_plain_notation(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:

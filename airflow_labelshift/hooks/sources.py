@@ -111,8 +111,8 @@ def _filesystem(scheme: str, conn_id: str | None, role: str) -> Any:
 
     if not has_fs(scheme):
         raise ConfigurationError(
-            f"{role} begins with {scheme}://, which no installed provider reads. Install that store's provider, "
-            "such as apache-airflow-providers-amazon[s3fs]. For a database, use Sql."
+            f"{role} begins with {scheme}://, which no installed provider reads. Install that store's "
+            "provider, such as apache-airflow-providers-amazon[s3fs]. For a database, use Sql."
         )
     if conn_id is not None:
         # Providers take a missing connection as leave to use the worker's own credentials.
@@ -135,15 +135,17 @@ def _open_sql(sql: Sql, role: str) -> Readable:
         raise ConfigurationError(f"The query of {role} is empty or not text. Give one SELECT statement.")
     if not isinstance(sql.parameters, Mapping | list | tuple | None):
         raise ConfigurationError(
-            f"The parameters of {role} are a {type(sql.parameters).__name__}. Give a dict of names and values."
+            f"The parameters of {role} are a {type(sql.parameters).__name__}. Give a dict of names and "
+            "values."
         )
     connection = _connection(sql.conn_id, role)
     try:
         connect = connection.get_hook().get_sqlalchemy_engine
     except Exception as error:  # Airflow raises its base exception for a type that no provider claims
         raise ConfigurationError(
-            f"Connection {sql.conn_id!r} of {role} has the type {connection.conn_type!r}, for which no SQL hook "
-            f"could be made ({type(error).__name__}). Use a database connection, and install its provider."
+            f"Connection {sql.conn_id!r} of {role} has the type {connection.conn_type!r}, for which no SQL "
+            f"hook could be made ({type(error).__name__}). Use a database connection, and install its "
+            "provider."
         ) from None
     return SqlSource(sql, connect, secrets=[connection.password])
 

@@ -97,7 +97,9 @@ def summarize_batch(
     selection = select_inputs(source, model, needed=[entity], ignored=[label])
     source = source.started()
     decision = _decision_of(holdout)
-    reduce = partial(_summarize, logged=source.logged, selection=selection, decision=decision, entity=entity)
+    # Spark pickles this for the executors, so it must not hold the source.
+    logged = source.logged and replace(source.logged, source="")
+    reduce = partial(_summarize, logged=logged, selection=selection, decision=decision, entity=entity)
     if not isinstance(source, SparkSource):
         return scan(source, selection, lambda stream: reduce(stream, model), shard=shard)
 

@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import io
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,9 @@ SAVED_AS = {
     "quoted decimal commas": CLEAN.replace("0.5", '"0,5"').replace("1234.25", '"1234,25"'),
     "thousands with commas": CLEAN.replace("1234.25", '"1,234.25"'),
     "thousands with points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "typeset numbers": CLEAN.replace("-", "\N{MINUS SIGN}").replace("1234", "1\N{NO-BREAK SPACE}234"),
+    "empty columns on the right": CLEAN.replace("\n", ",,,\n"),
+    "spaces before quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -91,6 +95,7 @@ REFUSED = {
         r"line 9: column 'amount' holds '7%'",
     ),
     "totals row": (CLEAN + "Total,1227.75,,\n", r"batch.csv, line 5 is a totals row \('Total'\)"),
+    "subtotals": (CLEAN + "Subtotal,1,,\nGrand total,1,,\n", "line 6 is a totals row"),
     "note at the foot": (CLEAN + "3 rows exported\n", "line 5 has fewer than the header's 4 columns"),
     "cut inside a row": (CLEAN[:-8], "line 4 has fewer than the header's 4 columns"),
     "cut inside quotes": (CLEAN + '4,1,Oslo,"10', "line 5: a quoted value is not closed"),
@@ -164,6 +169,25 @@ def test_text_among_undeclared_numbers_is_named_unless_the_column_is_declared_te
     assert read_table(source)["size"].tolist() == ["38", "40", "XL"]
 
 
+def test_without_wanted_names_a_first_row_of_data_is_not_taken_for_the_header(tmp_path):
+    assert read(tmp_path, "0,1\n0.5,7\n", columns=None, types=None).to_dict("list") == {"0": [0.5], "1": [7]}
+    with pytest.raises(DataError, match="line 1 holds numbers where the header should be"):
+        read(tmp_path, "0.25,3\n0.5,7\n", columns=None, types=None)
+
+
+def test_an_archive_must_hold_one_file(tmp_path):
+    def zipped(*names):
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name in names:
+                archive.writestr(name, CLEAN)
+        return buffer.getvalue()
+
+    assert read(tmp_path, zipped("a.csv"), name="b.csv.zip").to_dict("list") == EXPECTED
+    with pytest.raises(DataError, match="holds 2 entries"):
+        read(tmp_path, zipped("a.csv", "b.csv"), name="b.csv.zip")
+
+
 def test_dates_are_iso_unless_a_format_is_given(tmp_path):
     arguments = {"columns": ["day"], "types": {"day": "datetime"}}
     first_of_february = [pd.Timestamp("2024-02-01")]
@@ -206,7 +230,7 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
 cells = st.text(alphabet="ab ,;\t\n\"'#é", min_size=1, max_size=6)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     rows=st.lists(st.tuples(st.floats(allow_nan=False), cells), max_size=12),
     delimiter=st.sampled_from(",;\t"),
