@@ -32,7 +32,7 @@ def resolve_classes(y_true: Any, classes: Iterable[Any] | None = None) -> tuple[
             f"The holdout's labels hold only {show(values)}. Use a holdout with rows of every class, "
             "and of two classes at least."
         )
-    if all(isinstance(value, float) for value in values) and len(values) > 20 and _fractional(values):
+    if all(isinstance(value, float) for value in values) and len(values) > 20 and any_fractional(values):
         raise DataError(
             f"The holdout's labels are continuous ({show(values)}), as a regressor's are. "
             "Label shift needs a classifier, and a column of class labels."
@@ -59,7 +59,7 @@ def encode_labels(labels: Any, classes: Sequence[Label], *, what: str) -> Indice
     unknown = [value for value, position in zip(values, positions, strict=True) if position < 0]
     if not unknown:
         return np.array(positions, dtype=np.intp)[inverse]
-    if _fractional(unknown):
+    if any_fractional(unknown):
         raise DataError(
             f"{_sentence(what)} hold continuous values ({show(unknown)}), not the classes {show(classes)}. "
             "A regressor cannot be measured; a classifier's probabilities need one column per class."
@@ -221,7 +221,7 @@ def _is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
-def _fractional(values: Sequence[Label]) -> bool:
+def any_fractional(values: Sequence[Label]) -> bool:
     return any(isinstance(value, float) and not value.is_integer() for value in values)
 
 

@@ -11,6 +11,7 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import whitener
 from airflow_labelshift.stats.classes import (
     Label,
+    any_fractional,
     as_array,
     distinct_labels,
     match_labels,
@@ -165,10 +166,10 @@ def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) 
     seen, _ = distinct_labels(target, what="The batch's predictions")
     new = [label for label, position in zip(seen, match_labels(seen, known), strict=True) if position < 0]
     found = sort_labels([*known, *new])
-    if sum(isinstance(label, float) and not label.is_integer() for label in found) > 20:
+    if any_fractional(found):
         raise DataError(
             f"The predictions are continuous ({show(found)}). A regressor cannot be measured; "
-            "a classifier's probabilities need one column per class."
+            "a classifier's probabilities need one column per class. If these are labels, give `classes`."
         )
     if len(known) > 1 and seen and len(new) == len(seen):
         raise DataError(
