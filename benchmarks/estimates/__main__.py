@@ -1,0 +1,29 @@
+"""Estimates, intervals and tests beside QuaPy's: `python -m benchmarks.estimates`."""
+
+from benchmarks.common import data_parser
+from benchmarks.estimates import accuracy, detection, speed
+
+PARTS = ("accuracy", "level", "power", "speed", "memory")
+
+
+def main():
+    parser = data_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--repeats", type=int, default=6, help="draws for each case beside QuaPy")
+    parser.add_argument("--trials", type=int, default=2_000, help="draws for each level of the test")
+    options = parser.parse_args()
+
+    if "accuracy" in options.only:
+        accuracy.report(accuracy.measure(options.data, options.repeats))
+    if "level" in options.only:
+        detection.level(options.data, options.trials)
+    if "power" in options.only:
+        detection.power(options.data, options.trials // 10)
+    if "speed" in options.only:
+        speed.speed(options.data)
+    if "memory" in options.only:
+        speed.memory()
+
+
+if __name__ == "__main__":
+    main()
