@@ -41,7 +41,8 @@ def select_inputs(
     if source.logged is None:
         if model is None:
             raise ConfigurationError(
-                f"{source.description} needs a model to score it. Name one, or the columns of its predictions."
+                f"{source.description} needs a model to score it. Name one, or the columns of its "
+                "predictions."
             )
         return select_features(model, needed=needed, ignored=ignored)
     scores = _score_columns(source.logged)
@@ -98,7 +99,8 @@ def _in_class_order(scores: Mapping[Label, str], classes: tuple[Label, ...]) -> 
     is_one_of_two = len(classes) == 2 and positions in ([0], [1])
     if not is_one_of_two and sorted(positions) != list(range(len(classes))):
         raise ConfigurationError(
-            f"scores has columns for {show(list(scores))}, but the classes are {show(classes)}. Name one for each."
+            f"scores has columns for {show(list(scores))}, but the classes are {show(classes)}. Name one for "
+            "each."
         )
     return [name for _, name in sorted(zip(positions, scores.values(), strict=True))]
 
