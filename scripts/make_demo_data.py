@@ -25,7 +25,7 @@ def main() -> None:
     planes = read("planes.csv")[["tailnum", "year"]].rename(columns={"year": "plane_year"})
     flights = flights.merge(weather, how="left", validate="m:1").merge(planes, how="left", validate="m:1")
     sample = flights[TEXT].join(flights[NUMBERS].astype(float).round(1))
-    sample["late"] = (flights["arr_delay"] > 15).astype(int)
+    sample["arrival"] = (flights["arr_delay"] > 15).map({True: "late", False: "on time"})
     sample.to_parquet(OUTPUT, index=False, compression="zstd")
     print(f"{OUTPUT.name}: {len(sample):,} rows, {OUTPUT.stat().st_size:,} bytes")
 

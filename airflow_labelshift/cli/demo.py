@@ -23,8 +23,8 @@ _INTRODUCTION = (
     "of late ones, so label shift holds by construction."
 )
 _LEGEND = (
-    "True and estimate are the share of late flights (class 1); the gate never sees a batch's labels. The "
-    "loss is the true log-loss on the batch, of the model that served before and after the DAG run."
+    "True and estimate are the share of late flights; the gate never sees a batch's labels. The loss "
+    "is the true log-loss on the batch, of the model that served before and after the DAG run."
 )
 
 

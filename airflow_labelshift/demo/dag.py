@@ -15,7 +15,8 @@ with DAG("late_arrivals", schedule="@daily", start_date=datetime(2024, 1, 1, tzi
         holdout=f"{DATA}/holdout.parquet",
         target=f"{DATA}/incoming/" + "{{ ds }}.parquet",
         train=f"{DATA}/train.parquet",
-        label="late",
+        label="arrival",
+        positive_class="late",
         experiment="late-arrivals-label-shift",
         promote=True,
     )

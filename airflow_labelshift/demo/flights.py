@@ -1,7 +1,7 @@
 """The demo's data and model.
 
 `flights.parquet` is a sample of the flights that left New York in 2013, from nycflights13 (Hadley Wickham,
-CC0). `late` says whether a flight arrived more than 15 minutes late.
+CC0). `arrival` is "late" for a flight that arrived more than 15 minutes late, and "on time" otherwise.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
-LABEL = "late"
+LABEL, LATE = "arrival", "late"
 _TRAIN_ROWS, _HOLDOUT_ROWS, _BATCH_ROWS = 20_000, 10_000, 5_000
 _STORMY = 0.7
 
@@ -47,11 +47,12 @@ def split_flights() -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
 
 def draw(batch: Batch, pool: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
     """Resample class by class, which makes label shift hold exactly."""
-    late = rng.binomial(_BATCH_ROWS, batch.late_share or pool[LABEL].mean())
-    parts = [
-        pool[pool[LABEL] == label].sample(rows, replace=True, random_state=rng)
-        for label, rows in enumerate((_BATCH_ROWS - late, late))
-    ]
+    is_late = pool[LABEL] == LATE
+    late = rng.binomial(_BATCH_ROWS, batch.late_share or is_late.mean())
+    parts = (
+        pool[is_late].sample(late, random_state=rng),
+        pool[~is_late].sample(_BATCH_ROWS - late, random_state=rng),
+    )
     rows = pd.concat(parts).sample(frac=1, random_state=rng)
     return rows.assign(dep_delay=rows["dep_delay"] * 60) if batch.is_broken else rows
 

@@ -10,7 +10,7 @@ class BatchResult:
     name: str
     story: str
     true_share: float
-    estimated_share: float | None
+    estimated_share: float
     pvalue: float | None
     sigma_min: float
     verdict: str
@@ -20,4 +20,3 @@ class BatchResult:
     version_after: str
     loss_before: float
     loss_after: float
-    report: str

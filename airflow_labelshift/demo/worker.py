@@ -22,7 +22,16 @@ from mlflow.artifacts import download_artifacts, load_dict
 from mlflow.models import infer_signature
 from sklearn.metrics import log_loss
 
-from airflow_labelshift.demo.flights import BATCHES, LABEL, Batch, draw, features, split_flights, train_model
+from airflow_labelshift.demo.flights import (
+    BATCHES,
+    LABEL,
+    LATE,
+    Batch,
+    draw,
+    features,
+    split_flights,
+    train_model,
+)
 from airflow_labelshift.demo.results import BatchResult
 
 _MODEL, _ALIAS, _EXPERIMENT = "late-arrivals", "champion", "late-arrivals-label-shift"
@@ -80,14 +89,14 @@ def _run_day(folder: Path, dag: Any, day: int, batch: Batch, rows: pd.DataFrame)
     [branch] = [arm for arm in ("retrain", "investigate", "keep") if f"gate.{arm}" in succeeded]
     [newest] = mlflow.search_runs(experiment_names=[_EXPERIMENT], max_results=1, output_format="list")
     files, after = f"{newest.info.artifact_uri}/labelshift", _champion()
-    verdict, estimate = load_dict(f"{files}/verdict.json"), load_dict(f"{files}/weights.json")["prevalence"]
+    verdict, weights = load_dict(f"{files}/verdict.json"), load_dict(f"{files}/weights.json")
     report = folder / "reports" / f"{day}-{batch.name.replace(' ', '-')}.html"
     shutil.copy(download_artifacts(f"{files}/report.html"), report)
     return BatchResult(
         name=batch.name,
         story=batch.story,
-        true_share=float(rows[LABEL].mean()),
-        estimated_share=estimate and estimate[1],
+        true_share=float((rows[LABEL] == LATE).mean()),
+        estimated_share=weights["prevalence"][weights["classes"].index(LATE)],
         pvalue=verdict["figures"]["pvalue"],
         sigma_min=verdict["figures"]["sigma_min"],
         verdict=verdict["verdict"],
@@ -97,7 +106,6 @@ def _run_day(folder: Path, dag: Any, day: int, batch: Batch, rows: pd.DataFrame)
         version_after=after,
         loss_before=_true_loss(before, rows),
         loss_after=_true_loss(after, rows),
-        report=str(report),
     )
 
 
