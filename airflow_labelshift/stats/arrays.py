@@ -60,6 +60,16 @@ def scatter(values: Floats, centre: Floats, weights: Floats | None = None) -> Fl
     return total
 
 
+def cube_sums(values: Floats, centre: Floats, weights: Floats | None = None) -> Floats:
+    """The weighted sum of the cubes of each column around `centre`."""
+    total = np.zeros(values.shape[1])
+    for block in blocks(*values.shape):
+        centred = values[block] - centre
+        cubes = centred * centred * centred
+        total += column_sums(cubes) if weights is None else weights[block] @ cubes
+    return total
+
+
 def whitener(covariance: Floats) -> Floats:
     """Columns that turn class scores into uncorrelated contrasts of unit variance.
 

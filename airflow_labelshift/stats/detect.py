@@ -1,11 +1,11 @@
 """Two-sample tests between the predictions on a reference and on a batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, gammainc
 
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import whitener
@@ -22,10 +22,12 @@ from airflow_labelshift.stats.classes import (
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import Predictions, holds_scores, parse_predictions
-from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance
+from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance, pool_third
 
 # Up to here SciPy's two-sample test is exact.
 _EXACT_KS_ROWS = 10_000
+# From this expected count up, a chi-square test of a count at 0.05 rejects at most about 6% of the time.
+_SPARSE_COUNT = 3
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def detect_shift(
         n predicted labels, or an n x k array of probabilities.
     method
         "score" compares mean probabilities; "chi2" and "ks" compare predicted classes. "auto" is
-        "score" where both sides have probabilities, and otherwise "chi2".
+        "score" where both sides have probabilities, and otherwise "chi2"; where one side expects under
+        three rows of a class, it also raises the p-value to the chance of such rows.
     classes
         The order of the columns. Needed only to relate labels to columns.
     threshold, positive_class
@@ -111,11 +114,13 @@ def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto")
             "Score both with the same model."
         )
     soft = reference.has_scores and batch.has_scores
-    if method == "auto":
-        method = "score" if soft else "chi2"
-    if method != "score" or not soft:
+    chosen = method if method != "auto" else "score" if soft else "chi2"
+    if chosen != "score" or not soft:
         reference, batch = reference.hard(), batch.hard()
-    return ShiftTest(method, *_TESTS[method](reference, batch))
+    statistic, pvalue = _TESTS[chosen](reference, batch)
+    if method == "auto":
+        pvalue = max(pvalue, _chance_of_rare_rows(reference, batch, statistic))
+    return ShiftTest(chosen, statistic, pvalue)
 
 
 def _mean_test(reference: Moments, batch: Moments) -> tuple[float, float]:
@@ -125,6 +130,22 @@ def _mean_test(reference: Moments, batch: Moments) -> tuple[float, float]:
     white = (batch.mean - reference.mean) @ whitener(pool_covariance(reference, batch, n / (n + m)))
     statistic = float(white @ white / (1 / n + 1 / m))
     return statistic, float(chdtrc(len(white), statistic)) if len(white) else 1.0
+
+
+def _chance_of_rare_rows(reference: Moments, batch: Moments, statistic: float) -> float:
+    """The chance that a few stray rows of one rare class would reach the statistic on their own.
+
+    Chi-square takes one such row in a small batch for proof, and then rejects up to 16% of quiet batches.
+    Here each class's mean score counts as the Poisson count that has the same skewness.
+    """
+    n, m = reference.effective_rows, batch.effective_rows
+    variances = np.diag(pool_covariance(reference, batch, n / (n + m))) * (1 / n + 1 / m)
+    thirds = pool_third(reference, batch, n / (n + m)) * (1 / m**2 - 1 / n**2)
+    sparse = (variances**3 < _SPARSE_COUNT * thirds**2) & (variances > 1e-30)
+    # The commonest class only mirrors the others.
+    sparse[(n * reference.mean + m * batch.mean).argmax()] = False
+    expected = variances[sparse] ** 3 / thirds[sparse] ** 2
+    return float(1 - np.prod(1 - gammainc(expected + np.sqrt(statistic * expected), expected)))
 
 
 def _ks_test(reference: Moments, batch: Moments) -> tuple[float, float]:
@@ -155,7 +176,7 @@ def _moments(predictions: Predictions, entity: Any) -> Moments:
         return moments
     sums = bucket_sums(predictions, entity_buckets(entity, len(predictions)))
     effect, _ = design_effects(sums, moments.covariance)
-    return Moments(moments.rows, moments.counts, moments.score_sums, moments.covariance, effect)
+    return replace(moments, design_effect=effect)
 
 
 def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> Sequence[Label]:
@@ -173,8 +194,8 @@ def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) 
         )
     if len(known) > 1 and seen and len(new) == len(seen):
         raise DataError(
-            f"The predictions are {show(known)} on the holdout and {show(seen)} on the batch, with nothing in "
-            "common. Use the same labels for both, or list them all in `classes`."
+            f"The predictions are {show(known)} on the holdout and {show(seen)} on the batch, with nothing "
+            "in common. Use the same labels for both, or list them all in `classes`."
         )
     # A test between two constant sides is valid, and an unused class changes nothing.
     return found if len(found) > 1 else [*found, *(f"{found} unused {i}" for i in range(2 - len(found)))]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.stats.arrays import Floats, column_sums, pack, scatter, unpack
+from airflow_labelshift.stats.arrays import Floats, column_sums, cube_sums, pack, scatter, unpack
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, join_samples
@@ -22,19 +22,24 @@ class Moments:
 
     `counts` are the rows predicted as each class, fractional for a reweighted holdout. Without
     probabilities, `score_sums` is None and `mean` and `covariance` are those of one-hot predictions.
-    The variance of `mean` is `covariance / effective_rows`.
+    The variance of `mean` is `covariance / effective_rows`. `third` is each score's third central moment.
     """
 
     rows: int
     counts: Floats
     score_sums: Floats | None
     covariance: Floats
+    third: Floats
     design_effect: float = 1.0
 
     @classmethod
     def of_counts(cls, rows: int, counts: Floats, design_effect: float = 1.0) -> "Moments":
         shares = counts / max(rows, 1)
-        return cls(rows, counts, None, np.diag(shares) - np.outer(shares, shares), design_effect)
+        covariance, third = (
+            np.diag(shares) - np.outer(shares, shares),
+            shares * (1 - shares) * (1 - 2 * shares),
+        )
+        return cls(rows, counts, None, covariance, third, design_effect)
 
     @property
     def n_classes(self) -> int:
@@ -63,21 +68,20 @@ class Moments:
             "counts": self.counts.tolist(),
             "score_sums": None if self.score_sums is None else self.score_sums.tolist(),
             "covariance": self.covariance.tolist() if self.has_scores else None,
+            "third": self.third.tolist() if self.has_scores else None,
             "design_effect": self.design_effect,
         }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Moments":
-        rows, counts, effect = (
-            int(data["rows"]),
-            np.array(data["counts"], float),
-            float(data["design_effect"]),
-        )
+        rows, counts = int(data["rows"]), np.array(data["counts"], float)
+        effect = float(data["design_effect"])
         if data["score_sums"] is None:
             return cls.of_counts(rows, counts, effect)
-        return cls(
-            rows, counts, np.array(data["score_sums"], float), np.array(data["covariance"], float), effect
+        sums, covariance, third = (
+            np.array(data[key], float) for key in ("score_sums", "covariance", "third")
         )
+        return cls(rows, counts, sums, covariance, third, effect)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +125,11 @@ class BatchSummary:
         totals, sample = self._totals, self._sample
         arrays: dict[str, Any] = {"counts": totals.counts, "entity_sums": self._entity_sums}
         if sample is not None:
-            arrays |= {"score_sums": totals.score_sums, "covariance": totals.covariance}
+            arrays |= {
+                "score_sums": totals.score_sums,
+                "covariance": totals.covariance,
+                "third": totals.third,
+            }
             arrays |= {"scores": sample.scores, "weights": sample.weights}
             arrays["predicted"] = sample.predicted.astype(np.uint16)
         return pack({"rows": self.rows}, arrays, version=_FORMAT)
@@ -132,7 +140,9 @@ class BatchSummary:
         if "scores" not in arrays:
             return cls(Moments.of_counts(header["rows"], arrays["counts"]), None, arrays.get("entity_sums"))
         return cls(
-            Moments(header["rows"], arrays["counts"], arrays["score_sums"], arrays["covariance"]),
+            Moments(
+                header["rows"], arrays["counts"], arrays["score_sums"], arrays["covariance"], arrays["third"]
+            ),
             ScoreSample(arrays["scores"], arrays["predicted"].astype(np.intp), arrays["weights"]),
             arrays.get("entity_sums"),
         )
@@ -153,7 +163,9 @@ def measure_moments(predictions: Predictions, weights: Floats | None = None) -> 
     if scores is None:
         return Moments.of_counts(rows, counts)
     sums = column_sums(scores) if weights is None else weights @ scores
-    return Moments(rows, counts, sums, scatter(scores, sums / max(rows, 1), weights) / max(rows, 1))
+    size = max(rows, 1)
+    second, third = (total(scores, sums / size, weights) / size for total in (scatter, cube_sums))
+    return Moments(rows, counts, sums, second, third)
 
 
 def merge_summaries(summaries: Iterable[BatchSummary]) -> BatchSummary:
@@ -190,7 +202,8 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     if a.score_sums is None or b.score_sums is None:
         totals = Moments.of_counts(rows, counts)
     else:
-        totals = Moments(rows, counts, a.score_sums + b.score_sums, pool_covariance(a, b, a.rows / rows))
+        sums, share = a.score_sums + b.score_sums, a.rows / rows
+        totals = Moments(rows, counts, sums, pool_covariance(a, b, share), pool_third(a, b, share))
     if left._entity_sums is None or right._entity_sums is None:
         return BatchSummary(totals, None, None)
     return BatchSummary(totals, None, left._entity_sums + right._entity_sums)
@@ -200,3 +213,10 @@ def pool_covariance(a: Moments, b: Moments, share: float) -> Floats:
     """The covariance of a mixture in which `a` has the given share."""
     gap = a.mean - b.mean
     return share * a.covariance + (1 - share) * b.covariance + share * (1 - share) * np.outer(gap, gap)
+
+
+def pool_third(a: Moments, b: Moments, share: float) -> Floats:
+    """The third central moments of that mixture."""
+    gap, spreads = a.mean - b.mean, np.diag(a.covariance) - np.diag(b.covariance)
+    between = share * (1 - share) * gap * (3 * spreads + (1 - 2 * share) * gap**2)
+    return np.asarray(share * a.third + (1 - share) * b.third + between)

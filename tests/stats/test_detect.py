@@ -46,6 +46,24 @@ def test_about_one_quiet_batch_in_twenty_is_rejected(batch_rows):
     assert 0.02 < np.mean(np.less(pvalues, 0.05)) < 0.08  # Three standard errors.
 
 
+def test_one_stray_row_of_a_rare_class_is_no_shift():
+    holdout, batch = [0] * 1_994 + [1] * 6, [0] * 29 + [1]
+    exact = stats.fisher_exact([[1_994, 6], [29, 1]]).pvalue
+    assert detect_shift(holdout, batch, method="chi2").pvalue < 0.01
+    assert detect_shift(holdout, batch).pvalue == pytest.approx(exact, rel=0.15)
+    assert detect_shift(holdout, batch + [1] * 3).pvalue < 1e-4
+
+
+def test_the_level_holds_for_small_batches_of_a_sharp_model_with_a_rare_class():
+    rng = np.random.default_rng(0)
+    pairs = [[draw_scores(rng, [0.995, 0.005], n, margin=8)[1] for n in (2_000, 30)] for _ in range(400)]
+    default, plain = (
+        np.mean([detect_shift(*pair, method=method).pvalue < 0.05 for pair in pairs])
+        for method in ("auto", "score")
+    )
+    assert default < 0.065 < plain
+
+
 def test_a_rebalanced_holdout_is_compared_at_the_source_mix():
     rng = np.random.default_rng(0)
     labels = np.repeat([0, 1], 2_000)

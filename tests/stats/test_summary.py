@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.stats.arrays import pack
@@ -27,6 +28,7 @@ def test_merged_moments_are_numpy_s_of_the_whole(hard):
     assert moments.counts.tolist() == np.bincount(scores.argmax(axis=1)).tolist()
     np.testing.assert_allclose(moments.mean, values.mean(axis=0))
     np.testing.assert_allclose(moments.covariance, np.cov(values.T, ddof=0))
+    np.testing.assert_allclose(moments.third, stats.moment(values, 3))
 
 
 @pytest.mark.parametrize("k", [2, 10])
