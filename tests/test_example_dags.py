@@ -1,0 +1,66 @@
+import pytest
+
+from airflow_labelshift.compat import AIRFLOW_VERSION
+from tests.support.dag_runs import example_dag
+from tests.support.fraud import SHIFTED, SOURCE, Fraud
+from tests.support.gate_dags import MEASURING
+
+pytestmark = pytest.mark.skipif(AIRFLOW_VERSION < (3, 0), reason="the examples import airflow.sdk")
+
+
+@pytest.fixture(autouse=True)
+def data_folder(registry, monkeypatch):
+    monkeypatch.setenv("FRAUD_DATA", str(registry.folder / "data"))
+
+
+def test_the_scheduled_gate_corrects_and_its_batch_is_audited_a_month_on(fraud, run_dag):
+    batch = fraud.batch(SHIFTED, path="labelled/2026-01-01/part.parquet", labelled=True)
+    incoming = fraud.folder / "incoming" / "2026-01-01"
+    incoming.mkdir(parents=True)
+    (incoming / "part.parquet").symlink_to(batch)
+
+    result = run_dag(example_dag("scheduled_retraining"), day=2)
+
+    assert result.succeeded() == MEASURING | {"retrain", "promote", "done", "after_the_gate"}
+    assert fraud.aliases["champion"] == "2"
+
+    result = run_dag(example_dag("label_audit"), day=32)
+
+    assert result.states == {"audit": "success", "train_afresh": "skipped"}
+    (run,) = fraud.registry.runs()
+    assert (run.info.status, run.data.tags["labelshift.audit"]) == ("FINISHED", "confirmed")
+    assert run.data.metrics["audit/prevalence/1"] == SHIFTED
+    error = abs(run.data.metrics["prevalence/1"] - SHIFTED)
+    assert run.data.metrics["audit/max_absolute_error"] == pytest.approx(error)
+
+
+def test_a_model_from_the_users_own_task_is_promoted_and_remembered(fraud, run_dag):
+    for day in (1, 2):
+        fraud.batch(SHIFTED, path=f"incoming/2026-01-0{day}/part.parquet")
+
+    first = run_dag(example_dag("own_training"), day=2)
+
+    assert first.succeeded() == MEASURING | {"train", "promote"}
+    assert fraud.aliases == {"champion": "2", "champion-previous": "1"}
+    assert fraud.true_loss("2", SHIFTED) < 0.85 * fraud.true_loss("1", SHIFTED)
+
+    second = run_dag(example_dag("own_training"), day=3)
+
+    assert second.succeeded() == MEASURING
+    assert second.xcom("test_shift")["verdict"] == "stable"
+    assert [run.info.status for run in fraud.registry.runs()] == ["FINISHED", "FINISHED"]
+
+
+def test_a_gate_mapped_over_two_models_corrects_the_one_that_shifted(registry, run_dag):
+    models = {}
+    for region, share in {"north": SOURCE, "south": SHIFTED}.items():
+        models[region] = Fraud(registry, name=f"fraud-{region}", folder=registry.folder / "data" / region)
+        models[region].batch(share, path="latest/part.parquet")
+
+    result = run_dag(example_dag("mapped_models"))
+
+    assert result.state == "success"
+    arms = {(task, index) for task, index in result.succeeded() if task not in MEASURING}
+    assert arms == {("keep", 0), ("done", 0), ("retrain", 1), ("promote", 1), ("done", 1)}
+    assert models["north"].versions == ["1"]
+    assert models["south"].aliases == {"champion": "2", "champion-previous": "1"}
