@@ -26,7 +26,8 @@ def main() -> None:
     try:
         app(prog_name="labelshift")
     except (LabelShiftError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        hint = " Give a reader option as --option NAME=VALUE." if "reader option" in str(error) else ""
+        print(f"Error: {error}{hint}", file=sys.stderr)
         sys.exit(1)
 
 

@@ -10,7 +10,7 @@ from airflow_labelshift.cli.check import SCHEMA_VERSION
 from airflow_labelshift.cli.options import Inputs, parse_reader_options
 from airflow_labelshift.cli.periods import Calendar
 from airflow_labelshift.cli.reading import measure, open_model, open_source
-from airflow_labelshift.cli.terminal import paragraph, working
+from airflow_labelshift.cli.terminal import Say, paragraph, working
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection
@@ -26,31 +26,32 @@ from airflow_labelshift.steps.scoring import score_labelled
 def run_backtest(
     inputs: Inputs, *, history: str, calendar: Calendar, policy: Policy, as_json: bool, plot: Path | None
 ) -> None:
-    with working(log_first=True) as say:
+    with working() as say:
         labelled, later = (
             open_source(path, inputs, say, not_features=(calendar.column,))
             for path in (inputs.holdout, history)
         )
         # Read apart from the features and before them, so that a mistake here costs no scoring.
         keys = _read_keys(later, calendar, inputs)
-        divisions = calendar.divide(keys[calendar.column])
+        divisions = calendar.divide(keys[calendar.column], min_rows=policy.min_rows)
         with open_model(inputs.model, say) as model:
             holdout = measure(labelled, model, inputs)
             labels, predictions = score_labelled(
                 later, model, label=inputs.label, holdout=holdout, entity=inputs.entity
             )
-        if len(labels) != len(keys):
-            raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
-        entities = None if inputs.entity is None else keys[inputs.entity].to_numpy()
+    if len(labels) != len(keys):
+        raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
+    entities = None if inputs.entity is None else keys[inputs.entity].to_numpy()
 
-        def periods() -> Iterator[Period]:
-            for number, (name, rows) in enumerate(divisions, 1):
-                say(f"Replaying period {number} of {len(divisions)}")
-                scores = None if predictions.scores is None else predictions.scores[rows]
-                part = Predictions(predictions.predicted[rows], scores, predictions.n_classes)
-                yield Period(name, labels[rows], part, None if entities is None else entities[rows])
+    def periods(say: Say) -> Iterator[Period]:
+        for number, (name, rows) in enumerate(divisions, 1):
+            say(f"Replaying period {number} of {len(divisions)}")
+            scores = None if predictions.scores is None else predictions.scores[rows]
+            part = Predictions(predictions.predicted[rows], scores, predictions.n_classes)
+            yield Period(name, labels[rows], part, None if entities is None else entities[rows])
 
-        result = replay(holdout, periods(), policy=policy)
+    with working(log_first=True) as say:
+        result = replay(holdout, periods(say), policy=policy)
     followed = followed_class(result, holdout.positive)
     if plot is not None:
         from airflow_labelshift.report.plot import draw_backtest

@@ -42,7 +42,12 @@ Classes = Annotated[
 ]
 Threshold = Annotated[float | None, _text("--threshold", "P", "Where a binary model is cut in production.")]
 PositiveClass = Annotated[
-    str | None, _text("--positive-class", "CLASS", "The class that is cut for. By default the last.")
+    str | None,
+    _text(
+        "--positive-class",
+        "CLASS",
+        "The class that --threshold and a single --scores column are for. By default the last.",
+    ),
 ]
 SourcePrevalence = Annotated[
     str | None,

@@ -11,7 +11,6 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import show
 
-MAX_PERIODS = 5000
 _UNITS = {"hour": "h", "day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 _DIGITS = re.compile(r"\d+")
 
@@ -28,13 +27,13 @@ class Calendar:
         if self.every not in (None, *_UNITS):
             raise ConfigurationError(f"--every is {self.every!r}, but must be one of {', '.join(_UNITS)}.")
 
-    def divide(self, values: pd.Series) -> list[tuple[str, Indices]]:
+    def divide(self, values: pd.Series, *, min_rows: int) -> list[tuple[str, Indices]]:
         """Each period's name and the positions of its rows, oldest first."""
         codes, distinct = pd.factorize(self._grouped(values))
-        if len(distinct) > MAX_PERIODS:
+        if len(values) < min_rows * len(distinct):
             raise DataError(
-                f"Column {self.column!r} makes {len(distinct):,} periods, and the most is {MAX_PERIODS:,}. "
-                "Group its times into longer ones, as with --every week."
+                f"Column {self.column!r} divides {len(values):,} rows into {len(distinct):,} periods, but "
+                f"the gate needs {min_rows} rows in each. Make them longer, as with --every week."
             )
         names = [_name(value) for value in distinct]
         is_text = all(isinstance(value, str) for value in distinct)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,18 +11,24 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
 from airflow_labelshift.cli.options import Inputs, parse_reader_options, parse_shares, split
-from airflow_labelshift.cli.terminal import Say
+from airflow_labelshift.cli.terminal import Say, warn
 from airflow_labelshift.data import Readable, open_files
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.errors import ConfigurationError, ModelError
 from airflow_labelshift.sources import LoggedPredictions
-from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels
+from airflow_labelshift.stats.arrays import Indices
+from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.scoring import score_holdout
 
 if TYPE_CHECKING:
     from airflow_labelshift.tracking.models import LoadedModel
+
+_SUSPECT_ACCURACY_GAP = 0.15
 
 
 class _Followed(Readable):
@@ -43,6 +48,7 @@ class _Followed(Readable):
 
 def open_source(path: str, inputs: Inputs, say: Say, *, not_features: tuple[str, ...] = ()) -> Readable:
     files = open_files(path, format=inputs.format, options=parse_reader_options(inputs.options))
+    files.fingerprint()  # Lists the files, so that a wrong path is refused before a model is loaded.
     source = _Followed(files, say, not_features)
     if inputs.model is not None:
         return source
@@ -51,7 +57,7 @@ def open_source(path: str, inputs: Inputs, say: Say, *, not_features: tuple[str,
 
 
 def measure(source: Readable, model: LoadedModel | None, inputs: Inputs) -> Holdout:
-    return score_holdout(
+    holdout = score_holdout(
         source,
         model,
         label=inputs.label,
@@ -61,6 +67,23 @@ def measure(source: Readable, model: LoadedModel | None, inputs: Inputs) -> Hold
         positive_class=inputs.positive_class,
         entity=inputs.entity,
     )
+    if inputs.scores is not None and holdout.predictions.scores is not None:
+        _doubt_order(holdout, holdout.predictions.scores.argmax(axis=1))
+    return holdout
+
+
+def _doubt_order(holdout: Holdout, likeliest: Indices) -> None:
+    """Nothing in a file says which class a column is for, and the wrong order makes every loss wrong."""
+    shares = np.zeros_like(holdout.joint)
+    np.add.at(shares, (likeliest, holdout.labels), 1 / holdout.rows)
+    columns, classes = linear_sum_assignment(shares, maximize=True)
+    given, best = shares.trace(), shares[columns, classes].sum()
+    if best - given > _SUSPECT_ACCURACY_GAP:
+        warn(
+            f"--scores is read as the probabilities of {show(holdout.classes)}, which gets {given:.0%} of "
+            f"the holdout right. Read as {show([holdout.classes[at] for at in classes])}, it gets "
+            f"{best:.0%}. Check the columns' order, or name a single column's class with --positive-class."
+        )
 
 
 @contextmanager
@@ -72,10 +95,9 @@ def open_model(uri: str | None, say: Say) -> Iterator[LoadedModel | None]:
     say("Loading the model")
     with _load(uri) as model:
         if (model.directory / "labelshift" / "correction.json").is_file():
-            print(
-                "Warning: this model is already a correction, but the batch is compared with the holdout's "
-                "class mix, not with the one it was corrected for. Pass its base version to --model.",
-                file=sys.stderr,
+            warn(
+                "This model is already a correction, but the batch is compared with the holdout's "
+                "class mix, not with the one it was corrected for. Pass its base version to --model."
             )
         yield model
 

@@ -35,6 +35,10 @@ def working(*, log_first: bool = False) -> Iterator[Say]:
         yield say
 
 
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
+
+
 def paragraph(text: str, *, indent: str = "") -> str:
     """Wrap for a terminal. In a file or a pipe a sentence stays on one line, where a search can find it."""
     if not sys.stdout.isatty():

@@ -3,8 +3,9 @@
 import numpy as np
 
 from airflow_labelshift.gate.backtest import Backtest, PeriodResult
+from airflow_labelshift.gate.reasons import METRIC_NAMES
 from airflow_labelshift.policy import Action
-from airflow_labelshift.report.formats import METRIC_NAMES, percent, plain
+from airflow_labelshift.report.formats import percent, plain
 from airflow_labelshift.report.tables import NAME_LIMIT
 from airflow_labelshift.report.text import aligned
 from airflow_labelshift.stats.arrays import Floats
@@ -32,8 +33,8 @@ def backtest_lines(result: Backtest, followed: int) -> list[str]:
     totals = [("strategy", metric, "change", "accuracy", "corrections")]
     for name, title in STRATEGY_NAMES.items():
         made = str({"never": 0, **result.corrections}.get(name, ""))
-        loss, change = f"{result.loss[name]:.4f}", f"{result.change(name):+.1%}"
-        totals.append((title, loss, change, percent(result.accuracy[name]), made))
+        change = "" if name == "never" else f"{result.change(name):+.1%}"
+        totals.append((title, f"{result.loss[name]:.4f}", change, percent(result.accuracy[name]), made))
     return [
         f"Share of class {plain(result.classes[followed], NAME_LIMIT)} "
         f"({percent(result.source_prevalence[followed])} at the source), and {metric} by strategy",

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from math import floor, log10
 
 MISSING = "n/a"
-METRIC_NAMES = {"log_loss": "log-loss", "error_rate": "error rate", "brier": "Brier score", "cost": "cost"}
 
 
 def percent(share: float | None) -> str:
@@ -18,9 +17,16 @@ def percent(share: float | None) -> str:
 
 
 def number(value: float | None, digits: int = 3) -> str:
+    """Trailing zeros stay, so that the figures in a column line up."""
     if value is None:
         return MISSING
-    return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+    if value == 0 or 10 ** (digits - 1) - 0.5 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.{digits}g}"
+
+
+def row_count(rows: float) -> str:
+    return f"{rows:,.0f} row{'s' * (rows != 1)}"
 
 
 def pvalue(value: float | None) -> str:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from airflow_labelshift.report.formats import number, p_equals, percent, span
+from airflow_labelshift.report.formats import p_equals, percent, row_count, span
 from airflow_labelshift.report.tables import ClassRow, Document
 
 # Each verdict has a sign and words of its own, so that none depends on colour.
 VERDICTS = {
-    "stable": ("=", "The predictions have not moved"),
-    "negligible": ("~", "The class mix moved, but no correction is due"),
+    "stable": ("=", "No sign that the predictions have moved"),
+    "negligible": ("~", "The mix moved, but no correction is due"),
     "label_shift": ("\N{LEFT RIGHT ARROW}", "The class mix moved, enough to correct"),
     "other_shift": ("!", "Something other than the class mix changed"),
     "inconclusive": ("?", "The gate cannot tell"),
@@ -16,7 +16,7 @@ VERDICTS = {
 _ACTIONS = {
     "keep": "The serving model was kept.",
     "investigate": "No model was changed. A person needs to look into this.",
-    "retrain": "A correction was asked for. No candidate has been compared with the serving model yet.",
+    "retrain": "A correction was asked for. No model has been changed yet.",
 }
 _ADVICE = {
     "keep": "Keep the serving model.",
@@ -28,7 +28,7 @@ _OUTCOMES = {
     "superseded": "A candidate was built, but events overtook it and it was not promoted.",
     "challenger": "Version {version} is the challenger. It does not serve until it is promoted.",
     "declined": "Version {version} was turned down. The serving model stays.",
-    "promoted": "Version {version} was promoted.",
+    "promoted": "The corrected model, version {version}, beat the serving one and was promoted.",
 }
 
 
@@ -63,10 +63,10 @@ def _certainty(documents: Mapping[str, Document], row: ClassRow) -> str:
             f"{documents['weights']['confidence_level'] * 100:g}% interval {span(row.low, row.high)}"
         )
     if verdict["verdict"] == "other_shift":
-        parts.append(f"{p_equals(figures['fit_pvalue'])} that a class mix would fit so badly")
+        parts.append(f"{p_equals(figures['fit_pvalue'])} in a test that some class mix fits")
     elif test["pvalue"] is not None:
         parts.append(f"{p_equals(test['pvalue'])} in a test of no change")
-    return "; ".join([*parts, f"{number(figures['rows'])} row{'s' * (figures['rows'] != 1)}"]) + "."
+    return "; ".join([*parts, row_count(figures["rows"])]) + "."
 
 
 def _deed(documents: Mapping[str, Document]) -> tuple[str, str]:
@@ -75,4 +75,6 @@ def _deed(documents: Mapping[str, Document]) -> tuple[str, str]:
         return "What to do", _ADVICE[action]
     if outcome["outcome"] is None:
         return "What was done", _ACTIONS[action]
+    if outcome["outcome"] == "promoted" and documents["verdict"]["returns_to_base"]:
+        return "What was done", f"The base model, version {outcome['version']}, serves again."
     return "What was done", _OUTCOMES[outcome["outcome"]].format(version=outcome["version"])

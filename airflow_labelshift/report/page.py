@@ -5,6 +5,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from airflow_labelshift.gate.reasons import METRIC_NAMES
 from airflow_labelshift.report import formats
 from airflow_labelshift.report.axes import ratio_axis, share_axis
 from airflow_labelshift.report.charts import Confusion, batch_name, fit_chart, history_chart
@@ -63,11 +64,12 @@ def _environment() -> Environment:
     environment.filters.update(
         percent=formats.percent,
         number=formats.number,
-        p_equals=formats.p_equals,
+        row_count=formats.row_count,
+        p_equals=lambda value: formats.p_equals(value).replace(" ", "\N{NO-BREAK SPACE}"),
         plain=formats.plain,
         batch_name=batch_name,
         tick=lambda share: f"{100 * share:g}%",
         factor=lambda ratio: f"{ratio:g}" if ratio >= 1 else f"1/{1 / ratio:g}",
     )
-    environment.globals.update(span=formats.span, number=formats.number, metric_names=formats.METRIC_NAMES)
+    environment.globals.update(span=formats.span, number=formats.number, metric_names=METRIC_NAMES)
     return environment

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from airflow_labelshift.gate.backtest import Backtest
+from airflow_labelshift.gate.reasons import METRIC_NAMES
 from airflow_labelshift.policy import Action, Verdict
 from airflow_labelshift.report.backtest import STRATEGY_NAMES
-from airflow_labelshift.report.formats import METRIC_NAMES, plain
+from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.tables import NAME_LIMIT
 
 _BLUE, _ORANGE, _INK = "#0b5cad", "#b03a12", "#1b1f24"

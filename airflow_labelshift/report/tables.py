@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import Any
 
-from airflow_labelshift.report.formats import METRIC_NAMES, number, percent, plain
+from airflow_labelshift.gate.reasons import METRIC_NAMES
+from airflow_labelshift.report.formats import number, percent, plain
 
 Document = Mapping[str, Any]
 NAME_LIMIT = 40
@@ -74,7 +75,7 @@ def comparison_rows(comparison: Document) -> list[tuple[str, str, str, str]]:
         return title, serving, candidate, baseline
 
     return [
-        row(f"Loss ({METRIC_NAMES[comparison['metric']]})", "loss"),
+        row(METRIC_NAMES[comparison["metric"]].capitalize(), "loss"),
         row("Accuracy", "accuracy"),
         row("Alert rate", "alert_rate"),
         row("Precision", "precision"),

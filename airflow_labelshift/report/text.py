@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from airflow_labelshift.report.formats import number, p_equals, percent, plain, span
+from airflow_labelshift.report.formats import number, p_equals, percent, plain, row_count, span
 from airflow_labelshift.report.tables import Document, class_rows, most_moved
 
 _SHOWN_CLASSES = 12
@@ -10,7 +10,7 @@ _SHOWN_CLASSES = 12
 
 def summary_lines(documents: Mapping[str, Document]) -> list[str]:
     """The verdict, its reason, the classes that moved most, and the figures behind them."""
-    verdict, weights, test = documents["verdict"], documents["weights"], documents["test"]
+    verdict, weights, test, confusion = (documents[n] for n in ("verdict", "weights", "test", "confusion"))
     rows = class_rows(weights)
     shown = most_moved(rows, _SHOWN_CLASSES)
     interval = f"{weights['confidence_level'] * 100:g}% interval"
@@ -24,8 +24,8 @@ def summary_lines(documents: Mapping[str, Document]) -> list[str]:
         lines.append(f"... and {len(rows) - len(shown)} more classes, which moved no more than these")
     tested = f"{test['method']} test {p_equals(test['pvalue'])}" if test["method"] else "not tested"
     lines.append(
-        f"batch {number(verdict['figures']['rows'])} rows, holdout {number(documents['confusion']['rows'])} "
-        f"rows, sigma_min {number(documents['confusion']['sigma_min'])}, {tested}"
+        f"batch {row_count(verdict['figures']['rows'])}, holdout {row_count(confusion['rows'])}, "
+        f"sigma_min {number(confusion['sigma_min'])}, {tested}"
     )
     return lines
 

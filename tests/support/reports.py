@@ -1,6 +1,7 @@
-"""Real assessments of simulated batches, as the documents that the report is made from."""
+"""Real assessments of simulated batches, as the report's documents. They are cached: change a copy."""
 
 from dataclasses import asdict
+from functools import cache
 
 import numpy as np
 from scipy.special import softmax
@@ -62,6 +63,7 @@ class Gate:
         ).to_dict()
 
 
+@cache
 def for_verdict(verdict):
     gate = Gate([0.8, 0.2], classes=["genuine", "fraud"], rows=20_000)
     for _ in range(3):
@@ -75,21 +77,24 @@ def for_verdict(verdict):
     return documents
 
 
-def many_classes(count, *, classes=None, strength=3.0):
+@cache
+def many_classes(count, *, name="product {}"):
     """The eighth class takes a third of the batch."""
     even = np.full(count, 1 / count)
-    gate = Gate(even, classes=classes, rows=40 * count, strength=strength)
+    gate = Gate(even, classes=[name.format(index) for index in range(count)], rows=40 * count, strength=3.0)
     gate.check(even, rows=20 * count)
     return gate.check(2 / 3 * even + np.eye(count)[7] / 3, rows=30 * count)
 
 
+@cache
 def rare_class():
     gate = Gate([0.998, 0.002], classes=["genuine", "fraud"], rows=100_000, strength=3.0)
     gate.check([0.998, 0.002], rows=50_000)
     return gate.check([0.992, 0.008], rows=50_000)
 
 
-def eventful_year():
+@cache
+def eventful_month():
     """A shift that is corrected, a fault and an empty batch."""
     gate = Gate([0.8, 0.2], classes=HOSTILE)
     for day in range(30):

@@ -1,0 +1,123 @@
+import pandas as pd
+import pytest
+from sklearn.metrics import log_loss
+
+from tests.support.shell import SOURCE, labelshift, mail
+
+FILES = "backtest --holdout holdout.csv --history history.csv --label kind"
+BACKTEST = f"{FILES} --scores p_spam --period week"
+SHARES = [SOURCE, SOURCE, 0.6, 0.6, 0.6, 0.6, SOURCE, SOURCE]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def history(originals):
+    """Eight weeks with one lasting shift, in a file whose rows are not in the order of time."""
+    weeks = [mail(1000, share, seed=week).assign(week=week) for week, share in enumerate(SHARES, 5)]
+    rows = pd.concat(weeks).sample(frac=1, random_state=0)
+    rows["sent"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * rows["week"] + rows.index % 7, unit="D")
+    rows.to_csv(originals / "history.csv", index=False)
+    return rows
+
+
+def test_a_shift_is_corrected_once_and_undone(history):
+    answer = labelshift(f"{BACKTEST} --json")
+
+    periods, loss = answer.json["periods"], answer.json["loss"]
+    assert answer.code == 0
+    assert [period["true_prevalence"][1] for period in periods] == SHARES
+    assert [period["prevalence"][1] for period in periods] == pytest.approx(SHARES, abs=0.05)
+    assert [period["name"] for period in periods if period["action"] == "retrain"] == ["7", "11"]
+    assert loss["never"] == pytest.approx(log_loss(history["kind"], history["p_spam"]))
+    assert loss["gate"] < 0.95 * loss["never"]
+
+
+def test_the_table_ends_with_the_conclusion_and_progress_stays_apart():
+    answer = labelshift(BACKTEST)
+
+    lines = answer.out.splitlines()
+    [shifted] = [line.split() for line in lines if line.startswith("7 ")]
+    assert shifted[:3] + shifted[4:6] == ["7", "1,000", "60.0%", "label_shift", "*"]
+    for strategy in ("this gate", "never acting", "published recipe"):
+        assert any(line.startswith(strategy) for line in lines)
+    assert lines[-1].startswith("The gate would have helped")
+    assert "Replaying period 1 of 8" in answer.err
+
+
+@pytest.mark.parametrize(("name", "content"), [("plot.png", b"\x89PNG"), ("plot.svg", b"published recipe")])
+def test_the_plot_is_written_in_the_format_of_its_name(files, name, content):
+    assert labelshift(f"{BACKTEST} --plot {name}").code == 0
+    assert content in (files / name).read_bytes()
+
+
+def test_days_group_into_the_same_weeks():
+    by_day = labelshift(f"{BACKTEST} --period sent --every week --json").json
+
+    assert by_day["periods"][0]["name"] == "2024-02-05"
+    assert by_day["loss"] == pytest.approx(labelshift(f"{BACKTEST} --json").json["loss"])
+
+
+def test_dates_with_the_day_first_need_their_format(history):
+    mondays = history["sent"].dt.to_period("W").dt.start_time
+    history.assign(week=mondays.dt.strftime("%d/%m/%Y")).to_csv("history.csv", index=False)
+
+    refused, told = labelshift(BACKTEST), labelshift(f"{BACKTEST} --option dateformat=%d/%m/%Y --json")
+
+    assert (refused.code, "no sure order in time" in refused.err) == (1, True)
+    assert [period["true_prevalence"][1] for period in told.json["periods"]] == SHARES
+
+
+def test_earlier_periods_can_be_left_out():
+    periods = labelshift(f"{BACKTEST} --start 10 --json").json["periods"]
+
+    assert [period["name"] for period in periods] == ["10", "11", "12"]
+
+
+def test_predicted_labels_alone_can_be_replayed():
+    periods = labelshift(f"{FILES} --prediction guess --period week --json").json["periods"]
+
+    assert [period["prevalence"][1] for period in periods] == pytest.approx(SHARES, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--period links", "divides 8,000 rows into 8,000 periods"),
+        ("--period absent", "has no column 'absent'"),
+        ("--every fortnight", "must be one of hour, day, week"),
+        ("--every week", "a time like"),
+        ("--start 99", "not one of the periods"),
+        ("--plot plot.gif", "must be a .png or .svg or .pdf file"),
+        ("--history quiet.csv --period guess", "no sure order in time"),
+    ],
+)
+def test_a_mistake_is_one_message(more, message):
+    answer = labelshift(f"{BACKTEST} {more}")
+
+    assert (answer.code, answer.out) == (1, "")
+    [error] = answer.err.splitlines()
+    assert message in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", ["COVID, five symptoms", "Flights"])
+def test_real_streams_give_the_figures_of_the_benchmark(shared_data, files, stream):
+    import mlflow
+
+    from benchmarks.gate.streams import STREAMS, backtest, prepare
+
+    model, holdout, later = prepare(STREAMS[stream], shared_data)
+    mlflow.sklearn.save_model(model, "model", serialization_format="cloudpickle", pip_requirements=[])
+    holdout.to_parquet("holdout.parquet")
+    later.to_parquet("history.parquet")
+
+    found = labelshift(
+        "backtest --holdout holdout.parquet --history history.parquet --label label --period period "
+        "--model model --json"
+    ).json
+
+    expected = backtest(model, holdout, later).to_dict()
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-9)
+    assert (found["corrections"], found["conclusion"]) == (expected["corrections"], expected["conclusion"])
+    for ours, theirs in zip(found["periods"], expected["periods"], strict=True):
+        assert (ours["name"], ours["verdict"]) == (theirs["name"], theirs["verdict"])
+        assert ours["prevalence"] == pytest.approx(theirs["prevalence"], rel=1e-6)
