@@ -41,3 +41,4 @@ $(BIN)/uv:
 	@touch $@
 
 -include docker/targets.mk
+-include tests/versions/targets.mk

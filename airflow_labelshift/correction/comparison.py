@@ -170,15 +170,14 @@ def _verdict(gain: Gain, metric: str, odds: OddsCheck | None, lost_scores: bool)
         return False, "The candidate gives only labels; the serving model gives probabilities."
     if odds is not None and not odds.moved:
         return False, f"The candidate's odds did not move as asked: {odds.fault}."
+    name = {"log_loss": "log-loss", "brier": "Brier score"}.get(metric, metric.replace("_", " "))
     change = (
-        f"At the new class mix the candidate's {metric.replace('_', ' ')} is {gain.candidate_loss:.4g} "
+        f"At the new class mix the candidate's {name} is {gain.candidate_loss:.4g} "
         f"against the serving model's {gain.serving_loss:.4g}"
     )
-    if gain.low > 0:
-        return True, f"{change}, a gain of {gain.share:.1%} whose lower bound, {gain.low:.3g}, is above zero."
     if gain.value > 0:
-        return False, (
-            f"{change}, but the gain's lower bound, {gain.low:.3g}, is not above zero. "
-            "A larger holdout could tell."
-        )
+        change += f", a gain of {gain.share:.1%} whose lower bound, {gain.low / gain.serving_loss:.1%},"
+        if gain.low > 0:
+            return True, f"{change} is above zero."
+        return False, f"{change} is not above zero. A larger holdout could tell."
     return False, f"{change}, which is no gain."

@@ -119,6 +119,8 @@ def _calibrated(wrapper: Any, rows: Rows, trace: Trace) -> Any:
         inner = (
             wrapper.estimator.estimator if is_a(wrapper.estimator, "FrozenEstimator") else wrapper.estimator
         )
+        # One plain refit turns an early stop into a number of trees, which the folds can repeat.
+        inner = fit_any(inner, rows.uncorrected(), trace)
         wrapper = clone(wrapper).set_params(estimator=inner, cv=5, ensemble=False)
         trace.warnings.append(
             "The base was calibrated on separate rows; the refit is calibrated by 5-fold cross-validation "

@@ -6,14 +6,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
 from airflow_labelshift.correction.rows import Rows, resample
 from airflow_labelshift.correction.structure import is_a
+from airflow_labelshift.errors import ModelError
 
+_SKLEARN = tuple(int(part) for part in sklearn.__version__.split(".")[:2])
 _BALANCED = ("balanced", "balanced_subsample")
 _PRIOR_ONLY = ("LinearDiscriminantAnalysis", "QuadraticDiscriminantAnalysis", "NearestCentroid")
+_IMMOVABLE = {
+    "ComplementNB": "takes no account of how common each class is",
+    "BalancedBaggingClassifier": "balances the classes anew for each member",
+    "BalancedRandomForestClassifier": "balances the classes anew for each tree",
+    "EasyEnsembleClassifier": "balances the classes anew for each member",
+}
 
 
 @dataclass
@@ -27,6 +36,9 @@ class Trace:
 def fit_single(estimator: Any, rows: Rows, trace: Trace) -> Any:
     """Fit a fresh copy of an estimator whose parts, if it has any, we do not look into."""
     model = clone(estimator)
+    for name, cause in _IMMOVABLE.items():
+        if is_a(model, name) and np.ptp(rows.importance):
+            raise ModelError(f"{name} {cause}, so weights cannot move its odds. Use correction='adjust'.")
     if is_a(model, "CalibratedClassifierCV") and model.method in ("sigmoid", "isotonic"):
         return _fit_calibrated(model, rows, trace)
     rows = _fix_balance(model, rows)
@@ -66,11 +78,25 @@ def _ignores_weights(model: Any) -> bool:
         return model.probability is True
     if is_a(model, "CalibratedClassifierCV"):
         return True
-    if is_a(model, "BaseDecisionTree") or (is_a(model, "BaseForest") and not model.bootstrap):
+    if is_a(model, "BaseBagging") or (is_a(model, "BaseForest") and model.bootstrap):
+        return not _draws_by_weight(model)
+    if is_a(model, "BaseDecisionTree", "BaseForest"):
         # A leaf that holds one class says 0 or 1 under any weights.
         limited = model.max_depth or model.max_leaf_nodes or model.ccp_alpha or model.min_impurity_decrease
         return not limited and model.min_samples_leaf == 1 and not model.min_weight_fraction_leaf
     return False
+
+
+def _draws_by_weight(ensemble: Any) -> bool:
+    """Older versions draw each member's rows evenly and hand the weights to trees, which may be pure."""
+    return ((1, 9) if is_a(ensemble, "BaseForest") else (1, 8)) <= _SKLEARN
+
+
+def _balances_by_weight(model: Any) -> bool:
+    """Whether `class_weight="balanced"` evens out the classes' total weights, and not their row counts."""
+    if is_a(model, "BaseForest"):
+        return _draws_by_weight(model)
+    return is_a(model, "LogisticRegression", "LinearSVC") and _SKLEARN >= (1, 7)
 
 
 def _fix_balance(model: Any, rows: Rows) -> Rows:
@@ -84,9 +110,14 @@ def _fix_balance(model: Any, rows: Rows) -> Rows:
     if not names or is_a(model, "HistGradientBoostingClassifier"):  # It balances by row counts alone.
         return rows
     classes, index = np.unique(rows.y, return_inverse=True)
-    counts_weights = is_a(model, "LogisticRegression", "LinearSVC", "BaseForest")
-    totals = np.bincount(index, weights=rows.own if counts_weights else None)
+    totals = np.bincount(index, weights=rows.own if _balances_by_weight(model) else None)
     balance = totals.sum() / (len(classes) * totals)
+    if settings.get("class_weight") == "balanced_subsample" and model.bootstrap:
+        # This form weights the rows inside each tree. On the forest, fixed weights would steer the draw.
+        model.set_params(class_weight=None).estimator.set_params(
+            class_weight=dict(enumerate(balance.tolist()))
+        )
+        return rows
     # scikit-learn looks the label "10" up under the key 10.
     numerals = any(
         isinstance(label, str) and re.fullmatch(r"\s*[-+]?\d[\d_]*\s*", label) for label in classes
@@ -117,5 +148,6 @@ def _moved_prior(model: Any, name: str, rows: Rows) -> Any:
         prior = np.ones(len(counts)) if prior == "uniform" else counts
     elif prior is None:
         prior = counts if name == "priors" else np.ones(len(counts))
-    moved = np.asarray(prior) * rows.importance_by_class()
-    return moved / moved.sum()
+    # NearestCentroid's probabilities hold its priors squared.
+    moved = np.asarray(prior) * rows.importance_by_class() ** (0.5 if is_a(model, "NearestCentroid") else 1)
+    return (moved / moved.sum()).tolist()

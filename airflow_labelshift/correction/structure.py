@@ -33,6 +33,11 @@ def library_of(model: Any) -> str:
     return type(model).__module__.partition(".")[0]
 
 
+def is_foreign(model: Any) -> bool:
+    """Whether the class comes from a library whose ways we do not know."""
+    return library_of(model) not in _KNOWN_LIBRARIES
+
+
 def layers(model: Any) -> Iterator[Any]:
     """The model, then each estimator that it hands its predictions to, outermost first."""
     yield model
@@ -51,7 +56,7 @@ def layers(model: Any) -> Iterator[Any]:
 def predicts_likeliest(model: Any) -> bool:
     """Whether `predict` is known to be the argmax of `predict_proba`."""
     for layer in layers(model):
-        if library_of(layer) not in _KNOWN_LIBRARIES or is_a(layer, *_OWN_DECISION):
+        if is_foreign(layer) or is_a(layer, *_OWN_DECISION):
             return False
         if is_a(layer, "CatBoostClassifier") and len(layer.classes_) == 2:
             return bool(layer.get_probability_threshold() == 0.5)

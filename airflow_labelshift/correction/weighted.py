@@ -12,8 +12,10 @@ from airflow_labelshift.correction.boosters import is_booster
 from airflow_labelshift.correction.composites import fit_any
 from airflow_labelshift.correction.estimators import Trace
 from airflow_labelshift.correction.rows import Rows, weighted_rows
-from airflow_labelshift.correction.structure import non_classifier_kind
+from airflow_labelshift.correction.structure import is_foreign, layers, non_classifier_kind
 from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
+
+_CHECKED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ def fit_weighted(
     sample_weight
         The row weights of the original fit, if it had any.
 
+    Raises
+    ------
+    LabelShiftError
+        If the input is bad, or the estimator is one whose odds weights cannot move.
+
     Examples
     --------
     >>> from sklearn.naive_bayes import GaussianNB
@@ -50,7 +57,10 @@ def fit_weighted(
     >>> model.class_prior_.tolist()
     [0.25, 0.75]
     """
-    result = refit(estimator, weighted_rows(X, y, weights, sample_weight))
+    rows = weighted_rows(X, y, weights, sample_weight)
+    result = refit(estimator, rows)
+    if "sample_weight" in result.method and any(map(is_foreign, layers(result.model))):
+        _check_weights_were_used(estimator, result.model, rows)
     for message in result.warnings:
         warnings.warn(message, stacklevel=2)
     return result.model
@@ -71,6 +81,22 @@ def refit(estimator: Any, rows: Rows) -> Refit:
             "training data is as the model expects, pass train_fn or use correction='adjust'."
         ) from error
     return Refit(model, "+".join(sorted(trace.methods)), tuple(dict.fromkeys(trace.warnings)))
+
+
+def _check_weights_were_used(estimator: Any, weighted: Any, rows: Rows) -> None:
+    """A class that we do not know may accept weights and drop them. Only a plain fit can show that."""
+    if not hasattr(weighted, "predict_proba") or np.ptp(rows.importance) < 0.01 * rows.importance.max():
+        return
+    X = rows.take(np.arange(min(len(rows.y), _CHECKED_ROWS))).X
+    scores = np.asarray(weighted.predict_proba(X))
+    # Probabilities of just 0 and 1 stay put on the training rows under any weights.
+    if scores.max(axis=1).min() < 0.999 and np.allclose(
+        scores, refit(estimator, rows.uncorrected()).model.predict_proba(X), rtol=1e-9, atol=0
+    ):
+        raise ModelError(
+            f"The {type(estimator).__name__} accepts sample_weight but fits the same model with and without "
+            "it. Make its fit use the weights, or remove that argument so that the rows are resampled."
+        )
 
 
 def _check_estimator(estimator: Any, rows: Rows) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
@@ -41,9 +41,7 @@ class CallableSource(Readable):
                 "shard_index and shard_count and return that share of the rows, or do without shards."
             )
         result = self._unread.pop() if self._unread else self._call(shard or (0, 1))
-        is_single = (
-            is_table(result) or isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable)
-        )
+        is_single = is_table(result) or not isinstance(result, Iterator | list | tuple)
         for number, table in enumerate([result] if is_single else result, 1):
             place = self.description if is_single else f"table {number:,} in {self.description}"
             if not is_table(table):

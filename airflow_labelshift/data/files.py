@@ -6,14 +6,14 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
 from airflow_labelshift.data.delimited import read_delimited
 from airflow_labelshift.data.jsonlines import read_json_lines
-from airflow_labelshift.data.listing import File, list_files
+from airflow_labelshift.data.listing import File, LocalFiles, list_files
 from airflow_labelshift.data.options import parse_options
 from airflow_labelshift.data.parquet import read_parquet
 from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
@@ -54,6 +54,10 @@ class FileSource(Readable):
         files = list_files(self._filesystem, self._paths)
         format = self._format or _common_format(files)
         index, count = shard or (0, 1)
+        if count > 1 and selection.others:
+            # The model goes by position, so every shard must follow the columns of the same file.
+            for chunk in islice(self._read(files[0], format, selection, (0, 1)), 1):
+                yield replace(chunk, table=chunk.table.slice(0, 0))
         by_row_group = format == "parquet" and len(files) < _FILES_PER_SHARD * count
         for position, file in enumerate(files):
             # Each file deals its row groups out from another shard, so files of one group spread too.
@@ -89,7 +93,7 @@ def open_files(
         raise ConfigurationError("The path is empty. Name a file, a folder or a glob.")
     if "://" in text and not text.startswith("file://"):
         raise ConfigurationError(f"{hide_credentials(text)} is not a local path. Download the files first.")
-    return FileSource(LocalFileSystem(), [text], format=format, options=options)
+    return FileSource(LocalFiles(), [text], format=format, options=options)
 
 
 def _common_format(files: Sequence[File]) -> str:
@@ -98,8 +102,7 @@ def _common_format(files: Sequence[File]) -> str:
         if file.format is None:
             raise DataError(
                 f"The name of {file.place} does not say that it is Parquet, CSV or JSON Lines. If it is, "
-                "rename it or pass Files(..., format=...). If not, export it as one, or leave it out with a "
-                "glob."
+                "rename it or give its format. If not, export it as one, or leave it out with a glob."
             )
         if file.format != first.format:
             raise DataError(

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.utils import infer_compression
 
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.sources import hide_credentials
@@ -22,7 +21,14 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
+COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
+
+
+class LocalFiles(LocalFileSystem):  # type: ignore[misc]
+    def walk(self, *args: Any, **options: Any) -> Any:
+        # By default, a folder that cannot be listed is passed over in silence.
+        return super().walk(*args, **options | {"on_error": "raise"})
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,11 @@ class File:
         name = PurePosixPath(self.path.lower())
         if name.name.endswith(".parquet.gzip"):  # pandas' name for gzip inside the file
             return "parquet"
-        return _FORMAT_BY_SUFFIX.get((name.with_suffix("") if infer_compression(str(name)) else name).suffix)
+        return _FORMAT_BY_SUFFIX.get((name.with_suffix("") if self.compression else name).suffix)
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSION_BY_SUFFIX.get(PurePosixPath(self.path.lower()).suffix)
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -72,17 +82,13 @@ def list_files(filesystem: AbstractFileSystem, paths: Sequence[str]) -> list[Fil
 def _expand(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
     if filesystem.isfile(path):
         return {path: filesystem.info(path)}
-    # By default, a local folder that cannot be listed is passed over in silence.
-    how: dict[str, Any] = {"detail": True} | (
-        {"on_error": "raise"} if isinstance(filesystem, LocalFileSystem) else {}
-    )
     if not glob.has_magic(path) or filesystem.isdir(path):
-        return _visible(filesystem, path, filesystem.find(path, **how))
+        return _visible(filesystem, path, filesystem.find(path, detail=True))
     root, _, _ = re.split(r"[*?\[]", path)[0].rpartition("/")
     found = {}
-    for match, details in filesystem.glob(path, **how).items():
+    for match, details in filesystem.glob(path, detail=True).items():
         is_folder = details["type"] == "directory"
-        found |= filesystem.find(match, **how) if is_folder and "**" not in path else {match: details}
+        found |= filesystem.find(match, detail=True) if is_folder and "**" not in path else {match: details}
     return _visible(filesystem, root, found)
 
 
@@ -113,5 +119,5 @@ def _describe(filesystem: AbstractFileSystem, path: str, details: dict[str, Any]
 
 def _place(filesystem: AbstractFileSystem, path: str) -> str:
     return hide_credentials(
-        path if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(path)
+        path if isinstance(filesystem, LocalFiles) else filesystem.unstrip_protocol(path)
     )

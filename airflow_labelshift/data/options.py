@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from fsspec import available_compressions
-
+from airflow_labelshift.data.listing import COMPRESSION_BY_SUFFIX
 from airflow_labelshift.errors import ConfigurationError
 
-_ALIASES = {"sep": "delim", "delimiter": "delim", "decimal": "decimal_separator", "skiprows": "skip"}
 _TYPES = ("text", "integer", "float", "boolean", "datetime")
 _CHARACTERS = ("delim", "quote", "escape", "comment", "thousands")
 
@@ -38,7 +36,7 @@ class ReaderOptions:
 def parse_options(options: Mapping[str, Any] | None) -> ReaderOptions:
     if not isinstance(options, Mapping | None):
         raise ConfigurationError(f"Reader options must be a dict, not a {type(options).__name__}.")
-    given = {_ALIASES.get(name, name): value for name, value in (options or {}).items()}
+    given = dict(options or {})
     known = [option.name for option in fields(ReaderOptions)]
     if unknown := [name for name in given if name not in known]:
         raise ConfigurationError(f"There is no reader option {unknown[0]!r}. Use {', '.join(known)}.")
@@ -61,7 +59,7 @@ def _unmet(name: str, value: Any) -> str | None:
     is_text = isinstance(value, str)
     is_texts = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
     is_types = isinstance(value, Mapping) and all(kind in _TYPES for kind in value.values())
-    compressions = sorted(filter(None, available_compressions()))
+    compressions = list(COMPRESSION_BY_SUFFIX.values())
     rules = dict.fromkeys(_CHARACTERS, (is_text and len(value) == 1, "one character")) | {
         "skip": (isinstance(value, int) and value >= 0, "a number of lines"),
         "names": (is_texts, "a list of column names"),

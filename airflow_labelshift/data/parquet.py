@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
-from airflow_labelshift.data.listing import File
+from airflow_labelshift.data.listing import File, LocalFiles
 from airflow_labelshift.data.source import Chunk, Selection, Shard, chunk_rows, counting_from, fold
 from airflow_labelshift.errors import DataError
 
@@ -18,7 +17,7 @@ _REMOTE_BUFFER_BYTES = 8 << 20
 
 
 def read_parquet(file: File, selection: Selection, share: Shard) -> Iterator[Chunk]:
-    is_local = isinstance(file.filesystem, LocalFileSystem)
+    is_local = isinstance(file.filesystem, LocalFiles)
     size = _BUFFER_BYTES if is_local else _REMOTE_BUFFER_BYTES
     try:
         # Reading ahead in an object store would fetch the columns that are not needed.

@@ -25,13 +25,13 @@ class Schema:
         self._kinds = dict(declared)
         self._with_gaps = with_gaps
         self._types: dict[str, pa.DataType] = {}
+        self._names: list[str] = []
         self._first_place = ""
 
     def conform(self, chunk: Chunk) -> pa.Table:
         """The chunk in the columns, order and types of those before it."""
-        self._first_place = self._first_place or chunk.place
         self.untyped |= chunk.untyped
-        names = self._names_as_before(chunk)
+        names = self.match_columns(chunk)
         table = pa.table({name: _plain(chunk.table[own]) for name, own in names.items()})
         untyped = frozenset(name for name, own in names.items() if own in chunk.untyped)
         chunk = Chunk(table, chunk.place, chunk.locate, untyped, chunk.notation, chunk.types)
@@ -43,17 +43,20 @@ class Schema:
             {name: self._settle(name, _as_kind(name, kinds[name], chunk), chunk) for name in names}
         )
 
-    def _names_as_before(self, chunk: Chunk) -> dict[str, str]:
+    def match_columns(self, chunk: Chunk) -> dict[str, str]:
+        """Map the first chunk's column names to this one's."""
         found = chunk.table.column_names
-        if not self._types or set(found) == set(self._types):
-            return {name: name for name in self._types or found}
+        if not self._names:
+            self._names, self._first_place = found, chunk.place
+        if set(found) == set(self._names):
+            return {name: name for name in self._names}
         by_fold = {fold(name): name for name in found}
-        if len(found) != len(self._types) or by_fold.keys() != {fold(name) for name in self._types}:
+        if len(found) != len(self._names) or by_fold.keys() != set(map(fold, self._names)):
             raise DataError(
                 f"{chunk.place} has the columns {show_names(found)}, but {self._first_place} has "
-                f"{show_names(list(self._types))}. Give every part the same columns."
+                f"{show_names(self._names)}. Give every part the same columns."
             )
-        return {name: by_fold[fold(name)] for name in self._types}
+        return {name: by_fold[fold(name)] for name in self._names}
 
     def _kind(self, name: str, chunk: Chunk) -> str | None:
         for given, kind in chunk.types.items():

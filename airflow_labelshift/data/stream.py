@@ -52,6 +52,7 @@ class Stream:
         first_gap = ""
         for chunk in self._chunks:
             if chunk.table.num_rows == 0:
+                self.schema.match_columns(chunk)
                 continue
             table = self.schema.conform(chunk)
             self.rows += table.num_rows

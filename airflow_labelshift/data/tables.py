@@ -30,9 +30,9 @@ def chunk_of(columns: dict[str, Any], place: str, rows_before: int) -> Chunk:
 
 
 def is_table(value: object) -> bool:
-    if type(value).__name__ in ("Series", "ChunkedArray"):  # one column also offers an Arrow stream
-        return False
-    return isinstance(value, pd.DataFrame) or hasattr(type(value), "__arrow_c_stream__") or _is_lazy(value)
+    # One column also offers an Arrow stream.
+    is_stream = hasattr(type(value), "__arrow_c_stream__") and type(value).__name__ not in ("Series", "ChunkedArray")
+    return isinstance(value, pd.DataFrame) or is_stream or _is_lazy(value)
 
 
 def table_chunks(table: Any, selection: Selection, place: str) -> Iterator[Chunk]:

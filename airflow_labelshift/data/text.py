@@ -10,7 +10,6 @@ import codecs
 import io
 import lzma
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +19,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from fsspec.utils import infer_compression
 
 from airflow_labelshift.data.listing import File
 from airflow_labelshift.data.options import ReaderOptions
@@ -69,11 +67,9 @@ def open_parser() -> Iterator[Parser]:
 
 def read_pieces(file: File, options: ReaderOptions, *, quote: str | None = None) -> Iterator[Piece]:
     """Yield the file's text with plain line ends, never cut inside a pair of ``quote``."""
-    compression = options.compression or infer_compression(file.path.lower())
+    compression = options.compression or file.compression
     line = 1
     try:
-        if compression == "zip":
-            _require_one_member(file)
         with file.filesystem.open(file.path, "rb", compression=compression) as handle:
             stream = _decoded(io.BufferedReader(handle), options.encoding)
             while text := stream.read(PIECE_CHARACTERS):
@@ -82,16 +78,10 @@ def read_pieces(file: File, options: ReaderOptions, *, quote: str | None = None)
                 _check(text, file, line, may_end=len(text) < PIECE_CHARACTERS + LONGEST_RECORD)
                 yield Piece(text, line)
                 line += text.count("\n")
-    except (EOFError, BadGzipFile, zlib.error, lzma.LZMAError, zipfile.BadZipFile, UnicodeError) as error:
+    except (EOFError, BadGzipFile, zlib.error, lzma.LZMAError, UnicodeError) as error:
         raise DataError(
             f"{file.place} is truncated or damaged at or after line {line:,} ({error}). Write it again."
         ) from None
-
-
-def _require_one_member(file: File) -> None:
-    with file.filesystem.open(file.path) as handle, zipfile.ZipFile(handle) as archive:
-        if (members := len(archive.namelist())) != 1:
-            raise DataError(f"{file.place} holds {members} entries, and only one would be read. Unpack it.")
 
 
 def _decoded(handle: io.BufferedReader[Any], encoding: str | None) -> io.TextIOWrapper:

@@ -61,14 +61,15 @@ def _by_gate(
         reason = reasons.inseparable(holdout if soft else holdout.hard(), moments, policy)
     else:
         found = examine(holdout, summary, estimate, policy=policy, memory=memory)
+        ruling = rule(found)
         return answer(
-            **vars(rule(found)),
+            **vars(ruling),
             estimate=found.estimate,
             test=found.test,
             evidence=found.evidence,
             fit=found.fit,
             widening=found.widening,
-            lapsed=lapsed_holds(found),
+            lapsed=lapsed_holds(found, ruling.verdict),
         )
     test = compare_moments(reference_moments(holdout, memory), moments) if summary.rows else None
     return answer(

@@ -1,24 +1,27 @@
 """Evidence, over the whole schedule, that the scores have moved since the reference.
 
 Every remembered batch is a possible change point. Each gives a Bayes factor for "the mean score changed
-there", and their sum over the horizon passes 1 / alpha in about alpha of quiet schedules, or fewer.
+there", and their weighted mean over the horizon passes 1 / alpha in about alpha of quiet schedules, or fewer.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
 
 from airflow_labelshift.gate.memory import BatchRecord
 from airflow_labelshift.policy import Policy, Verdict
 from airflow_labelshift.stats.arrays import Floats, whitener
 from airflow_labelshift.stats.summary import Moments, pool_covariance
+from airflow_labelshift.stats.tails import tail_discount
 
 # Keeps the figure finite, in JSON and in single precision.
 MAX_EVIDENCE = 1e30
 # Prior variances of a move, in units of the noise between the rows before it and its first batch.
 _PRIOR_SCALES = np.array([1.0, 10.0])
+# The weight of "every batch has differed from the reference". That is likelier than any later change,
+# and no number of batches can add to the reference's rows.
+_FROM_THE_START = 0.2
 
 
 def schedule_evidence(
@@ -42,13 +45,16 @@ def schedule_evidence(
     start, bound = 1, np.log(policy.horizon / policy.alpha)
     while len(rows) - start > 1:
         factors = _log_bayes_factors(rows[start:], means[start:], noise)
-        if logsumexp(factors) < bound:
+        if np.logaddexp.reduce(factors) < bound:
             break
         start += 1 + int(factors.argmax())
     like_reference = np.array([True, *(past.verdict == Verdict.STABLE for past in usable), True])
     kept = like_reference | (np.arange(len(rows)) >= start)
     factors = _log_bayes_factors(rows[kept], means[kept], noise)[start - len(rows) :]
-    return float(np.exp(min(logsumexp(factors) - np.log(policy.horizon), np.log(MAX_EVIDENCE))))
+    weights = np.full(len(factors), (1 - _FROM_THE_START) / policy.horizon)
+    if start == 1 and len(history) < policy.horizon:
+        weights[0] += _FROM_THE_START
+    return float(np.exp(min(np.logaddexp.reduce(factors + np.log(weights)), np.log(MAX_EVIDENCE))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,18 +91,14 @@ def _log_bayes_factors(rows: Floats, means: Floats, noise: _Noise) -> Floats:
     gaps = (sums[-1] - sums[:-1]) / after[:, None] - sums[:-1] / before[:, None]
     size = 1 / (1 / before + 1 / after)
     statistic = size * ((gaps @ noise.whiten) ** 2).sum(axis=1)
-    statistic *= _tail_discount(gaps, (before - after) / rows.sum(), noise)
+    statistic *= _discount(gaps, (before - after) / rows.sum(), noise)
     prior = _PRIOR_SCALES[:, None] * size * (1 / before + 1 / rows[1:])
     factors = statistic * prior / (2 * (1 + prior)) - noise.whiten.shape[1] / 2 * np.log1p(prior)
     return np.asarray(np.logaddexp.reduce(factors, axis=0) - np.log(len(_PRIOR_SCALES)))
 
 
-def _tail_discount(gaps: Floats, imbalance: Floats, noise: _Noise) -> Floats:
-    """Poisson deviance over its normal approximation, where the first is smaller.
-
-    Three rows of a rare class in a small batch are many standard errors, and yet no great surprise.
-    """
-    skew = np.maximum(gaps * imbalance[:, None] * noise.jumps / noise.variance, 1e-4)
-    discounts = 2 * ((1 + skew) * np.log1p(skew) - skew) / skew**2
+def _discount(gaps: Floats, imbalance: Floats, noise: _Noise) -> Floats:
+    """Each score's allowance for skew, weighted by its part in the gap."""
+    discounts = tail_discount(gaps * imbalance[:, None] * noise.jumps / noise.variance)
     weights = gaps**2 / noise.variance + 1e-300
     return np.asarray((discounts * weights).sum(axis=1) / weights.sum(axis=1))

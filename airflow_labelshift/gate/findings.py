@@ -1,6 +1,7 @@
 """Everything that is measured of a batch before anything is decided."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from airflow_labelshift.errors import InseparableClassesError
 from airflow_labelshift.gate.evidence import MAX_EVIDENCE, schedule_evidence
 from airflow_labelshift.gate.memory import Memory
 from airflow_labelshift.gate.outlook import Forecast, tuned_mix
-from airflow_labelshift.policy import Policy
+from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.detect import ShiftTest, compare_moments
 from airflow_labelshift.stats.estimate import ShiftEstimate, estimate_from_summary
@@ -17,9 +18,10 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import weight_interval
 from airflow_labelshift.stats.summary import BatchSummary, Moments
 
-_POOR_FIT = 0.05
-_REJECTED_FIT = 0.01
-# The share of `alpha` that the fit may spend on batches whose mean score has not moved.
+_POOR_FIT = 0.01
+# A lasting fault gets a fresh chance to pass on every run, so a move that began as one must fit well.
+_POOR_FIT_AFTER_FAULT = 0.1
+# The share of `alpha` that the fit may spend where no correction is at stake.
 _FIT_SHARE_OF_ALPHA = 0.1
 
 
@@ -43,9 +45,25 @@ class Findings:
 
     @property
     def is_other_shift(self) -> bool:
-        """Without a move the fit is an alarm of its own, and must keep to the schedule's budget."""
-        level = _FIT_SHARE_OF_ALPHA * self.policy.alpha / self.policy.horizon
-        return self.fit.is_material and self.fit.pvalue < (_REJECTED_FIT if self.has_moved else level)
+        """As an alarm of its own, the fit must keep to the schedule's budget."""
+        if self.has_moved and self.continues_fault:
+            return self._misfits(_POOR_FIT_AFTER_FAULT)
+        return self._misfits(_FIT_SHARE_OF_ALPHA * self.policy.alpha / self.policy.horizon)
+
+    @property
+    def is_unsafe_to_correct(self) -> bool:
+        return self._misfits(_POOR_FIT)
+
+    @property
+    def continues_fault(self) -> bool:
+        """Whether the batch looks more like one just answered `other_shift` than like the serving mix."""
+        doubted = takewhile(lambda past: past.action == Action.INVESTIGATE, reversed(self.memory.past))
+        mix = self.estimate.prevalence
+        move = np.abs(mix - self.serving_mix).sum()
+        return any(
+            past.verdict == Verdict.OTHER_SHIFT and np.abs(mix - np.array(past.prevalence)).sum() < move
+            for past in doubted
+        )
 
     @property
     def serving_mix(self) -> Floats:
@@ -60,6 +78,9 @@ class Findings:
     @property
     def forecast(self) -> Forecast:
         return Forecast(self.holdout, self.policy, self.estimate.prevalence, self.estimate.covariance)
+
+    def _misfits(self, level: float) -> bool:
+        return self.fit.is_material and self.fit.pvalue < level
 
 
 def serving_mix(holdout: Holdout, memory: Memory) -> Floats:
@@ -94,7 +115,7 @@ def examine(
         jumps = _jumps(holdout if batch.has_scores else holdout.hard(), serving_mix(holdout, memory))
         evidence = schedule_evidence(reference, memory.history, batch, jumps=jumps, policy=policy)
     fit = fit_mixture(holdout, summary)
-    widening = float(np.sqrt(fit.dispersion)) if fit.pvalue < _POOR_FIT else 1.0
+    widening = float(np.sqrt(max(fit.dispersion, 1))) if fit.pvalue < _POOR_FIT else 1.0
     estimate = _widen(estimate, holdout, widening)
     return Findings(holdout, policy, memory, summary.moments, estimate, test, evidence, fit, widening)
 
@@ -112,10 +133,15 @@ def _jumps(holdout: Holdout, mix: Floats) -> Floats:
 def _widen(estimate: ShiftEstimate, holdout: Holdout, factor: float) -> ShiftEstimate:
     if factor == 1:
         return estimate
-    centre = estimate.prevalence
-    low = np.clip(centre - factor * (centre - estimate.prevalence_low), 0, 1)
-    high = np.clip(centre + factor * (estimate.prevalence_high - centre), 0, 1)
-    weights_low, weights_high = weight_interval(holdout, centre, low, high, estimate.confidence_level)
+    # On both sides alike: under a poor fit the estimate often lies at one end of its interval.
+    margin = (factor - 1) * (estimate.prevalence_high - estimate.prevalence_low) / 2
+    low, high = (
+        np.maximum(estimate.prevalence_low - margin, 0),
+        np.minimum(estimate.prevalence_high + margin, 1),
+    )
+    weights_low, weights_high = weight_interval(
+        holdout, estimate.prevalence, low, high, estimate.confidence_level
+    )
     return replace(
         estimate,
         prevalence_low=low,

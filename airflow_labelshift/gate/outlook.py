@@ -6,9 +6,9 @@ import numpy as np
 
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, group_sums
-from airflow_labelshift.stats.gain import Gain, expected_gain, expected_loss, expected_performance
+from airflow_labelshift.stats.gain import Gain, expected_loss, expected_performance, steadied_gain
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.losses import cost_matrix, decide, reweight_scores, row_losses
+from airflow_labelshift.stats.losses import cost_matrix, decide, label_losses, reweight_scores, row_losses
 
 DECISION_METRICS = ("error_rate", "cost")
 
@@ -94,12 +94,17 @@ class Forecast:
         return replace(gain, value=gain.value * max(1 - optimism / max(in_log_loss.value, 1e-300), 0.0))
 
     def _gain(self, candidate: Floats, over: Floats, metric: str) -> Gain:
-        return expected_gain(
+        holdout = self.holdout
+        # Without probabilities the posteriors only repeat the labels, and must not count twice.
+        soft = holdout.predictions.scores is not None
+        return steadied_gain(
             self._losses(over, metric),
             self._losses(candidate, metric),
-            self.holdout.labels,
+            holdout.labels,
+            holdout.posteriors if soft else np.eye(len(candidate))[holdout.labels],
             prevalence=self.prevalence,
             covariance=self.covariance,
+            design_effect=float(self.prevalence @ (holdout.class_rows / holdout.effective_class_rows)),
         )
 
     def _losses(self, mix: Floats, metric: str) -> Floats:
@@ -109,9 +114,8 @@ class Forecast:
             scores = reweight_scores(raw, mix / holdout.source_prevalence)
         else:
             scores = holdout.posteriors_at(mix)
-        return row_losses(
+        return label_losses(
             scores,
-            holdout.labels,
             metric=metric,
             costs=self.policy.costs,
             threshold=holdout.threshold,

@@ -48,11 +48,14 @@ def other_shift(found: Findings) -> str:
     fit = found.fit
     worst = int(((fit.observed - fit.fitted) / np.sqrt(fit.observed + fit.fitted + 1e-12)).argmax())
     cell = fit.cells.names(found.holdout.classes)[worst]
+    still = ", as in an earlier batch" if found.continues_fault else ""
+    widened = f" and its intervals are widened {found.widening:.1f} times" if found.widening > 1 else ""
+    serving = "" if found.memory.serving is None else ": the serving correction may no longer fit"
     return (
-        f"No class mix explains the scores ({pvalue(fit.pvalue)}): {percent(fit.observed[worst])} of rows "
-        f'fall under "{cell}" where the best mix has {percent(fit.fitted[worst])}, so the estimate is '
-        f"unreliable and its intervals are widened {found.widening:.1f} times. "
-        "Check the features and the upstream data for a fault or a new class, and label a sample."
+        f"No class mix explains the scores ({pvalue(fit.pvalue)}{still}): {percent(fit.observed[worst])} of "
+        f'rows fall under "{cell}" where the best mix has {percent(fit.fitted[worst])}, so the estimate is '
+        f"unreliable{widened}. Check the features and the upstream data for a fault or a new class, and "
+        f"label a sample{serving}."
     )
 
 
@@ -97,7 +100,7 @@ def label_shift(found: Findings, gain: Gain, *, to_base: bool, obstacle: str | N
     saving = f"{_move(found)}. {remedy} should save {_saving(found, gain)}"
     if obstacle:
         return f"{saving}, but {obstacle}."
-    return f"{saving}, so {'it is the candidate' if to_base else 'a candidate is built'}."
+    return f"{saving}, so {'the return' if to_base else 'one'} is due."
 
 
 def held(hold: Hold) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from airflow_labelshift.gate import reasons
-from airflow_labelshift.gate.findings import Findings
+from airflow_labelshift.gate.findings import Findings, reference_moments
+from airflow_labelshift.gate.jitter import stands_out
 from airflow_labelshift.gate.memory import Hold
 from airflow_labelshift.gate.outlook import tuned_mix
 from airflow_labelshift.policy import Action, Verdict
@@ -27,7 +28,7 @@ class Ruling:
 
 def rule(found: Findings) -> Ruling:
     if found.is_other_shift:
-        return Ruling(Verdict.OTHER_SHIFT, Action.INVESTIGATE, reasons.other_shift(found))
+        return _other_shift(found)
     if not found.has_moved:
         return Ruling(Verdict.STABLE, Action.KEEP, reasons.stable(found))
     to_base = found.memory.serving is not None and _base_is_enough(found)
@@ -35,26 +36,31 @@ def rule(found: Findings) -> Ruling:
         gain = found.forecast.gain(found.holdout.source_prevalence, over=found.serving_mix)
     else:
         gain = found.forecast.own_gain(found.tuned_mix, over=found.serving_mix)
+    # The base costs nothing to build and is known to be sound, so any sure gain brings it back.
+    if not gain.is_clear(0.0 if to_base else found.policy.min_gain):
+        return Ruling(Verdict.NEGLIGIBLE, Action.KEEP, reasons.too_little(found, gain), gain, to_base)
+    if found.is_unsafe_to_correct:
+        return _other_shift(found)
     return Ruling(*_weigh(found, gain, to_base), gain, to_base)
 
 
-def lapsed_holds(found: Findings) -> tuple[Hold, ...]:
+def lapsed_holds(found: Findings, verdict: Verdict) -> tuple[Hold, ...]:
     """A person's decision never lapses; a waiting or lost correction does once its mix has clearly passed."""
-    if found.is_other_shift or found.memory.is_old:
+    if verdict == Verdict.OTHER_SHIFT or found.memory.is_old:
         return ()
     return tuple(
         hold for hold in found.memory.holds if hold.kind in ("waiting", "lost") and _has_passed(found, hold)
     )
 
 
+def _other_shift(found: Findings) -> Ruling:
+    return Ruling(Verdict.OTHER_SHIFT, Action.INVESTIGATE, reasons.other_shift(found))
+
+
 def _weigh(found: Findings, gain: Gain, to_base: bool) -> tuple[Verdict, Action, str]:
-    # The base costs nothing to build and is known to be sound, so any sure gain brings it back.
-    needed = 0.0 if to_base else found.policy.min_gain
-    if not gain.is_clear(needed):
-        return Verdict.NEGLIGIBLE, Action.KEEP, reasons.too_little(found, gain)
     if not to_base and (ago := _batches_since_fault(found)):
         return Verdict.INCONCLUSIVE, Action.INVESTIGATE, reasons.quarantined(found, ago)
-    if not _is_confirmed(found, gain, needed):
+    if not _is_confirmed(found, gain, to_base):
         return Verdict.NEGLIGIBLE, Action.KEEP, reasons.unconfirmed(found, gain)
     obstacle = _obstacle(found, gain, to_base)
     action = Action.KEEP if obstacle else Action.RETRAIN
@@ -71,15 +77,21 @@ def _batches_since_fault(found: Findings) -> int | None:
     return next((ago for ago, past in enumerate(recent, 1) if past.verdict == Verdict.OTHER_SHIFT), None)
 
 
-def _is_confirmed(found: Findings, gain: Gain, needed: float) -> bool:
+def _is_confirmed(found: Findings, gain: Gain, to_base: bool) -> bool:
     """A mix that only jitters is gone by the next batch, so a modest gain must be seen twice."""
-    if found.policy.horizon == 1 or gain.share >= found.policy.immediate_gain:
+    policy, memory = found.policy, found.memory
+    if policy.horizon == 1 or gain.share >= (policy.min_gain if to_base else policy.immediate_gain):
         return True
-    previous = next((past for past in reversed(found.memory.history) if past.effective_rows), None)
+    previous = next((past for past in reversed(memory.history) if past.effective_rows), None)
     if previous is None:
         return False
     mix = tuned_mix(np.array(previous.prevalence), np.array(previous.high), found.holdout.source_prevalence)
-    return found.forecast.gain(mix, over=found.serving_mix).share >= needed
+    share = found.forecast.gain(mix, over=found.serving_mix).share
+    if to_base:
+        return share >= 0
+    return share >= policy.min_gain and stands_out(
+        reference_moments(found.holdout, memory), memory, found.moments
+    )
 
 
 def _obstacle(found: Findings, gain: Gain, to_base: bool) -> str | None:

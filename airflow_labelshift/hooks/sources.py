@@ -51,9 +51,8 @@ def open_source(source: Source, *, role: str, context: Mapping[str, Any] | None 
 
 
 def _open_files(files: Files, role: str) -> Readable:
-    from fsspec.implementations.local import LocalFileSystem
-
     from airflow_labelshift.data.files import FileSource
+    from airflow_labelshift.data.listing import LocalFiles
 
     paths = list(files.path) if isinstance(files.path, list | tuple) else [files.path]
     locations = [_locate(path, files.conn_id, role) for path in paths]
@@ -66,7 +65,7 @@ def _open_files(files: Files, role: str) -> Readable:
         raise ConfigurationError(
             f"{role} has the connection {conn_id!r} but a local path. Begin it with a scheme such as s3://."
         )
-    filesystem = _filesystem(scheme, conn_id, role) if scheme else LocalFileSystem()
+    filesystem = _filesystem(scheme, conn_id, role) if scheme else LocalFiles()
     return FileSource(
         filesystem, [path for *_, path in locations], format=files.format, options=files.options
     )

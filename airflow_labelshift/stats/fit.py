@@ -11,14 +11,16 @@ from scipy.linalg import orth
 from scipy.optimize import nnls
 from scipy.special import chdtrc
 
-from airflow_labelshift.stats.arrays import Floats, Indices, group_sums
+from airflow_labelshift.stats.arrays import Floats, Indices, group_sums, normalise_rows
 from airflow_labelshift.stats.cells import Cells, cut_cells
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.stats.tails import tail_discount
 
 # Beyond this the holdout's noise is all that counts, and its sparse cells would decide the test.
 _BATCH_ROWS_PER_HOLDOUT_ROW = 2
-_MATERIAL_DISTANCE = 0.05
+# A large move must not excuse a large misfit, since it is then that a wrong correction costs most.
+_MATERIAL_DISTANCE = 0.01
 _MATERIAL_SHARE_OF_MOVE = 0.1
 _SMOOTH_ORDER = 2
 _ROUNDS, _POOLING_STEPS = 4, 5
@@ -30,7 +32,7 @@ class MixtureFit:
 
     `statistic` is Pearson's, counting the noise of both sides. `unexplained` is its excess over `degrees`,
     as a share of that excess when the mix is held at the source's. `pvalue` also looks at the smooth
-    part of the misfit on its own, where most faults lie and the test has far more power.
+    part of the misfit on its own, where most faults lie.
     """
 
     cells: Cells
@@ -73,13 +75,14 @@ def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
     problem = _Problem(tables[used], smoothed[used], observed[used], class_rows, rows)
 
     mix = problem.best_mix()
-    statistic = problem.pearson(mix)
+    misfit = problem.misfit(mix)
+    statistic = misfit.pearson
     degrees = max(int(used.sum()) - int((mix > 0).sum()), 0)
-    move = problem.pearson(holdout.source_prevalence) - (used.sum() - 1)
+    move = problem.misfit(holdout.source_prevalence).pearson - (used.sum() - 1)
     unexplained = max(statistic - degrees, 0.0) / max(move, 1.0)
     pvalue = _tail(statistic, degrees)
     if degrees > _SMOOTH_ORDER:
-        smooth = _tail(*problem.smooth_part(mix, cells.ranks()[used]))
+        smooth = _tail(*misfit.smooth_part(mix, cells.ranks()[used]))
         pvalue = min(2 * pvalue, 2 * smooth, 1.0)
     fitted = tables @ mix / mix.sum()
     return MixtureFit(cells, observed, fitted, statistic, degrees, pvalue, min(unexplained, 1.0))
@@ -100,6 +103,36 @@ def _class_tables(holdout: Holdout, cells: Cells) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True, eq=False)
+class _Misfit:
+    """For each cell: the residual in standard errors, that standard error, and the residual's skewness.
+
+    `slopes` are the class tables in the same units, pooled over both sides. The holdout's own tables share
+    their noise with the residuals, which would bias the fit towards small shares.
+    """
+
+    residuals: Floats
+    errors: Floats
+    skewness: Floats
+    slopes: Floats
+
+    @property
+    def pearson(self) -> float:
+        return _sum_of_squares(self.residuals, self.skewness)
+
+    def smooth_part(self, mix: Floats, ranks: Floats) -> tuple[float, int]:
+        """The part of Pearson's statistic that a drift or spread of confidence explains, and its degrees."""
+        mixtures, _ = np.linalg.qr(self.slopes[:, mix > 0])
+        trends = ranks[:, None] ** np.arange(1, _SMOOTH_ORDER + 1) * self.errors[:, None]
+        directions = orth(trends - mixtures @ (mixtures.T @ trends), rcond=1e-6)
+        statistic = _sum_of_squares(self.residuals @ directions, self.skewness @ directions**3)
+        return statistic, directions.shape[1]
+
+
+def _sum_of_squares(residuals: Floats, skewness: Floats) -> float:
+    return float(residuals**2 @ tail_discount(residuals * skewness))
+
+
+@dataclass(frozen=True, eq=False)
 class _Problem:
     tables: Floats
     smoothed: Floats
@@ -108,39 +141,29 @@ class _Problem:
     rows: float
 
     def best_mix(self) -> Floats:
-        """Reweighted least squares, which needs a few rounds where EM on the mix needs thousands."""
-        mix: Floats = np.full(len(self.class_rows), 1 / len(self.class_rows))
+        """Fisher scoring, which needs a few rounds where EM on the mix needs thousands."""
+        mix: Floats = self.observed @ normalise_rows(self.smoothed.copy())
         for _ in range(_ROUNDS):
-            scale = self.variances(mix) ** -0.5
-            solved, _ = nnls(self.tables * scale[:, None], self.observed * scale, maxiter=30 * len(mix))
+            misfit = self.misfit(mix)
+            target = misfit.residuals + misfit.slopes @ mix
+            solved, _ = nnls(misfit.slopes, target, maxiter=30 * len(mix))
             if not solved.any():  # The batch lies wholly in cells that the holdout never reaches.
                 break
             mix = solved
         return mix
 
-    def pearson(self, mix: Floats) -> float:
-        return float(((self.observed - self.tables @ mix) ** 2 / self.variances(mix)).sum())
-
-    def smooth_part(self, mix: Floats, ranks: Floats) -> tuple[float, int]:
-        """The part of Pearson's statistic that a drift or spread of confidence explains, and its degrees."""
-        variances = self.variances(mix)
-        scale, fitted = variances**-0.5, self.tables @ mix
-        mixtures, _ = np.linalg.qr(self.tables[:, mix > 0] * scale[:, None])
-        trends = (
-            ranks[:, None] ** np.arange(1, _SMOOTH_ORDER + 1) * ((fitted + self.observed) * scale)[:, None]
-        )
-        directions = orth(trends - mixtures @ (mixtures.T @ trends), rcond=1e-6)
-        return float(((((self.observed - fitted) * scale) @ directions) ** 2).sum()), directions.shape[1]
-
-    def variances(self, mix: Floats) -> Floats:
-        """Of each cell's residual, with the class tables pooled over holdout and batch.
+    def misfit(self, mix: Floats) -> _Misfit:
+        """Each cell's residual and its noise, with the class tables pooled over holdout and batch.
 
         Counts are taken as Poisson. The multinomial's covariances lie along the class tables, where
         the fit absorbs them.
         """
+        residuals = self.observed - self.tables @ mix
         mix = np.maximum(mix / mix.sum(), 1e-9)
         pooled, known = self.smoothed, self.smoothed * self.class_rows
         for _ in range(_POOLING_STEPS):
             pooled = known + pooled * mix * (self.rows * self.observed / (pooled @ mix))[:, None]
             pooled /= pooled.sum(axis=0)
-        return np.asarray(pooled @ (mix / self.rows + mix**2 / self.class_rows))
+        errors = np.sqrt(pooled @ (mix / self.rows + mix**2 / self.class_rows))
+        cumulants = pooled @ (mix / self.rows**2 - mix**3 / self.class_rows**2)
+        return _Misfit(residuals / errors, errors, cumulants / errors**3, pooled / errors[:, None])

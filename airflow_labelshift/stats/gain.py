@@ -84,6 +84,40 @@ def expected_gain(
     )
 
 
+def steadied_gain(
+    serving_losses: NDArray[np.float64],
+    candidate_losses: NDArray[np.float64],
+    labels: NDArray[np.intp],
+    posteriors: NDArray[np.float64],
+    *,
+    prevalence: NDArray[np.float64],
+    covariance: NDArray[np.float64] | None,
+    design_effect: float,
+) -> Gain:
+    """``expected_gain`` from n x k losses by label, averaged with the gain that ``posteriors`` imply.
+
+    A good model errs on few holdout rows, and the labels alone cannot show that even a large shift is worth
+    correcting. The posteriors use every row. They may be wrong, so they move the gain by at most
+    one standard error.
+    """
+    rows, k = np.arange(len(labels)), len(prevalence)
+    counted = expected_gain(
+        serving_losses[rows, labels], candidate_losses[rows, labels], labels, prevalence=prevalence
+    )
+    saved = serving_losses - candidate_losses
+    shares = posteriors / posteriors.sum(axis=0)
+    implied = np.einsum("ij,ij->j", shares, saved)
+    labelled = class_means(saved[rows, labels], labels, k)
+    influence = (shares * (saved - implied)) @ prevalence
+    influence += (saved[rows, labels] - labelled[labels]) * (prevalence / np.bincount(labels))[labels]
+    means = (implied + labelled) / 2
+    variance = design_effect * (influence @ influence) / 4
+    if covariance is not None:
+        variance += max(means @ covariance @ means, 0.0)
+    pull = np.clip(prevalence @ means - counted.value, -counted.standard_error, counted.standard_error)
+    return Gain(counted.value + float(pull), float(np.sqrt(variance)), counted.serving_loss)
+
+
 def expected_performance(
     predicted: NDArray[np.intp], labels: NDArray[np.intp], prevalence: NDArray[np.float64]
 ) -> Performance:

@@ -41,6 +41,31 @@ def cost_matrix(costs: Sequence[Sequence[float]] | None, n_classes: int) -> NDAr
     return matrix
 
 
+def label_losses(
+    scores: NDArray[np.float64],
+    *,
+    metric: str,
+    costs: Sequence[Sequence[float]] | None = None,
+    threshold: float | None = None,
+    positive: int = -1,
+) -> NDArray[np.float64]:
+    """``[i, y]`` is the loss of row i of n x k ``scores``, were its label y.
+
+    ``threshold`` and ``positive`` (a class index) matter only to "error_rate" and "cost". The Brier score
+    is scikit-learn's: summed over the classes, and halved for two.
+    """
+    n_classes = scores.shape[1]
+    if metric == "log_loss":
+        return np.asarray(-np.log(np.clip(scores, SMALLEST_PROBABILITY, 1)))
+    if metric == "brier":
+        squares = np.einsum("ij,ij->i", scores, scores)[:, None]
+        return np.asarray((squares - 2 * scores + 1) / (2 if n_classes == 2 else 1))
+    if metric in ("error_rate", "cost"):
+        matrix = cost_matrix(costs if metric == "cost" else None, n_classes)
+        return matrix.T[decide(scores, threshold=threshold, positive=positive)]
+    raise ConfigurationError(f"metric is {metric!r}; choose one of {METRICS}.")
+
+
 def row_losses(
     scores: NDArray[np.float64],
     labels: NDArray[np.intp],
@@ -50,21 +75,6 @@ def row_losses(
     threshold: float | None = None,
     positive: int = -1,
 ) -> NDArray[np.float64]:
-    """The loss of each row of n x k ``scores``, whose true class indices are ``labels``.
-
-    ``threshold`` and ``positive`` (a class index) matter only to "error_rate" and "cost". The Brier score
-    is scikit-learn's: summed over the classes, and halved for two.
-    """
-    n_classes = scores.shape[1]
-    of_truth = scores[np.arange(len(labels)), labels]
-    losses: NDArray[np.float64]
-    if metric == "log_loss":
-        losses = -np.log(np.clip(of_truth, SMALLEST_PROBABILITY, 1))
-    elif metric == "brier":
-        losses = (np.einsum("ij,ij->i", scores, scores) - 2 * of_truth + 1) / (2 if n_classes == 2 else 1)
-    elif metric in ("error_rate", "cost"):
-        matrix = cost_matrix(costs if metric == "cost" else None, n_classes)
-        losses = matrix[labels, decide(scores, threshold=threshold, positive=positive)]
-    else:
-        raise ConfigurationError(f"metric is {metric!r}; choose one of {METRICS}.")
-    return losses
+    """The loss of each row, whose true class indices are ``labels``."""
+    losses = label_losses(scores, metric=metric, costs=costs, threshold=threshold, positive=positive)
+    return losses[np.arange(len(labels)), labels]

@@ -57,12 +57,14 @@ def audit_batch(
         labels, predictions = score_labelled(
             labelled, base, label=label or file.label, holdout=holdout, entity=file.entity
         )
+    batch = read_document(session, gate.run_id, "verdict")["figures"]
     audit = audit_labels(
         holdout,
         labels,
         predictions,
         weights=read_document(session, gate.run_id, "weights"),
-        batch_rows=read_object(session, gate.run_id, "record", lambda found: int(found["record"]["rows"])),
+        batch_rows=int(batch["rows"]),
+        design_effect=batch["rows"] / batch["effective_rows"] if batch["rows"] else 1.0,
         alpha=alpha,
     )
     document = {**audit.to_dict(), "source": labelled.description}

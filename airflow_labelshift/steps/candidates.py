@@ -1,6 +1,7 @@
 """Build a corrected model from the base, and judge it against the one that serves."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from airflow_labelshift.correction.column_order import check_column_order
 from airflow_labelshift.correction.comparison import Comparison, Scored, compare
 from airflow_labelshift.correction.overlap import overlap_warning
 from airflow_labelshift.correction.rows import class_weights, effective_size, weighted_rows
@@ -22,7 +24,9 @@ from airflow_labelshift.stats.predictions import concatenate
 from airflow_labelshift.steps.scoring import read_training
 from airflow_labelshift.tracking.models import LoadedModel, load_model
 from airflow_labelshift.tracking.models.adjusting import save_adjusted
-from airflow_labelshift.tracking.models.saving import check_drop_in, embedding_local_code, save_like
+from airflow_labelshift.tracking.models.drop_in import check_drop_in
+from airflow_labelshift.tracking.models.local_code import embedding_local_code
+from airflow_labelshift.tracking.models.saving import save_like
 from airflow_labelshift.tracking.models.versions import (
     Mismatch,
     find_mismatches,
@@ -60,6 +64,7 @@ def refit_candidate(
     entity: str | None = None,
 ) -> Built:
     """Refit the base with importance weights, and save the result in ``directory`` as its drop-in."""
+    check_column_order(holdout)
     if train_fn is None:
         _check_refittable(base, allow_version_mismatch)
     extra = () if sample_weight is None else (sample_weight,)
@@ -78,9 +83,13 @@ def refit_candidate(
     else:
         model = train_fn(frame, pd.Series(y, index=frame.index, name=label), rows.weights)
         method, warnings = "train_fn", []
+        if hasattr(model, "predict_proba") and not hasattr(model, "classes_"):
+            # Without this, only its labels could be read.
+            with suppress(AttributeError):
+                model.classes_ = np.unique(y)
     mismatches = _allowed_mismatches(base, model, allow_version_mismatch)
     base.predict(sample, scored=holdout.predictions.scores is not None)  # Shows what kind of output to keep.
-    with embedding_local_code(base, *([train_fn, model] if train_fn else [])):
+    with embedding_local_code(base) if train_fn else nullcontext():
         save_like(base, model, directory)
     repin(directory, mismatches)
     if added := require_new_libraries(directory, base.raw, model):
@@ -116,6 +125,7 @@ def adjust_candidate(
     entity: str | None = None,
 ) -> Built:
     """Save the base, with its probabilities reweighted, in ``directory`` as its drop-in."""
+    check_column_order(holdout)
     ordered = class_weights(weights, holdout.classes)
     frame, _ = read_training(holdout_source, base, label=label, holdout=holdout)
     sample = _without(frame, base, entity).iloc[:: -(-len(frame) // _CHUNK_ROWS)]
@@ -152,6 +162,7 @@ def judge_candidate(
     entity: str | None = None,
 ) -> Comparison:
     """Compare two models on the holdout reweighted to ``prevalence``. ``holdout`` is the base's."""
+    check_column_order(holdout)
     # One read serves both models: a query may return its rows in another order each time.
     extra = [name for name in candidate.columns or () if name not in candidate.optional_columns]
     extra = [name for name in extra if serving.columns is not None and name not in serving.columns]

@@ -143,8 +143,8 @@ def _explain(error: Exception, endpoint: Endpoint) -> Exception:
         )
     if code == "PERMISSION_DENIED":
         return TrackingError(
-            f"{server} denied a request. The user in {endpoint.origin} needs to edit the experiment and to "
-            f"manage the registered model. MLflow said: {said}"
+            f"{server} denied a request. The user in {endpoint.origin} needs to manage the experiment and "
+            f"the registered model, and to read the experiment that holds the model's files. It said: {said}"
         )
     if code == "ENDPOINT_NOT_FOUND":
         return TrackingError(

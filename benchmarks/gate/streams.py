@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
 from airflow_labelshift.gate.backtest import Backtest, Period, replay
-from airflow_labelshift.policy import Policy
+from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import as_predictions
 
@@ -70,3 +70,30 @@ def backtest(model: Pipeline, holdout: pd.DataFrame, later: pd.DataFrame) -> Bac
     return replay(
         measure_holdout(holdout["label"], predictions(holdout), classes=CLASSES), periods, policy=Policy()
     )
+
+
+def export(model: Pipeline, holdout: pd.DataFrame, later: pd.DataFrame, folder: Path) -> None:
+    """Write the files on which `labelshift backtest` gives the figures of `backtest`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in (("holdout", holdout), ("history", later)):
+        scores = model.predict_proba(features(rows))
+        table = rows[["label", "period"]].assign(p0=scores[:, 0], p1=scores[:, 1])
+        table.to_parquet(folder / f"{name}.parquet", index=False)
+
+
+def figures(result: Backtest) -> dict:
+    periods = [period for period in result.periods if period.prevalence is not None]
+    truth, estimate, low, high = (
+        np.array([getattr(period, name)[1] for period in periods])
+        for name in ("true_prevalence", "prevalence", "low", "high")
+    )
+    return {
+        "periods": len(result.periods),
+        "log-loss, never acting": f"{result.loss['never']:.4f}",
+        **{f"{name}, %": 100 * result.change(name) for name in ("gate", "paper", "oracle")},
+        **{f"{name}: corrections": count for name, count in result.corrections.items()},
+        "investigated": sum(period.action == Action.INVESTIGATE for period in result.periods),
+        "error of the estimate, points": 100 * np.abs(estimate - truth).mean(),
+        "error of no change, points": 100 * np.abs(result.source_prevalence[1] - truth).mean(),
+        "interval covers, %": 100 * ((low <= truth) & (truth <= high)).mean(),
+    }

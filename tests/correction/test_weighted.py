@@ -20,7 +20,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.naive_bayes import BernoulliNB, GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -70,6 +70,7 @@ UNFITTED = {
     "balanced inside voting": VotingClassifier([("a", balanced()), ("b", "drop")], voting="soft"),
     "stacking": StackingClassifier(MEMBERS, cv=2, passthrough=True),
     "threshold": FixedThresholdClassifier(scaled(), threshold=0.3),
+    "nearest centroid": NearestCentroid(priors="empirical"),
     "uniform prior": BernoulliNB(fit_prior=False),
 }
 
@@ -119,6 +120,13 @@ def test_the_weights_go_on_top_of_the_users_row_weights(estimator):
     assert moved(base, fit_weighted(base, X, y, TRIPLE, sample_weight=own)) == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.parametrize("leaf", [1, 15])
+def test_a_forest_balanced_by_subsample_keeps_its_scale(leaf):
+    base = forest(class_weight="balanced_subsample", min_samples_leaf=leaf).fit(X, NAMES)
+    assert moved(base, fit_weighted(base, X, NAMES, {"legit": 1, "fraud": 1})) == pytest.approx(1, rel=0.05)
+    assert 1.7 < moved(base, fit_weighted(base, X, NAMES, {"legit": 2.1, "fraud": 0.7})) < 4
+
+
 def test_metadata_routing_may_be_on():
     with config_context(enable_metadata_routing=True):
         base = clone(UNFITTED["calibrated pipeline"]).fit(X, y)
@@ -132,6 +140,11 @@ def test_what_was_tuned_is_kept():
     assert refit.best_threshold_ == base.best_threshold_
     assert base.estimator_.best_params_["C"] == refit.estimator_.best_estimator_.C
     assert refit.predict(FRESH).mean() > base.predict(FRESH).mean() + 0.1
+
+
+def test_a_fully_grown_forest_moves_although_its_leaves_are_pure():
+    base = forest(min_samples_leaf=1).fit(X, y)
+    assert 1.5 < moved(base, fit_weighted(base, X, y, TRIPLE)) < 5
 
 
 def test_a_frozen_estimator_is_not_silently_returned_as_it_was():
@@ -217,6 +230,25 @@ def test_a_selector_by_dtype_keeps_a_category_that_is_now_text():
     )
     base = make_pipeline(columns, LogisticRegression()).fit(text.astype({"shop": "category"}), labels)
     assert fit_weighted(base, text, labels, TRIPLE)[-1].n_features_in_ == 3
+
+
+@pytest.mark.filterwarnings("ignore:The base was calibrated on separate rows")
+def test_a_booster_that_stopped_early_and_was_then_calibrated_is_refitted():
+    base = CalibratedClassifierCV(FrozenEstimator(xgboost_stopped(X, y))).fit(*draw(1500, [0.8, 0.2], seed=2))
+    assert moved(base, fit_weighted(base, X, y, TRIPLE)) == pytest.approx(3, rel=0.25)
+
+
+def test_a_class_that_accepts_weights_and_drops_them_is_refused():
+    class Careful(GaussianNB):
+        pass
+
+    class Careless(GaussianNB):
+        def fit(self, X, y, sample_weight=None):
+            return super().fit(X, y)
+
+    assert moved(GaussianNB().fit(X, y), fit_weighted(Careful(), X, y, TRIPLE)) == pytest.approx(3)
+    with pytest.raises(ModelError, match="same model with and without"):
+        fit_weighted(scaled(Careless()), X, y, TRIPLE)
 
 
 class Undersampler(BaseEstimator):

@@ -2,7 +2,6 @@ import bz2
 import csv
 import gzip
 import io
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -75,7 +74,7 @@ WITH_OPTIONS = {
     "encoding": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "names": ("".join(ROWS), {"names": ["id", "amount", "city", "code"]}),
     "skip": ("amount,city,code\n" + CLEAN, {"skip": "1"}),
-    "delim": (CLEAN.replace(",", "~"), {"sep": "~"}),
+    "delim": (CLEAN.replace(",", "~"), {"delim": "~"}),
     "comment": (CLEAN + "# the end\n", {"comment": "#"}),
     "quote": (CLEAN.replace("\n2,", "\n'a,b',"), {"quote": "'"}),
     "thousands": (CLEAN.replace("1234", "1'234"), {"thousands": "'"}),
@@ -173,19 +172,6 @@ def test_without_wanted_names_a_first_row_of_data_is_not_taken_for_the_header(tm
     assert read(tmp_path, "0,1\n0.5,7\n", columns=None, types=None).to_dict("list") == {"0": [0.5], "1": [7]}
     with pytest.raises(DataError, match="line 1 holds numbers where the header should be"):
         read(tmp_path, "0.25,3\n0.5,7\n", columns=None, types=None)
-
-
-def test_an_archive_must_hold_one_file(tmp_path):
-    def zipped(*names):
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name in names:
-                archive.writestr(name, CLEAN)
-        return buffer.getvalue()
-
-    assert read(tmp_path, zipped("a.csv"), name="b.csv.zip").to_dict("list") == EXPECTED
-    with pytest.raises(DataError, match="holds 2 entries"):
-        read(tmp_path, zipped("a.csv", "b.csv"), name="b.csv.zip")
 
 
 def test_dates_are_iso_unless_a_format_is_given(tmp_path):

@@ -1,6 +1,5 @@
 import json
-import subprocess
-import sys
+from functools import partial
 from importlib import import_module
 
 import mlflow.lightgbm
@@ -11,30 +10,30 @@ import pytest
 import sklearn
 from mlflow.models import Model, infer_signature
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from airflow_labelshift.errors import DataError, ModelError
+from airflow_labelshift.stats.estimate import estimate_from_summary
+from airflow_labelshift.steps.scoring import summarize_batch
 from airflow_labelshift.tracking.models import load_model
 from tests.support.classifiers import (
+    HOLDOUT,
     REQUIREMENTS,
+    TRAIN,
+    TRIPLE,
     Bench,
+    bench_for,
     draw,
     odds_factor,
-    python_model,
     save_function,
     save_sklearn,
 )
 from tests.support.model_kinds import lightgbm_classifier, scaled
-from tests.support.outputs import CLASSES, SCORED, chance_of_dog, name
+from tests.support.outputs import chance_of_dog
 
-TRAIN = X, y = draw(2000, [0.8, 0.2], seed=1)
-HOLDOUT = draw(2000, [0.8, 0.2], seed=2)
-TRIPLE = {0: 0.7, 1: 2.1}
-
-
-def bench_for(model, folder, holdout=HOLDOUT, **options):
-    return Bench(save_sklearn(model, folder / "base", holdout[0], **options), folder, holdout)
+X, y = TRAIN
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +41,6 @@ def bench(tmp_path_factory):
     return bench_for(
         scaled().fit(*TRAIN), tmp_path_factory.mktemp("bench"), input_example=X[:2], metadata={"team": "risk"}
     )
-
-
-def moved(bench, candidate):
-    return odds_factor(
-        *(model.predictions(X, bench.holdout.classes).scores[:, 1] for model in (bench.base, candidate))
-    )
-
-
-def weighted_regression(X, y, sample_weight):
-    return LogisticRegression().fit(X, y, sample_weight=sample_weight)
 
 
 def test_a_model_trained_one_to_one_keeps_its_scale_and_its_recall_at_the_cut(tmp_path):
@@ -63,7 +52,7 @@ def test_a_model_trained_one_to_one_keeps_its_scale_and_its_recall_at_the_cut(tm
 
     for candidate, _ in (bench.refit(train, doubled), bench.adjust(doubled)):
         comparison = bench.judge(candidate, doubled)
-        assert moved(bench, candidate) == pytest.approx(2, rel=0.05)
+        assert bench.moved(candidate) == pytest.approx(2, rel=0.05)
         assert comparison.wins
         assert comparison.figures["candidate_recall"] >= comparison.figures["serving_recall"] > 0.6
     for candidate, _ in (bench.refit(train, ones), bench.adjust(ones)):
@@ -91,7 +80,7 @@ def test_the_sample_weight_column_is_kept_and_is_no_feature(signature, tmp_path)
     base = LogisticRegression().fit(X if not signature else X.to_numpy(), y, sample_weight=own)
     bench = bench_for(base, tmp_path, **signature)
     candidate, _ = bench.refit((X.assign(exposure=own), y), TRIPLE, sample_weight="exposure")
-    assert moved(bench, candidate) == pytest.approx(3, rel=0.05)
+    assert bench.moved(candidate) == pytest.approx(3, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +140,7 @@ def test_another_minor_version_is_refused_unless_allowed(tmp_path):
     assert (adjusted.directory / "data/base/model.pkl").read_bytes() == (
         tmp_path / "base/model.pkl"
     ).read_bytes()
-    assert moved(bench, adjusted) == pytest.approx(3)
+    assert bench.moved(adjusted) == pytest.approx(3)
     assert "not as the flavour sklearn" in built.warnings[0]
 
 
@@ -174,109 +163,69 @@ def test_a_booster_on_categories_is_corrected(tmp_path):
         assert bench.judge(candidate, TRIPLE).wins
 
 
-class TestTrainFunction:
-    def test_it_gets_the_rows_and_their_weights(self, bench):
-        candidate, built = bench.refit(TRAIN, TRIPLE, train_fn=weighted_regression)
-        assert built.details["method"] == "train_fn"
-        assert moved(bench, candidate) == pytest.approx(3, rel=0.05)
-        assert bench.judge(candidate, TRIPLE).wins
-
-    def test_one_that_ignores_the_weights_does_not_win(self, bench):
-        candidate, _ = bench.refit(TRAIN, TRIPLE, train_fn=lambda X, y, weights: GaussianNB().fit(X, y))
-        comparison = bench.judge(candidate, TRIPLE)
-        assert not comparison.wins
-        assert "the weights did not reach the fit" in comparison.reason
-
-    def test_it_may_save_the_model_itself(self, bench, tmp_path):
-        def train(*data):
-            return save_sklearn(weighted_regression(*data), tmp_path, X, signature=False).directory
-
-        candidate, _ = bench.refit(TRAIN, TRIPLE, train_fn=train)
-        assert candidate.pyfunc.metadata.signature == bench.base.pyfunc.metadata.signature
-        assert bench.judge(candidate, TRIPLE).wins
-
-    def test_a_new_library_joins_the_requirements(self, bench):
-        candidate, built = bench.refit(TRAIN, TRIPLE, train_fn=lambda *data: lightgbm_classifier().fit(*data))
-        assert "requires lightgbm==" in built.warnings[0]
-        assert "lightgbm==" in (candidate.directory / "conda.yaml").read_text()
-
-    @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: python_model(model.predict_proba)])
-    def test_it_retrains_a_custom_pyfunc_model(self, wrap, tmp_path):
-        base = save_function(LogisticRegression().fit(*TRAIN).predict_proba, tmp_path / "base")
-        bench = Bench(base, tmp_path, HOLDOUT)
-        candidate, _ = bench.refit(TRAIN, TRIPLE, train_fn=lambda *data: wrap(weighted_regression(*data)))
-        assert candidate.pyfunc.predict(X).shape == (2000, 2)
-        assert bench.judge(candidate, TRIPLE).wins
-
-    @pytest.mark.parametrize(
-        ("result", "message"),
-        [
-            (None, "returned a NoneType"),
-            ("nowhere", "holds no MLmodel"),
-            (
-                python_model(lambda frame: np.full(len(frame), 0.5)),
-                r"returns ndarray\(n floats\), but its parent",
-            ),
-        ],
-    )
-    def test_a_result_that_is_no_drop_in_is_refused(self, bench, result, message):
-        with pytest.raises(ModelError, match=message):
-            bench.refit(TRAIN, TRIPLE, train_fn=lambda *data: result)
-
-    def test_code_from_the_dag_file_travels_with_the_model(self, bench, tmp_path, monkeypatch):
-        (tmp_path / "fraud_dag.py").write_text(
-            "from sklearn.naive_bayes import GaussianNB\n"
-            "class Mine(GaussianNB): pass\n"
-            "def train(X, y, weights): return Mine().fit(X, y, weights)\n"
-        )
-        monkeypatch.syspath_prepend(tmp_path)
-        train = import_module("fraud_dag").train
-        candidate, _ = bench.refit(TRAIN, TRIPLE, train_fn=train)
-        load = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
-        subprocess.run([sys.executable, "-I", "-c", load, candidate.directory / "model.pkl"], check=True)
-
-        in_skops = bench_for(GaussianNB().fit(*TRAIN), tmp_path, serialization_format="skops")
-        with pytest.raises(ModelError, match=r"cannot embed \['fraud_dag.Mine'\]"):
-            in_skops.refit(TRAIN, TRIPLE, train_fn=train)
+def test_a_rebalanced_holdout_is_corrected_from_the_stated_mix(tmp_path):
+    train, balanced = draw(20_000, [0.99, 0.01], seed=1), draw(2000, [0.5, 0.5], seed=2)
+    fitted = LogisticRegression().fit(*train)
+    base = save_sklearn(fitted, tmp_path / "base", X)
+    bench = Bench(base, tmp_path, balanced, source_prevalence=[0.99, 0.01])
+    tripled = {0: 0.97 / 0.99, 1: 3}
+    comparison = bench.judge(bench.refit(train, tripled)[0], tripled)
+    assert comparison.wins
+    assert np.diff(comparison.offset) == pytest.approx(0, abs=0.15)
+    assert comparison.figures["baseline_accuracy"] == pytest.approx(0.97)
 
 
-class TestAdjustment:
-    PETS = draw(500, [0.5, 0.5], seed=2, classes=CLASSES)
+@pytest.mark.parametrize("names", [["z", "a", "m"], ["2", "10", "1"], ["cat", "101", "007"]])
+def test_renamed_classes_keep_their_estimates_and_their_correction_through_csv(names, tmp_path):
+    def corrected(classes, folder):
+        folder.mkdir()
+        train, holdout = (draw(900, [0.5, 0.3, 0.2], seed=seed, classes=classes) for seed in (1, 2))
+        base = save_sklearn(LogisticRegression(tol=1e-8).fit(*train), folder / "base", X)
+        bench = Bench(base, folder, holdout, suffix=".csv")
+        batch = bench.write(*draw(900, [0.2, 0.2, 0.6], seed=3, classes=classes))
+        summary = summarize_batch(batch, base, holdout=bench.holdout, label="label")
+        estimate = estimate_from_summary(bench.holdout, summary)
+        weights = dict(zip(estimate.classes, estimate.weights, strict=True))
+        served = bench.refit(train, weights)[0].pyfunc.predict(X)
+        return [weights[label] for label in classes], [classes.index(label) for label in served]
 
-    @pytest.mark.parametrize("shape", SCORED)
-    def test_any_output_keeps_its_shape_and_its_own_cut(self, shape, tmp_path):
-        base = save_function(lambda frame: SCORED[shape](chance_of_dog(frame)), tmp_path / "base")
-        candidate, _ = Bench(base, tmp_path, self.PETS).adjust({"cat": 0.5, "dog": 1.5})
-        p = chance_of_dog(X[:200])
-        expected, found = SCORED[shape](3 * p / (3 * p + 1 - p)), candidate.pyfunc.predict(X[:200])
-        assert type(found) is type(expected)
-        if isinstance(expected, dict):
-            expected, found = (
-                {key: list(values) for key, values in output.items()} for output in (expected, found)
-            )
-        pd.testing.assert_frame_equal(pd.DataFrame(found), pd.DataFrame(expected))
+    weights, served = corrected(names, tmp_path / "renamed")
+    plain_weights, plain_served = corrected([0, 1, 2], tmp_path / "plain")
+    assert weights == pytest.approx(plain_weights, rel=1e-3)
+    assert served == plain_served
 
-    def test_labels_that_do_not_follow_from_the_scores_are_refused(self, tmp_path):
-        def by_rule(frame):
-            return pd.DataFrame({"label": name(frame["a"]), "score": chance_of_dog(frame)})
 
-        bench = Bench(save_function(by_rule, tmp_path / "base"), tmp_path, self.PETS)
-        with pytest.raises(ModelError, match="follow from its probabilities on only"):
-            bench.adjust({"cat": 0.5, "dog": 1.5})
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (np.array(["no", "yes"])[y], r"\['no', 'yes'\].*\[0, 1\]"),
+        (np.where(np.arange(len(y)) < 7, np.nan, y), r"\b7\b"),
+    ],
+)
+def test_training_labels_that_are_foreign_or_missing_are_refused(bench, labels, message):
+    with pytest.raises(DataError, match=message):
+        bench.refit((X, labels), TRIPLE)
 
-    @pytest.mark.parametrize("pos_label", [0, 1])
-    def test_a_threshold_is_kept_and_the_flavour_still_loads(self, pos_label, tmp_path):
-        base = FixedThresholdClassifier(scaled(), threshold=0.3137, pos_label=pos_label).fit(*TRAIN)
-        candidate, _ = bench_for(base, tmp_path).adjust(TRIPLE)
-        adjusted = mlflow.sklearn.load_model(candidate.directory)
-        np.testing.assert_array_equal(
-            adjusted.predict(X) == pos_label, adjusted.predict_proba(X)[:, pos_label] >= 0.3137
-        )
-        assert adjusted.feature_names_in_.tolist() == ["a", "b"]
 
-    def test_an_adjusted_model_can_be_a_base(self, bench, tmp_path):
-        again = Bench(bench.adjust(TRIPLE)[0], tmp_path, HOLDOUT)
-        assert moved(bench, again.adjust(TRIPLE)[0]) == pytest.approx(9)
+def test_a_step_from_the_parents_code_folder_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "house_steps.py").write_text("def doubled(X): return X * 2\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        fitted = make_pipeline(FunctionTransformer(import_module("house_steps").doubled), GaussianNB())
+        bench = bench_for(fitted.fit(*TRAIN), tmp_path, code_paths=[str(tmp_path / "house_steps.py")])
+    for candidate, _ in (bench.refit(TRAIN, TRIPLE), bench.adjust(TRIPLE)):
+        assert (candidate.directory / "code" / "house_steps.py").is_file()
+        assert bench.moved(candidate) == pytest.approx(3, rel=0.05)
 
-    def test_a_weight_of_zero_drops_no_class(self, bench):
-        assert moved(bench, bench.adjust({0: 1, 1: 0})[0]) == pytest.approx(0.01)
+
+def test_a_lone_score_of_the_first_class_is_not_corrected_backwards(tmp_path):
+    base = save_function(chance_of_dog, tmp_path / "base")
+    holdout, weights = draw(500, [0.5, 0.5], seed=2, classes=["legit", "fraud"]), {"legit": 0.5, "fraud": 1.5}
+    misread = Bench(base, tmp_path, holdout)
+    for step in (misread.adjust, partial(misread.refit, holdout), partial(misread.judge, base)):
+        with pytest.raises(ModelError, match="pass positive_class='fraud'"):
+            step(weights)
+
+    (folder := tmp_path / "told").mkdir()
+    candidate, _ = Bench(base, folder, holdout, positive_class="fraud").adjust(weights)
+    assert odds_factor(chance_of_dog(X), candidate.pyfunc.predict(X)) == pytest.approx(3)

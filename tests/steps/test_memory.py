@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import LabelShiftError, LoggedPredictions
 from airflow_labelshift.data import open_files
-from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
+from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw, ignoring_the_weights
 from tests.support.gate_steps import Gate, run_gate
 
 RETRAIN, HELD, STABLE = ("label_shift", "retrain"), ("label_shift", "keep"), ("stable", "keep")
@@ -76,10 +76,6 @@ def test_a_challenger_that_a_person_promotes_becomes_the_reference(fraud):
 
     assert run_gate(fraud, SHIFTED, 2, promote=False).answer == STABLE
     assert fraud.aliases == {"champion": "2"}
-
-
-def ignoring_the_weights(features, labels, sample_weight):
-    return LogisticRegression().fit(features, labels)
 
 
 def test_a_candidate_that_lost_is_logged_but_neither_registered_nor_rebuilt(fraud):

@@ -68,8 +68,8 @@ def save_function(answer, path, **options):
 class Bench:
     """A base model with its holdout, and the three steps of a correction."""
 
-    def __init__(self, base, folder, holdout, **measuring):
-        self.base, self.folder, self.made = base, folder, 0
+    def __init__(self, base, folder, holdout, *, suffix=".parquet", **measuring):
+        self.base, self.folder, self.suffix, self.made = base, folder, suffix, 0
         self.source = self.write(*holdout)
         self.holdout = score_holdout(self.source, base, label="label", **measuring)
         self.shared = {"holdout_source": self.source, "holdout": self.holdout, "label": "label"}
@@ -79,8 +79,8 @@ class Bench:
         return self.folder / f"made-{self.made}{suffix}"
 
     def write(self, X, y):
-        path = self.path(".parquet")
-        X.assign(label=y).to_parquet(path)
+        path = self.path(self.suffix)
+        getattr(X.assign(label=y), f"to_{self.suffix[1:]}")(path, index=False)
         return open_files(path)
 
     def refit(self, train, weights, **options):
@@ -100,3 +100,18 @@ class Bench:
         defaults = {"serving": self.base, "covariance": None, "policy": Policy(), "check_odds": True}
         defaults["prevalence"] = mix / mix.sum()
         return judge_candidate(candidate=candidate, weights=weights, **self.shared, **defaults | options)
+
+    def moved(self, candidate):
+        """The factor by which the candidate's odds of the second class exceed the base's."""
+        before, after = (
+            model.predictions(TRAIN[0], self.holdout.classes) for model in (self.base, candidate)
+        )
+        return odds_factor(before.scores[:, 1], after.scores[:, 1])
+
+
+TRAIN, HOLDOUT = (draw(2000, [0.8, 0.2], seed=seed) for seed in (1, 2))
+TRIPLE = {0: 0.7, 1: 2.1}
+
+
+def bench_for(model, folder, holdout=HOLDOUT, **options):
+    return Bench(save_sklearn(model, folder / "base", holdout[0], **options), folder, holdout)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from uuid import uuid4
 
 import pytest
 
@@ -50,3 +51,25 @@ def mlflow_server(tmp_path_factory):
 
     with running_server(tmp_path_factory.mktemp("mlflow-server")) as url:
         yield url
+
+
+@pytest.fixture
+def proxy(mlflow_server, monkeypatch):
+    """A proxy in front of `mlflow_server`. MLflow's client repeats a failed request at once."""
+    from tests.support.proxy import proxying
+
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+    with proxying(mlflow_server) as running:
+        yield running
+
+
+@pytest.fixture
+def served_fraud(mlflow_server, tmp_path, monkeypatch):
+    """Like `fraud`, but on `mlflow_server`, with a model name and an experiment of its own."""
+    from tests.support.fraud import Fraud
+    from tests.support.registry import Registry
+
+    monkeypatch.chdir(tmp_path)
+    name = f"fraud-{uuid4().hex[:8]}"
+    return Fraud(Registry(mlflow_server, tmp_path, experiment=name), name=name)

@@ -19,6 +19,11 @@ def draw(rows, share, seed):
     return pd.DataFrame({"amount": features[:, 0], "velocity": features[:, 1], LABEL: labels})
 
 
+def ignoring_the_weights(features, labels, sample_weight):
+    """A `train_fn` whose candidate must lose."""
+    return LogisticRegression().fit(features, labels)
+
+
 class Fraud:
     def __init__(self, registry, *, name="fraud", estimator=None, folder=None):
         self.registry, self.name = registry, name

@@ -30,11 +30,11 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.naive_bayes import GaussianNB
+from sklearn.naive_bayes import ComplementNB, GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -183,6 +183,12 @@ KINDS = [
     Kind("SVC(probability=True)", SVC(kernel="linear", probability=True, random_state=0).fit, "resampling"),
     Kind("LinearDiscriminantAnalysis", LinearDiscriminantAnalysis().fit, "priors", n_classes=3),
     Kind("GaussianNB with fixed priors", GaussianNB(priors=[0.8, 0.2]).fit, "priors"),
+    Kind(
+        "ComplementNB",
+        make_pipeline(MinMaxScaler(clip=True), ComplementNB()).fit,
+        "refused: weights cannot move its odds",
+        calibrated=False,
+    ),
     Kind("LinearSVC (labels only)", LinearSVC().fit, adjust="refused: only labels", calibrated=False),
     Kind("LGBMClassifier, stopped early", lightgbm_stopped, adjust="intercepts", format="lightgbm"),
     Kind("LGBMClassifier in a Pipeline", scaled(lightgbm_classifier()).fit, n_classes=3),

@@ -90,13 +90,21 @@ def _label_rule(
     cuts: list[float | None] = [None]
     if len(classes) == 2:
         cuts = [*_declared_cuts(base.raw), None, *_cuts_between(scores[:, 1], chosen)]
-    agreement = [float(np.mean(wrapper.choose(scores, cut) == chosen)) for cut in cuts]
+    agreement = [_agreement(wrapper.choose(scores, cut), chosen) for cut in cuts]
     if max(agreement) < _LEAST_AGREEMENT:
         raise ModelError(
-            f"The model's labels follow from its probabilities on only {max(agreement):.0%} of the holdout, "
-            "so adjusted probabilities cannot be turned into its labels. Use correction='retrain'."
+            f"The model's labels follow from its probabilities on only {max(agreement):.0%} of the rows "
+            "outside its commonest label, so adjusted probabilities cannot be turned into its labels. "
+            "Pass train_fn, or use correction='retrain'."
         )
     return labels, cuts[int(np.argmax(agreement))]
+
+
+def _agreement(guessed: NDArray[np.intp], chosen: NDArray[np.intp]) -> float:
+    """Rows where both give the commonest label are left out: they would hide a rule for a rare class."""
+    usual = np.bincount(chosen).argmax()
+    telling = (guessed != usual) | (chosen != usual)
+    return float(np.mean(guessed[telling] == chosen[telling])) if telling.any() else 1.0
 
 
 def _declared_cuts(raw: Any) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow.models import Model, update_model_requirements
 
-from airflow_labelshift.correction.structure import layers, library_of
+from airflow_labelshift.correction.structure import is_a, is_foreign, layers, library_of
 
 # Module: (the flavour that records its version, under which key, its name in requirements).
 _LIBRARIES = {
@@ -86,11 +86,15 @@ def _pin(library: str) -> re.Pattern[str]:
 
 
 def _libraries_in(model: Any) -> set[str]:
+    """The packages behind a model, its parameters, and what a custom wrapper holds."""
     parts = list(layers(model))
     for layer in list(parts):
         if library_of(layer) != "catboost" and hasattr(layer, "get_params"):
             parts += layer.get_params(deep=True).values()
-    torch = (
-        {"torch"} if any(parent.__module__.startswith("torch.") for parent in type(model).__mro__) else set()
-    )
-    return {library_of(part) for part in parts} | torch
+        elif is_foreign(layer):
+            parts += getattr(layer, "__dict__", {}).values()
+    # A user's network is of the user's class, so only its ancestry shows PyTorch.
+    return {
+        "torch" if is_a(part, "Module") and hasattr(part, "state_dict") else library_of(part)
+        for part in parts
+    }

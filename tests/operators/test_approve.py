@@ -1,0 +1,116 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from airflow_labelshift import LabelShiftError
+from airflow_labelshift.compat import AIRFLOW_VERSION
+from tests.support.fraud import SHIFTED, ignoring_the_weights
+from tests.support.gate_dags import gate_dag
+from tests.support.gate_steps import run_gate
+
+needs_parking = pytest.mark.skipif(AIRFLOW_VERSION < (3, 3), reason="dag.test() cannot wait for a person")
+
+
+def run_and_respond(run_dag, dag, respond):
+    """Run the DAG, and call `respond(request, session)` once its task waits. Return the request's text."""
+    from airflow.models.hitl import HITLDetail
+    from airflow.utils.session import create_session
+
+    def wait_and_respond():
+        while not finished:
+            time.sleep(0.3)
+            with create_session() as session:
+                for request in session.query(HITLDetail).all():
+                    if (request.task_instance.dag_id, request.task_instance.state) == waiting:
+                        respond(request, session)
+                        return f"{request.subject}\n{request.body}", request.assigned_users
+
+    finished, waiting = False, (dag.dag_id, "awaiting_input")
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(wait_and_respond)
+        try:
+            assert run_dag(dag).state == "success"
+        finally:
+            finished = True
+        return asked.result()
+
+
+def answering(option):
+    """Answer through the function behind Airflow's REST endpoint."""
+    from airflow.api_fastapi.app import init_auth_manager
+    from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
+    from airflow.api_fastapi.core_api.datamodels.hitl import UpdateHITLDetailPayload
+    from airflow.api_fastapi.core_api.routes.public.hitl import update_hitl_detail
+
+    init_auth_manager()
+    user = SimpleAuthManagerUser(username="risk-lead", role="op")
+
+    def respond(request, session):
+        task = request.task_instance
+        payload = UpdateHITLDetailPayload(chosen_options=[option])
+        update_hitl_detail(task.dag_id, task.run_id, task.task_id, payload, user, session)
+
+    return respond
+
+
+@needs_parking
+def test_an_approved_challenger_is_promoted_and_the_approver_recorded(fraud, run_dag):
+    dag = gate_dag(fraud, fraud.batch(SHIFTED), promote="approval", approvers=["risk-lead"])
+
+    text, approvers = run_and_respond(run_dag, dag, answering("Approve"))
+
+    assert "Promote version 2 of fraud to champion?" in text
+    assert "recall" in text.lower()
+    assert approvers == [{"id": "risk-lead", "name": "risk-lead"}]
+    assert fraud.aliases == {"champion": "2", "champion-previous": "1"}
+    (run,) = fraud.registry.runs()
+    approval = fraud.registry.document(run, "provenance")["approval"]
+    assert (approval["decision"], approval["by"]) == ("approved", "risk-lead")
+
+
+@needs_parking
+def test_a_rejected_mix_is_not_proposed_again(fraud, run_dag):
+    dag = gate_dag(fraud, fraud.batch(SHIFTED), promote="approval", gate_id="gate")
+
+    run_and_respond(run_dag, dag, answering("Reject"))
+
+    assert fraud.aliases == {"champion": "1"}
+    assert fraud.registry.runs()[0].data.tags["labelshift.outcome"] == "declined"
+    assert run_gate(fraud, SHIFTED, 2).answer == ("label_shift", "keep")
+
+
+@needs_parking
+def test_with_no_answer_in_time_the_winner_stays_the_challenger(fraud, run_dag):
+    from airflow.jobs.job import Job
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+
+    def let_expire(request, session):
+        time.sleep(1.5)
+        SchedulerJobRunner(Job()).check_awaiting_input_timeouts(session=session)
+
+    dag = gate_dag(fraud, fraud.batch(SHIFTED), promote="approval", approval_timeout=timedelta(seconds=1))
+
+    run_and_respond(run_dag, dag, let_expire)
+
+    assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
+    assert (
+        fraud.registry.document(fraud.registry.runs()[0], "provenance")["approval"]["decision"] == "expired"
+    )
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(AIRFLOW_VERSION < (3, 1), reason="Airflow has no human-in-the-loop task")
+def test_nobody_is_asked_about_a_candidate_that_lost(fraud, run_dag):
+    result = run_dag(gate_dag(fraud, fraud.batch(SHIFTED), promote="approval", train_fn=ignoring_the_weights))
+
+    assert result.state == "success"
+    assert (result.xcom("promote")["outcome"], fraud.versions) == ("lost", ["1"])
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(AIRFLOW_VERSION >= (3, 1), reason="Airflow has the human-in-the-loop task")
+def test_an_older_airflow_is_told_what_to_use_instead(fraud):
+    with pytest.raises(LabelShiftError, match=r"Airflow 3\.1 or later.*promote=False"):
+        gate_dag(fraud, "batch.csv", promote="approval")

@@ -1,0 +1,89 @@
+"""Real PyTorch networks. PyTorch is too large to be a test dependency, so these run where it is installed."""
+
+import mlflow.pytorch
+import numpy as np
+import pytest
+from mlflow.models import infer_signature
+
+from airflow_labelshift.errors import ModelError
+from airflow_labelshift.tracking.models import load_model
+from tests.support.classifiers import HOLDOUT, TRAIN, TRIPLE, Bench, python_model, save_function
+
+pytestmark = pytest.mark.slow
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+EXAMPLE = TRAIN[0].to_numpy(dtype=np.float32)[:5]
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = torch.nn.Sequential(
+            torch.nn.Linear(2, 16), torch.nn.Dropout(0.1), torch.nn.Tanh(), torch.nn.Linear(16, 2)
+        )
+
+    def forward(self, inputs):
+        return self.logits(inputs).softmax(dim=1)
+
+
+def train(X, y, weights):
+    """Returns the network still in training mode, as a user's function easily does."""
+    torch.manual_seed(0)
+    network = Network()
+    inputs, labels = torch.tensor(X.to_numpy(dtype=np.float32)), torch.tensor(np.asarray(y))
+    optimizer = torch.optim.Adam(network.parameters(), lr=0.05)
+    for _ in range(150):
+        optimizer.zero_grad()
+        losses = torch.nn.functional.cross_entropy(network.logits(inputs), labels, reduction="none")
+        (losses * torch.tensor(weights)).mean().backward()
+        optimizer.step()
+    return network
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"serialization_format": "pt2", "input_example": EXAMPLE},
+        {"serialization_format": "pickle", "signature": infer_signature(TRAIN[0])},
+        {"serialization_format": "pickle"},
+    ],
+    ids=["pt2", "pickle with named columns", "pickle without a signature"],
+)
+def test_a_network_is_retrained_in_its_parents_format_and_adjusted(options, tmp_path):
+    network = train(*TRAIN, 1.0).eval()
+    mlflow.pytorch.save_model(network, tmp_path / "base", pip_requirements=["torch"], **options)
+    bench = Bench(load_model(tmp_path / "base"), tmp_path, HOLDOUT)
+    with pytest.raises(ModelError, match="Pass train_fn"):
+        bench.refit(TRAIN, TRIPLE)
+
+    retrained, built = bench.refit(TRAIN, TRIPLE, train_fn=train)
+    assert built.warnings == ()
+    assert retrained.pyfunc.metadata.flavors == bench.base.pyfunc.metadata.flavors
+    files = [
+        {path.name for path in (model.directory / "data").iterdir()} for model in (bench.base, retrained)
+    ]
+    assert files[0] == files[1]
+    np.testing.assert_array_equal(*(retrained.predict(TRAIN[0]).scores for _ in range(2)))
+    for candidate in (retrained, bench.adjust(TRIPLE)[0]):
+        assert bench.moved(candidate) == pytest.approx(3, rel=0.15)
+        assert bench.judge(candidate, TRIPLE).wins
+
+
+def test_a_network_inside_a_python_model_is_retrained(tmp_path):
+    def answer(*data):
+        network = train(*data).eval()
+        return lambda frame: network(torch.tensor(frame.to_numpy(dtype=np.float32))).detach().numpy()
+
+    bench = Bench(save_function(answer(*TRAIN, 1.0), tmp_path / "base"), tmp_path, HOLDOUT)
+    candidate, _ = bench.refit(TRAIN, TRIPLE, train_fn=lambda *data: python_model(answer(*data)))
+    assert bench.moved(candidate) == pytest.approx(3, rel=0.15)
+    assert bench.judge(candidate, TRIPLE).wins
+
+
+def test_another_minor_version_of_pytorch_is_refused(tmp_path):
+    options = {"serialization_format": "pickle", "pip_requirements": ["torch"]}
+    mlflow.pytorch.save_model(train(*TRAIN, 1.0), tmp_path / "base", **options)
+    file = tmp_path / "base" / "MLmodel"
+    file.write_text(file.read_text().replace(torch.__version__, "1.13.1"))
+    with pytest.raises(ModelError, match=r"saved with torch 1\.13\.1"):
+        Bench(load_model(tmp_path / "base"), tmp_path, HOLDOUT).refit(TRAIN, TRIPLE, train_fn=train)

@@ -1,0 +1,15 @@
+import pytest
+
+from airflow_labelshift.hooks import MlflowHook
+
+
+@pytest.mark.versions
+def test_airflow_discovers_the_connection_type_its_form_and_the_links():
+    from airflow.providers_manager import ProvidersManager
+
+    manager = ProvidersManager()
+
+    assert manager.hooks["mlflow"].hook_class_name == f"{MlflowHook.__module__}.MlflowHook"
+    assert manager.hooks["mlflow"].connection_testable
+    assert manager.field_behaviours["mlflow"]["relabeling"]["host"] == "Tracking URI"
+    assert "airflow_labelshift.links.ReportLink" in manager.extra_links_class_names
