@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from datetime import timedelta
+from datetime import datetime, timedelta
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import airflow
@@ -76,8 +77,10 @@ __all__ = [
     "XComArg",
     "human_in_the_loop_operator",
     "mask_secret",
+    "object_storage",
     "response_time_limit",
     "run_after",
+    "run_in_process",
     "task",
     "task_group",
 ]
@@ -87,6 +90,16 @@ def run_after(context: Context) -> Any:
     """Return when the DAG run was due, which is known even where it has no logical date."""
     dag_run: Any = context["dag_run"]
     return dag_run.run_after if AIRFLOW_VERSION >= (3, 0) else dag_run.logical_date
+
+
+def run_in_process(dag: Any, date: datetime | None, **arguments: Any) -> Any:
+    """Call `dag.test()` for a logical date, and return the DAG run."""
+    return dag.test(**{"logical_date" if AIRFLOW_VERSION >= (3, 0) else "execution_date": date}, **arguments)
+
+
+def object_storage() -> Any:
+    """Return the module that has `has_fs` and `get_fs`."""
+    return import_module("airflow.sdk.io" if AIRFLOW_VERSION >= (3, 0) else "airflow.io")
 
 
 def human_in_the_loop_operator() -> Any:

@@ -41,7 +41,8 @@ def fit_single(estimator: Any, rows: Rows, trace: Trace) -> Any:
             raise ModelError(f"{name} {cause}, so weights cannot move its odds. Use correction='adjust'.")
     if is_a(model, "CalibratedClassifierCV") and model.method in ("sigmoid", "isotonic"):
         return _fit_calibrated(model, rows, trace)
-    rows = _fix_balance(model, rows)
+    if np.ptp(rows.importance):  # With equal weights the refit must be the base, down to its settings.
+        rows = _fix_balance(model, rows)
     takes_weights = has_fit_parameter(model, "sample_weight")
     if (prior := _prior_parameter(model)) and (rows.own is None or takes_weights):
         trace.methods.add("priors")

@@ -85,7 +85,7 @@ def _expand(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, An
     if not glob.has_magic(path) or filesystem.isdir(path):
         return _visible(filesystem, path, filesystem.find(path, detail=True))
     root, _, _ = re.split(r"[*?\[]", path)[0].rpartition("/")
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for match, details in filesystem.glob(path, detail=True).items():
         is_folder = details["type"] == "directory"
         found |= filesystem.find(match, detail=True) if is_folder and "**" not in path else {match: details}
@@ -118,6 +118,4 @@ def _describe(filesystem: AbstractFileSystem, path: str, details: dict[str, Any]
 
 
 def _place(filesystem: AbstractFileSystem, path: str) -> str:
-    return hide_credentials(
-        path if isinstance(filesystem, LocalFiles) else filesystem.unstrip_protocol(path)
-    )
+    return hide_credentials(path if isinstance(filesystem, LocalFiles) else filesystem.unstrip_protocol(path))

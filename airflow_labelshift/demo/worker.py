@@ -77,12 +77,12 @@ def _register(folder: Path, train: pd.DataFrame) -> None:
 
 
 def _run_day(folder: Path, dag: Any, day: int, batch: Batch, rows: pd.DataFrame) -> BatchResult:
-    from airflow_labelshift.compat import AIRFLOW_VERSION
+    from airflow_labelshift.compat import run_in_process
 
     date = datetime(2024, 1, day, tzinfo=UTC)
     features(rows).to_parquet(folder / "data" / "incoming" / f"{date:%Y-%m-%d}.parquet", index=False)
     before = _champion()
-    dag_run = dag.test(**{"logical_date" if AIRFLOW_VERSION >= (3, 0) else "execution_date": date})
+    dag_run = run_in_process(dag, date)
     if dag_run.state != "success":
         raise RuntimeError(f"The DAG run for batch {day} ended as {dag_run.state}.")
     succeeded = {task.task_id for task in dag_run.get_task_instances() if task.state == "success"}

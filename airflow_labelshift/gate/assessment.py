@@ -81,7 +81,7 @@ class Assessment:
             has_scores=moments.has_scores,
             mean=tuple(moments.mean.tolist()),
             variance=tuple(moments.covariance.diagonal().tolist()),
-            prevalence=estimate and tuple(estimate.prevalence.tolist()),
-            low=estimate and tuple(estimate.prevalence_low.tolist()),
-            high=estimate and tuple(estimate.prevalence_high.tolist()),
+            prevalence=tuple(estimate.prevalence.tolist()) if estimate else None,
+            low=tuple(estimate.prevalence_low.tolist()) if estimate else None,
+            high=tuple(estimate.prevalence_high.tolist()) if estimate else None,
         )

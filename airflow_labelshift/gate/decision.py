@@ -9,7 +9,7 @@ from airflow_labelshift.gate import reasons
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.evidence import MAX_EVIDENCE
 from airflow_labelshift.gate.findings import examine, reference_moments, try_estimate
-from airflow_labelshift.gate.memory import Anchor, Memory, in_utc
+from airflow_labelshift.gate.memory import Anchor, BatchRecord, Memory, in_utc
 from airflow_labelshift.gate.outlook import serving_outlook, tuned_mix
 from airflow_labelshift.gate.paper import paper_estimate, paper_rule
 from airflow_labelshift.gate.rules import lapsed_holds, rule
@@ -109,7 +109,8 @@ def _with_correction(assessment: Assessment, holdout: Holdout, memory: Memory) -
 def _without_stale(memory: Memory, batch_id: str) -> Memory:
     """A batch counts once, and one from before the anchor says nothing of what has happened since."""
     anchor = memory.serving
-    history, earlier = [], [past for past in memory.earlier if past.batch_id != batch_id]
+    history: list[BatchRecord] = []
+    earlier = [past for past in memory.earlier if past.batch_id != batch_id]
     for past in memory.history:
         if past.batch_id == batch_id:
             continue

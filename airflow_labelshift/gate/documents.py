@@ -69,7 +69,7 @@ def _test(assessment: Assessment, memory: Memory) -> dict[str, Any]:
 
 def _verdict(assessment: Assessment, holdout: Holdout) -> dict[str, Any]:
     test, fit, gain, serving = assessment.test, assessment.fit, assessment.gain, assessment.serving
-    figures = {
+    figures: dict[str, Any] = {
         "rows": assessment.rows,
         "effective_rows": assessment.moments.effective_rows,
         "sigma_min": holdout.sigma_min,

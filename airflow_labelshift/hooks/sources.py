@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from airflow_labelshift.compat import AIRFLOW_VERSION, AirflowNotFoundException, BaseHook, mask_secret
+from airflow_labelshift.compat import AirflowNotFoundException, BaseHook, mask_secret, object_storage
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.sources import (
     Deferred,
@@ -103,12 +103,8 @@ def _locate(path: object, conn_id: str | None, role: str) -> tuple[str, str | No
 
 
 def _filesystem(scheme: str, conn_id: str | None, role: str) -> Any:
-    if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 0):
-        from airflow.sdk.io import get_fs, has_fs
-    else:
-        from airflow.io import get_fs, has_fs
-
-    if not has_fs(scheme):
+    storage = object_storage()
+    if not storage.has_fs(scheme):
         raise ConfigurationError(
             f"{role} begins with {scheme}://, which no installed provider reads. Install that store's "
             "provider, such as apache-airflow-providers-amazon[s3fs]. For a database, use Sql."
@@ -122,7 +118,7 @@ def _filesystem(scheme: str, conn_id: str | None, role: str) -> Any:
         except LabelShiftError:
             conn_id = None
     try:
-        return get_fs(scheme, conn_id)
+        return storage.get_fs(scheme, conn_id)
     except ImportError as error:
         raise ConfigurationError(f"{role} cannot be read from {scheme}://. {error}") from None
 

@@ -30,6 +30,8 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
     :param approval_timeout: How long to wait. After that the winner stays the challenger.
     """
 
+    template_fields: Sequence[str] = ChallengeOperator.template_fields
+
     def __init__(
         self,
         *,

@@ -66,7 +66,7 @@ class FetchModelOperator(MlflowOperator):
         logical_date = context.get("logical_date")
         with without_retries():
             watch = parse_model_uri(self.model_uri)
-            group_id = self.task_group and self.task_group.group_id
+            group_id = self.task_group.group_id if self.task_group else None
             default_gate_id = ".".join(filter(None, (self.dag_id, group_id, watch.name)))
             batch = Batch(
                 gate_id=required_text("gate_id", _given(self.gate_id, default_gate_id)),

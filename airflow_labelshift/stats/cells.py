@@ -72,10 +72,14 @@ def cut_cells(holdout: Holdout, batch: ScoreSample, batch_rows: float) -> Cells:
     keys, positions = np.unique(keys, return_inverse=True)
     batch_shares = batch.weights / batch.weights.sum()
     worth = holdout.effective_class_rows / holdout.class_rows
-    rows = np.bincount(positions, np.concatenate([worth[holdout.labels], batch_shares * batch_rows]))
+
+    def by_key(of_holdout: Floats, of_batch: Floats) -> Floats:
+        return np.bincount(positions, np.concatenate([of_holdout[holdout.labels], of_batch])).astype(float)
+
+    rows = by_key(worth, batch_shares * batch_rows)
     if k == 2:
         # Each class gets its own share of the cells, so that they are dense where a rare one lies.
-        mass = np.bincount(positions, np.concatenate([1 / holdout.class_rows[holdout.labels], batch_shares]))
+        mass = by_key(1 / holdout.class_rows, batch_shares)
         return Cells(_quantile_edges(keys, mass, rows, _BINARY_CELLS), by_score=True)
     between = Cells.of_predictions(k).edges
     groups = np.split(np.arange(len(keys)), np.searchsorted(keys, between))

@@ -76,7 +76,7 @@ def expected_gain(
     degrees = np.maximum(np.bincount(labels, minlength=n_classes) - 1, 1)
     variance = prevalence**2 @ (class_means((saved - means[labels]) ** 2, labels, n_classes) / degrees)
     if covariance is not None:
-        variance += max(means @ covariance @ means, 0.0)
+        variance += max(float(means @ covariance @ means), 0.0)
     return Gain(
         value=float(prevalence @ means),
         standard_error=float(np.sqrt(variance)),
@@ -113,7 +113,7 @@ def steadied_gain(
     means = (implied + labelled) / 2
     variance = design_effect * (influence @ influence) / 4
     if covariance is not None:
-        variance += max(means @ covariance @ means, 0.0)
+        variance += max(float(means @ covariance @ means), 0.0)
     pull = np.clip(prevalence @ means - counted.value, -counted.standard_error, counted.standard_error)
     return Gain(counted.value + float(pull), float(np.sqrt(variance)), counted.serving_loss)
 

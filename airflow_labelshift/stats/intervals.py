@@ -39,7 +39,7 @@ class Uncertainty:
     @cached_property
     def _sampling(self) -> Floats:
         noise = self.solution.observed.sampling_noise
-        return np.maximum(((self.inverse @ noise) * self.inverse).sum(axis=1), 0)
+        return np.asarray(np.maximum(((self.inverse @ noise) * self.inverse).sum(axis=1), 0))
 
     @cached_property
     def holdout_terms(self) -> Floats:
@@ -84,7 +84,7 @@ class Uncertainty:
     def _degrees_of_freedom(self) -> Floats:
         """Satterthwaite's, since each class's variance is itself estimated from its rows."""
         spread = (self.holdout_terms**2 / np.maximum(self._class_rows - 1, 1)).sum(axis=1)
-        return np.clip(self.variances**2 / np.maximum(spread, 1e-300), 1, 1e6)
+        return np.asarray(np.clip(self.variances**2 / np.maximum(spread, 1e-300), 1, 1e6))
 
 
 def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> Floats:
@@ -93,7 +93,7 @@ def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Float
     b = 2 * centre - 2 * at_zero + between
     c = np.maximum(centre**2 - at_zero, 0)
     root = 2 * c / np.maximum(b + np.sqrt(np.maximum(b**2 - 4 * a * c, 0)), 1e-300)
-    return np.minimum(root, centre)
+    return np.asarray(np.minimum(root, centre))
 
 
 def weight_interval(

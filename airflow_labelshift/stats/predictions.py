@@ -137,10 +137,10 @@ def _shape_message(shape: tuple[int, ...], classes: Sequence[Label]) -> str:
 def _in_range(scores: Floats) -> Floats:
     low, high = scores.min(initial=0), scores.max(initial=1)
     if np.isnan(low):
-        rows = np.isnan(scores).reshape(len(scores), -1).any(axis=1)
+        rows = np.flatnonzero(np.isnan(scores).reshape(len(scores), -1).any(axis=1))
         raise DataError(
-            f"The probabilities are NaN in {rows.sum():,} of {len(rows):,} rows, "
-            f"first in row {rows.argmax()}. Check the model's inputs in those rows."
+            f"The probabilities are NaN in {len(rows):,} of {len(scores):,} rows, "
+            f"first in row {rows[0]}. Check the model's inputs in those rows."
         )
     if low < -_RANGE_TOLERANCE or high > 1 + _RANGE_TOLERANCE:
         raise DataError(

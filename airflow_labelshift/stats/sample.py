@@ -102,4 +102,4 @@ def _histogram(sample: ScoreSample) -> ScoreSample:
     member[bins] = np.arange(len(bins))
     examples = sample.scores[member[used]]
     tied = np.isclose(means, examples, rtol=1e-9, atol=0)
-    return ScoreSample(np.where(tied, examples, means), used // _BINS, weights[used])
+    return ScoreSample(np.where(tied, examples, means), used // _BINS, weights[used].astype(float))

@@ -90,7 +90,7 @@ def _register(session: Session, gate: GateRun, progress: Progress, *, why: str) 
                 f"{registered.run_id}, so nothing more was."
             )
             return replace(progress, outcome=Outcome.SUPERSEDED, reason=reason)
-        version = registered and str(registered.version)
+        version = None if registered is None else str(registered.version)
     if obstacle := _obstacle(session, gate, expected_challengers=(None, progress.challenger_before, version)):
         return replace(progress, outcome=Outcome.SUPERSEDED, reason=obstacle)
     registry.claim(session, gate.watch, gate.gate_id)

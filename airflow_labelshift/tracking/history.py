@@ -42,7 +42,7 @@ class _PastBatch:
 
     @property
     def outcome(self) -> str | None:
-        return cast("str | None", self.run.data.tags.get(Tag.OUTCOME))
+        return self.run.data.tags.get(Tag.OUTCOME)
 
 
 def record_document(record: BatchRecord, *, serving_version: str, measurement: str) -> Document:

@@ -29,7 +29,8 @@ class Progress:
     @classmethod
     def from_dict(cls, document: Document) -> Progress:
         values: dict[str, Any] = {name: document[name] for name in cls.__dataclass_fields__}
-        return cls(**values | {"outcome": values["outcome"] and Outcome(values["outcome"])})
+        values["outcome"] = values["outcome"] and Outcome(values["outcome"])
+        return cls(**values)
 
 
 def read_progress(session: Session, gate: GateRun) -> Progress:

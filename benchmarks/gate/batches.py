@@ -1,4 +1,4 @@
-"""The first batches after a change: true shifts, which must be found, and faults, which must not be mended."""
+"""The first batches after a change: true shifts, to be found, and faults, which must not be corrected."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,9 @@ def true_shifts(population: Population, trial: int, seed: int, *, holdouts: int 
     for labelled in sorted({labelled for labelled, _ in SIZES}) * holdouts:
         holdout = population.holdout(rng, labelled)
         for rows in (rows for size, rows in SIZES if size == labelled):
-            verdicts[labelled, rows].append(Monitor.from_holdout(holdout).check_summary(summaries[rows]).verdict)
+            verdicts[labelled, rows].append(
+                Monitor.from_holdout(holdout).check_summary(summaries[rows]).verdict
+            )
     return {
         f"{labelled:,} / {rows:,}": np.mean([verdict == Verdict.OTHER_SHIFT for verdict in found])
         for (labelled, rows), found in verdicts.items()
@@ -58,7 +60,9 @@ def feature_faults(sound: Population, faults: dict[str, Population], seed: int) 
         for fault, broken in faults.items():
             rng = generator("fault", sound.name, fault, rows, seed)
             holdout = sound.holdout(rng, labelled)
-            monitors = {name: Monitor.from_holdout(holdout, policy=policy) for name, policy in POLICIES.items()}
+            monitors = {
+                name: Monitor.from_holdout(holdout, policy=policy) for name, policy in POLICIES.items()
+            }
             batches = [broken.draw(rng, rows)[1] for _ in range(FAULT_BATCHES)]
             first = monitors["gate"].check(batches[0])
             if _harm(sound, first.correction_weights) < HARM:

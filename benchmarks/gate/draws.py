@@ -74,7 +74,9 @@ class Population:
 def load(data: Path, name: str) -> Population:
     table = pd.read_parquet(data / "scores" / f"{name}.parquet")
     labels = table.pop("label").to_numpy(np.intp)
-    return Population(name, labels, _normalised(table.to_numpy(np.float64)), np.bincount(labels) / len(labels))
+    return Population(
+        name, labels, _normalised(table.to_numpy(np.float64)), np.bincount(labels) / len(labels)
+    )
 
 
 def generator(*key: object) -> np.random.Generator:

@@ -1,5 +1,5 @@
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -18,23 +18,22 @@ def run_and_respond(run_dag, dag, respond):
     from airflow.models.hitl import HITLDetail
     from airflow.utils.session import create_session
 
-    def wait_and_respond():
-        while not finished:
-            time.sleep(0.3)
-            with create_session() as session:
-                for request in session.query(HITLDetail).all():
-                    if (request.task_instance.dag_id, request.task_instance.state) == waiting:
-                        respond(request, session)
-                        return f"{request.subject}\n{request.body}", request.assigned_users
+    asked, sleep = [], time.sleep
 
-    finished, waiting = False, (dag.dag_id, "awaiting_input")
-    with ThreadPoolExecutor(1) as pool:
-        asked = pool.submit(wait_and_respond)
-        try:
-            assert run_dag(dag).state == "success"
-        finally:
-            finished = True
-        return asked.result()
+    # `dag.test()` overwrites an answer that comes before it has parked the task and gone to sleep.
+    def respond_or_sleep(seconds):
+        if sys._getframe(1).f_code.co_name != "test":
+            return sleep(seconds)
+        assert not asked, "the task still waits"
+        with create_session(scoped=False) as session:
+            (request,) = [r for r in session.query(HITLDetail) if r.task_instance.dag_id == dag.dag_id]
+            asked.append((f"{request.subject}\n{request.body}", request.assigned_users))
+            return respond(request, session)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "sleep", respond_or_sleep)
+        assert run_dag(dag).state == "success"
+    return asked[0]
 
 
 def answering(option):

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from uuid import uuid4
 
-from airflow_labelshift.compat import AIRFLOW_VERSION, DAG
+from airflow_labelshift.compat import AIRFLOW_VERSION, DAG, run_in_process
 
 EXAMPLES = Path(__file__).parents[2] / "dags"
 
@@ -91,8 +91,7 @@ class DagResult:
 
 def run_dag(dag, day=1, **arguments):
     current["dag"] = dag
-    date_argument = "logical_date" if AIRFLOW_VERSION >= (3, 0) else "execution_date"
-    run = dag.test(**{date_argument: None if day is None else date_of(day)}, **arguments)
+    run = run_in_process(dag, None if day is None else date_of(day), **arguments)
     instances = {}
     for ti in run.get_task_instances():
         name = ti.task_id.rpartition(".")[2]

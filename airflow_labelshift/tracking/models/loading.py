@@ -7,6 +7,7 @@ from typing import Any
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+from mlflow.pyfunc import PyFuncModel
 
 from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
@@ -25,7 +26,7 @@ class LoadedModel:
     ``classes`` are what the model itself says, and ``None`` or empty where it says nothing.
     """
 
-    def __init__(self, directory: Path, pyfunc: mlflow.pyfunc.PyFuncModel) -> None:
+    def __init__(self, directory: Path, pyfunc: PyFuncModel) -> None:
         self.directory = directory
         self.pyfunc = pyfunc
         self.raw = _raw_model(pyfunc)
@@ -143,7 +144,7 @@ def load_model(directory: Path) -> LoadedModel:
     return LoadedModel(directory, pyfunc)
 
 
-def _raw_model(pyfunc: mlflow.pyfunc.PyFuncModel) -> Any:
+def _raw_model(pyfunc: PyFuncModel) -> Any:
     try:
         raw = pyfunc.get_raw_model()
     except NotImplementedError:

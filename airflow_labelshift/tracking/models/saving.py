@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 from mlflow.models import Model
-from mlflow.pyfunc import PythonModel
+from mlflow.pyfunc.model import PythonModel
 
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
