@@ -1,0 +1,100 @@
+"""What a monitor remembers from batch to batch."""
+
+import pytest
+
+from airflow_labelshift import LabelShiftError, Policy
+from tests.support.watching import SHIFTED, SOURCE, Watched, answer
+
+
+def test_a_year_with_a_shift_its_end_and_a_fault_takes_two_corrections():
+    watched = Watched()
+    year = [SOURCE] * 10 + [SHIFTED] * 20 + [SOURCE] * 8 + ["broken"] * 4 + [SOURCE] * 10
+
+    assert watched.follow(year) == [10, 30]
+    assert watched.monitor.serving_prevalence == pytest.approx(watched.monitor.holdout.shares)
+
+
+def test_after_a_correction_batches_are_tested_against_its_batch():
+    watched = Watched()
+    watched.follow([SHIFTED])
+
+    later = watched.check(SHIFTED)
+
+    assert watched.monitor.serving_prevalence == pytest.approx(SHIFTED, abs=0.04)
+    assert later.verdict == "stable"
+    assert later.test.pvalue > 0.001
+    assert later.estimate.weights[1] == pytest.approx(0.65 / 0.2, rel=0.1)
+
+
+def test_a_shift_just_after_a_fault_waits_but_a_return_to_the_base_does_not():
+    watched = Watched()
+    watched.check_broken()
+    assert [watched.check(SHIFTED).verdict for _ in range(2)] == ["inconclusive"] * 2
+
+    assert watched.follow([SHIFTED, "broken", SOURCE]) == [0, 2]
+
+
+def test_a_batch_counts_once_however_often_it_is_checked():
+    watched = Watched()
+    batch = watched.draw((0.77, 0.23))[1]
+
+    evidence = {watched.monitor.check(batch, batch_id="monday").evidence for _ in range(4)}
+
+    assert len(evidence) == len(watched.monitor.history) == 1
+
+
+def test_an_adopted_batch_keeps_its_recorded_answer():
+    watched = Watched()
+    first = watched.check(SHIFTED, batch_id="monday")
+    watched.monitor.adopt(first)
+
+    assert watched.check(SOURCE, batch_id="monday") is first
+
+
+def test_an_old_batch_is_assessed_but_asks_for_nothing():
+    watched = Watched()
+    watched.check(SOURCE, batch_id="b", batch_time="2026-03-02")
+
+    assert answer(watched.check(SHIFTED, batch_id="a", batch_time="2026-03-01")) == ("label_shift", "keep")
+    assert [record.batch_id for record in watched.monitor.history] == ["a", "b"]
+
+
+def test_a_rollback_stands_while_another_mix_is_still_corrected():
+    watched = Watched()
+    watched.follow([SHIFTED])
+    watched.monitor.roll_back()
+
+    again = watched.check(SHIFTED)
+
+    assert answer(again) == ("label_shift", "keep")
+    assert "rolled back" in again.reason
+    assert watched.check((0.99, 0.01)).action == "retrain"
+
+
+@pytest.mark.parametrize(
+    ("because", "later"), [("waiting", "retrain"), ("lost", "retrain"), ("declined", "keep")]
+)
+def test_a_held_correction_is_not_rebuilt_and_only_a_refusal_outlasts_its_mix(because, later):
+    watched = Watched()
+    watched.monitor.hold(watched.check(SHIFTED), because=because)
+
+    assert answer(watched.check(SHIFTED)) == ("label_shift", "keep")
+    assert watched.follow([SOURCE] * 3) == []
+    assert watched.check(SHIFTED).action == later
+
+
+def test_state_is_bounded_and_a_shift_past_the_horizon_is_found():
+    watched = Watched(policy=Policy(horizon=8))
+
+    assert watched.follow([SOURCE] * 30 + [SHIFTED]) == [30]
+    assert len(watched.monitor.history) == 9
+
+
+def test_misuse_is_explained():
+    watched = Watched()
+    with pytest.raises(LabelShiftError, match="no estimate to correct for"):
+        watched.monitor.adopt(watched.check(SOURCE, 0))
+    with pytest.raises(LabelShiftError, match="no correction to roll back"):
+        watched.monitor.roll_back()
+    with pytest.raises(LabelShiftError, match="batch_time is 'monday'"):
+        watched.check(SOURCE, batch_time="monday")
