@@ -1,0 +1,110 @@
+"""The code in the README and the manual runs, and what they list is what there is."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import airflow_labelshift
+from airflow_labelshift import operators
+from airflow_labelshift.tracking.names import Tag
+from tests.support.classifiers import save_sklearn
+from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
+from tests.support.model_kinds import KINDS
+from tests.support.shell import labelshift
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run(page):
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+
+
+def test_the_dag_in_the_readme_corrects_a_shift(fraud, run_dag):
+    (code,), names = blocks("README.md", "python"), {}
+    fraud.batch(SHIFTED, path="incoming/2026-01-01/part.parquet")
+    exec(code.replace("s3://ml/fraud", str(fraud.folder)), names)
+
+    assert run_dag(names["dag"]).state == "success"
+    assert fraud.aliases == {"champion": "2", "champion-previous": "1"}
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for line in "".join(blocks(page, "sh")).splitlines()]
+)
+def test_shell_examples_find_a_shift(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train = draw(2000, SOURCE, seed=0)
+    features = train.drop(columns=LABEL)
+    model = LogisticRegression().fit(features, train[LABEL])
+    save_sklearn(model, "model", features)
+    tables = {
+        "holdout": draw(2000, SOURCE, seed=1),
+        "batch": draw(2000, SHIFTED, seed=2).drop(columns=LABEL),
+        "history": pd.concat(draw(500, SHIFTED, seed=day).assign(day=day) for day in (3, 4, 5)),
+    }
+    for name, rows in tables.items():
+        rows.assign(score=model.predict_proba(rows[features.columns])[:, 1]).to_csv(
+            f"{name}.csv", index=False
+        )
+
+    answer = labelshift(line.removeprefix("labelshift "))
+
+    assert answer.code == (3 if " check " in line else 0), answer.err
+    assert "label_shift" in answer.out
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_table_of_models_is_the_one_that_is_tested():
+    rows = [f"| {kind.name} | {kind.format} | {kind.retrain} | {kind.adjust} |\n" for kind in KINDS]
+
+    assert PAGES["models.md"].read_text().endswith("|---|\n" + "".join(rows))
+
+
+def test_every_argument_is_in_the_manual():
+    manual = " ".join(page.read_text() for page in PAGES.values())
+    classes = [getattr(operators, name) for name in (*operators.__all__, "ApproveModelOperator")]
+    classes += [
+        getattr(airflow_labelshift, name) for name in ("LabelShiftTaskGroup", "Policy", "Files", "Sql")
+    ]
+    names = {
+        name
+        for parameters in (inspect.signature(each.__init__).parameters for each in classes)
+        for name, parameter in parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+
+    assert {name for name in names if not re.search(rf"[`( ]{name}[`=,)]", manual)} == set()
+
+
+def test_every_tag_metric_and_file_is_in_the_manual():
+    page, sample = PAGES["stored-files.md"].read_text(), ROOT / "tests" / "formats" / "v1"
+    metrics = json.loads((sample / "tags.json").read_text())["runs"][-1]["metrics"]
+    names = {tag.removeprefix("labelshift.") for tag in Tag} | {
+        file.name for file in sample.glob("day-*/*.json")
+    }
+    names |= {re.sub(r"/(\d|(?:serving|candidate|baseline)_.*)$", "/<", key) for key in metrics}
+
+    assert {name for name in names if f"`{name}" not in page} == set()
