@@ -1,5 +1,6 @@
 """Two-sample tests between the predictions on a reference and on a batch."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -154,9 +155,11 @@ def _ks_test(reference: Moments, batch: Moments) -> tuple[float, float]:
 
     sides = (reference, batch)
     if all(side.design_effect == 1 and side.rows <= _EXACT_KS_ROWS for side in sides):
-        result = stats.ks_2samp(
-            *(np.repeat(np.arange(side.n_classes), np.rint(side.counts).astype(int)) for side in sides)
-        )
+        rows = (np.repeat(np.arange(side.n_classes), np.rint(side.counts).astype(int)) for side in sides)
+        with warnings.catch_warnings():
+            # SciPy then gives the asymptotic p-value, which is all that a caller could do.
+            warnings.filterwarnings("ignore", "ks_2samp: Exact calculation unsuccessful")
+            result = stats.ks_2samp(*rows)
         return float(result.statistic), float(result.pvalue)
     statistic = float(np.abs(np.cumsum(reference.mean - batch.mean)).max())
     n, m = reference.effective_rows, batch.effective_rows

@@ -25,7 +25,7 @@ RESULTS = (
 
 def main():
     parser = data_parser(__doc__)
-    parser.add_argument("--plot", type=Path, default="docs/benchmarks/paper.png")
+    parser.add_argument("--plot", type=Path, default="docs/images/paper.png")
     options = parser.parse_args()
 
     # The networks train for a set number of epochs on purpose.

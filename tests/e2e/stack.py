@@ -76,10 +76,10 @@ class Api:
             session.trust_env = False
             return session.request(method, f"{self.url}/{path}", timeout=120, **self.options, **arguments)
 
-    def get(self, path, **params):
+    def get(self, path, /, **params):
         return _json(self.request("GET", path, params=params))
 
-    def send(self, method, path, **body):
+    def send(self, method, path, /, **body):
         return _json(self.request(method, path, json=body))
 
 

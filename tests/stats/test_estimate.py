@@ -212,6 +212,14 @@ def test_real_scores(shared_data, file):
     np.testing.assert_allclose(estimate.prevalence, np.bincount(labels[kept]) / len(kept), atol=0.025)
 
 
+def test_a_class_that_surges_among_many_gets_no_share_of_the_others():
+    rng = np.random.default_rng(0)
+    labels, target = np.arange(1_600) % 200, np.append(0.2, np.full(199, 0.8 / 199))
+    truth, batch = draw_scores(rng, target, 3_000, margin=5)
+    estimate = estimate_shift(labels, scores_for(rng, labels, 200, margin=5), batch)
+    assert estimate.prevalence[0] == pytest.approx((truth == 0).mean(), abs=0.01)
+
+
 @pytest.mark.slow
 def test_a_thousand_classes():
     rng = np.random.default_rng(0)

@@ -30,7 +30,9 @@ def pool_weights(mix: Floats, variances: Floats, source: Floats) -> Floats:
     evidence = np.log(likelihoods / alone).sum(axis=2)
     patterns = softmax(np.append(evidence - np.log(evidence.size), 0))[:-1].reshape(evidence.shape)
     pulls = patterns[:, :, None] * together / likelihoods * variances / totals
-    pooled = mix + (pulls * (centres - mix)).sum(axis=(0, 1))
+    # The classes that move together keep their joint share. Any of it lost would land on the one that surged.
+    joint_weights = (pulls @ mix) / np.maximum(pulls @ source, 1e-300) * (common > 0)[:, None]
+    pooled = mix + (pulls * (joint_weights[:, :, None] * source - mix)).sum(axis=(0, 1))
     return _restore_sum(pooled, variances * (1.02 - pulls.sum(axis=(0, 1))))
 
 
