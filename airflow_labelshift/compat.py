@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from argparse import Namespace
 from datetime import datetime, timedelta
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,15 +25,12 @@ if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 1):
         BaseOperatorLink,
         TaskGroup,
         XComArg,
-        task,
-        task_group,
     )
     from airflow.sdk.execution_time.xcom import XCom
     from airflow.sdk.log import mask_secret
 elif AIRFLOW_VERSION < (3, 0):
     from airflow.datasets import Dataset as Asset
     from airflow.datasets import DatasetAlias as AssetAlias
-    from airflow.decorators import task, task_group
     from airflow.hooks.base import BaseHook
     from airflow.models import DAG, BaseOperator, BaseOperatorLink, XCom
     from airflow.models.xcom_arg import XComArg
@@ -81,8 +79,6 @@ __all__ = [
     "response_time_limit",
     "run_after",
     "run_in_process",
-    "task",
-    "task_group",
 ]
 
 
@@ -94,6 +90,9 @@ def run_after(context: Context) -> Any:
 
 def run_in_process(dag: Any, date: datetime | None, **arguments: Any) -> Any:
     """Call `dag.test()` for a logical date, and return the DAG run."""
+    if AIRFLOW_VERSION == (3, 1):  # Its first releases expect that a DAG processor has stored the DAG.
+        commands = import_module("airflow.cli.commands.dag_command")
+        commands.dag_reserialize(Namespace(bundle_name=None, verbose=False))
     return dag.test(**{"logical_date" if AIRFLOW_VERSION >= (3, 0) else "execution_date": date}, **arguments)
 
 

@@ -1,4 +1,4 @@
-"""The time to parse a DAG file with the task group, against as many empty tasks: `python -m benchmarks.parse`."""
+"""Parsing a DAG file with the task group, against as many empty tasks: `python -m benchmarks.parse`."""
 
 import argparse
 import json

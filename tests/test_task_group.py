@@ -6,8 +6,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import LabelShiftError, LabelShiftTaskGroup, Policy
-from airflow_labelshift.compat import AIRFLOW_VERSION, task
-from tests.support.dag_runs import new_dag
+from airflow_labelshift.compat import AIRFLOW_VERSION
+from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import MEASURING, failure_of, gate_dag, retrying_dag
 

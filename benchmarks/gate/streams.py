@@ -72,15 +72,6 @@ def backtest(model: Pipeline, holdout: pd.DataFrame, later: pd.DataFrame) -> Bac
     )
 
 
-def export(model: Pipeline, holdout: pd.DataFrame, later: pd.DataFrame, folder: Path) -> None:
-    """Write the files on which `labelshift backtest` gives the figures of `backtest`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in (("holdout", holdout), ("history", later)):
-        scores = model.predict_proba(features(rows))
-        table = rows[["label", "period"]].assign(p0=scores[:, 0], p1=scores[:, 1])
-        table.to_parquet(folder / f"{name}.parquet", index=False)
-
-
 def figures(result: Backtest) -> dict:
     periods = [period for period in result.periods if period.prevalence is not None]
     truth, estimate, low, high = (

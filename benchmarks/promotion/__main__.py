@@ -1,15 +1,12 @@
 """Run with ``python -m benchmarks.promotion``."""
 
-import argparse
-import os
 import time
 from pathlib import Path
-
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import numpy as np
 import pandas as pd
 
+from benchmarks.common import data_parser
 from benchmarks.promotion.problems import DATA_SETS, MODELS, downsampled, load
 from benchmarks.promotion.trials import run_shifts
 
@@ -60,8 +57,7 @@ def report(trials: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("LABELSHIFT_DATA", "../shared/data"))
+    parser = data_parser(__doc__)
     parser.add_argument("--shifts", type=int, default=16, help="for each of the 21 base models")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, help="a CSV file for the single trials")

@@ -2,15 +2,12 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
-
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 from benchmarks.scale.agreement import compare
 from benchmarks.scale.workload import save_model, write_batch

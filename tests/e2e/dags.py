@@ -10,6 +10,7 @@ from airflow_labelshift.hooks import MlflowHook
 from airflow_labelshift.operators import ConfusionMatrixOperator, FetchModelOperator, record_failure
 
 DATA = os.environ["STACK_DIR"] + "/data"
+PROMOTED = Asset("labelshift://promoted/late-arrivals")
 FRAUD = {"experiment": "fraud-label-shift", "model_uri": "models:/fraud/1"}
 
 with DAG("sharded", is_paused_upon_creation=False):
@@ -26,12 +27,11 @@ with DAG("sharded", is_paused_upon_creation=False):
         promote=True,
     )
 
-with DAG("redeploy", schedule=[Asset("labelshift://promoted/late-arrivals")], is_paused_upon_creation=False):
+with DAG("redeploy", schedule=[PROMOTED], is_paused_upon_creation=False):
 
     @task
     def read_event(triggering_asset_events):
-        (events,) = triggering_asset_events.values()
-        return events[-1].extra
+        return triggering_asset_events[PROMOTED][-1].extra
 
     read_event()
 

@@ -11,12 +11,11 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift import Files, LabelShiftTaskGroup, Sql
-from airflow_labelshift.compat import task
 from airflow_labelshift.data import read_table
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.hooks.sources import open_source
-from tests.support.dag_runs import new_dag
+from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.postgres import PASSWORD, running_postgres
 from tests.support.s3 import ACCESS_KEY, running_s3

@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_labelshift import LabelShiftTaskGroup
-from airflow_labelshift.compat import EmptyOperator, task, task_group
+from airflow_labelshift.compat import EmptyOperator
 from airflow_labelshift.operators import (
     ConfusionMatrixOperator,
     FetchModelOperator,
@@ -9,6 +9,7 @@ from airflow_labelshift.operators import (
     ShiftTestOperator,
     record_failure,
 )
+from tests.support.dag_runs import task, task_group
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import failure_of, retrying_dag
 

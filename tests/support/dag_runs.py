@@ -8,11 +8,15 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from uuid import uuid4
 
 from airflow_labelshift.compat import AIRFLOW_VERSION, DAG, run_in_process
+
+decorators = import_module("airflow.sdk" if AIRFLOW_VERSION >= (3, 0) else "airflow.decorators")
+task, task_group = decorators.task, decorators.task_group
 
 EXAMPLES = Path(__file__).parents[2] / "dags"
 

@@ -19,11 +19,11 @@ test-versions:
 	$(MAKE) --jobs 2 --output-sync --keep-going test-oldest test-airflow-3.1
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -m versions
-	.venv-oldest/bin/pytest -m "not slow and not versions" $(LAYER_SAMPLE)
+	.venv-oldest/bin/pytest --tb=short --show-capture=no -m versions
+	.venv-oldest/bin/pytest --tb=short --show-capture=no -m "not slow and not versions" $(LAYER_SAMPLE)
 
 test-airflow-3.1: .venv-airflow-3.1/ready
-	.venv-airflow-3.1/bin/pytest -m versions
+	.venv-airflow-3.1/bin/pytest --tb=short --show-capture=no -m versions
 
 # Every lower bound at once. What those need in turn is as it was when the youngest of them came out.
 .venv-oldest/ready: pyproject.toml tests/versions/targets.mk | $(BIN)/uv
