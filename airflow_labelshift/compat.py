@@ -73,6 +73,7 @@ __all__ = [
     "TaskGroup",
     "XCom",
     "XComArg",
+    "ensure_alias_is_stored",
     "human_in_the_loop_operator",
     "mask_secret",
     "object_storage",
@@ -94,6 +95,15 @@ def run_in_process(dag: Any, date: datetime | None, **arguments: Any) -> Any:
         commands = import_module("airflow.cli.commands.dag_command")
         commands.dag_reserialize(Namespace(bundle_name=None, verbose=False))
     return dag.test(**{"logical_date" if AIRFLOW_VERSION >= (3, 0) else "execution_date": date}, **arguments)
+
+
+def ensure_alias_is_stored(name: str) -> None:
+    """Airflow 2's `dag.test()` stores no asset alias, and then crashes on an event that uses one."""
+    if AIRFLOW_VERSION < (3, 0):
+        model = import_module("airflow.models.dataset").DatasetAliasModel
+        with import_module("airflow.utils.session").create_session() as session:
+            if session.query(model).filter_by(name=name).first() is None:
+                session.add(model(name=name))
 
 
 def object_storage() -> Any:

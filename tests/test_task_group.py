@@ -112,7 +112,9 @@ def test_investigate_can_fail_so_that_alerts_fire(fraud, run_dag):
 def test_a_failed_refit_stops_the_dag_fails_the_run_and_registers_nothing(fraud, run_dag):
     result = run_dag(gate_dag(fraud, fraud.batch(SHIFTED), train=f"{fraud.folder}/absent.parquet"))
 
-    assert "absent.parquet" in failure_of(result, "retrain")
+    assert (result.states["retrain"], result.instances["retrain"].try_number) == ("failed", 1)
+    if AIRFLOW_VERSION != (3, 1):  # Its `dag.test()` does not show a callback the exception.
+        assert "absent.parquet" in failure_of(result, "retrain")
     assert result.states["next"] == "upstream_failed"
     assert fraud.versions == ["1"]
     (run,) = fraud.registry.runs()

@@ -23,7 +23,10 @@ def with_moved_intercepts(model: Any, weights: NDArray[np.float64]) -> Any:
             scale, (np.resize(bias, len(moves)) + moves).tolist() if np.size(bias) == len(moves) else bias
         )
     elif library_of(model) == "lightgbm":
-        _move_lightgbm(getattr(moved, "booster_", moved), moves)
+        booster = getattr(moved, "booster_", moved)
+        # Before 4.7 a copy forgets these, and with them which columns are categories.
+        booster.params = dict(getattr(model, "booster_", model).params)
+        _move_lightgbm(booster, moves)
     else:
         _move_xgboost(moved if is_a(moved, "Booster") else moved.get_booster(), moves)
     return moved

@@ -40,6 +40,8 @@ class SqlSource(Readable):
             ) from None
         try:
             with self._open(engine) as connection:
+                # Never committed. Outside a transaction, SQLAlchemy 1.4 would commit a DELETE by itself.
+                connection.begin()
                 yield from self._fetch(connection, parameters, selection)
         except sqlalchemy.exc.SQLAlchemyError as error:
             message = f"The {self.description} failed: {self._reason(error)}"

@@ -111,7 +111,7 @@ def register(session: Session, gate: GateRun, candidate_uri: str, *, description
     # Some clients repeat a request whose reply was lost, and so register twice.
     first, *repeats = sorted(_search(session, gate, Tag.RUN_KEY, gate.run_key), key=_number) or [created]
     for repeat in repeats:
-        session.client.delete_model_version(repeat.name, str(repeat.version))
+        if_exists(session.client.delete_model_version, repeat.name, str(repeat.version))
     return str(first.version)
 
 

@@ -68,7 +68,13 @@ def log_model(session: Session, gate: GateRun, folder: Path) -> str:
     description.save(str(folder / "MLmodel"))
     client.log_model_artifacts(logged.model_id, str(folder))
     client.finalize_logged_model(logged.model_id, "READY")
-    client.log_outputs(gate.run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    try:
+        client.log_outputs(gate.run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    except MlflowException:
+        # The client repeats a request whose reply was lost, and some servers refuse the repeat.
+        outputs = client.get_run(gate.run_id).outputs
+        if not outputs or logged.model_id not in {output.model_id for output in outputs.model_outputs}:
+            raise
     return f"models:/{logged.model_id}"
 
 

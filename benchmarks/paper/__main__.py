@@ -39,6 +39,8 @@ def main():
         table.plot(
             ax=axes, title=title, ylabel=measure, marker="o", logx="x" in logarithmic, logy="y" in logarithmic
         )
+        axes.set_xticks(table.index, [f"{value:g}" for value in table.index])
+        axes.set_xticks([], minor=True)
     options.plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(options.plot, dpi=80)
 

@@ -1,8 +1,10 @@
 """A real MLflow as a user fills and reads it, without the product's help."""
 
 import json
+import os
 from pathlib import Path
 from tempfile import mkdtemp
+from unittest.mock import patch
 
 import mlflow
 from mlflow import MlflowClient
@@ -38,7 +40,8 @@ class Registry:
         logged = self.client.create_logged_model(
             found.experiment_id if found else self.client.create_experiment("training"), name="model"
         )
-        self.client.log_model_artifacts(logged.model_id, str(saved))
+        with self._as_default():
+            self.client.log_model_artifacts(logged.model_id, str(saved))
         self.client.finalize_logged_model(logged.model_id, "READY")
         if name not in {known.name for known in self.client.search_registered_models()}:
             self.client.create_registered_model(name)
@@ -58,7 +61,8 @@ class Registry:
 
     def model_folder(self, name, version):
         uri = self.client.get_model_version_download_uri(name, version)
-        return Path(download_artifacts(uri, dst_path=str(self.scratch()), tracking_uri=self.uri))
+        with self._as_default():
+            return Path(download_artifacts(uri, dst_path=str(self.scratch()), tracking_uri=self.uri))
 
     def load(self, name, version):
         return mlflow.sklearn.load_model(str(self.model_folder(name, version)))
@@ -70,15 +74,20 @@ class Registry:
         return [run for run in found if "labelshift.gate_id" in run.data.tags]
 
     def file(self, run, name):
-        return Path(
-            self.client.download_artifacts(run.info.run_id, f"labelshift/{name}", str(self.scratch()))
-        )
+        with self._as_default():
+            return Path(
+                self.client.download_artifacts(run.info.run_id, f"labelshift/{name}", str(self.scratch()))
+            )
 
     def document(self, run, name):
         return json.loads(self.file(run, f"{name}.json").read_text(), parse_constant=_refuse)
 
     def scratch(self):
         return Path(mkdtemp(dir=self.folder))
+
+    def _as_default(self):
+        """MLflow 3.1 looks for artifacts on the default server, whatever the client's."""
+        return patch.dict(os.environ, MLFLOW_TRACKING_URI=self.uri)
 
 
 def _refuse(constant):

@@ -2,14 +2,18 @@
 .PHONY: test-versions test-oldest test-airflow-3.1
 
 UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)
-# One quick file from each layer below the operators, for the libraries' lower bounds.
+# Quick tests from each layer below the operators, for the libraries' lower bounds.
 LAYER_SAMPLE := \
 	tests/stats/test_estimate.py \
 	tests/stats/test_detect.py \
 	tests/correction/test_comparison.py \
 	tests/data/test_files.py \
 	tests/data/test_delimited.py \
-	tests/data/test_jsonlines.py
+	tests/data/test_jsonlines.py \
+	tests/data/test_sql.py \
+	tests/report/test_page.py \
+	tests/cli/test_check.py \
+	tests/cli/test_app.py::test_help_loads_no_large_library
 # uv fetches Python 3.13 where it finds none, but does not see the versions that pyenv has not activated.
 PYTHON_3_13 ?= $(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13.*/bin/python)),3.13)
 
