@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import nnls
 
-from airflow_labelshift.stats.arrays import Floats, blocks, group_sums, whitener
+from airflow_labelshift.stats.arrays import Floats, blocks, group_sums
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.stats.observed import Observed
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,51 +92,12 @@ class HardFeature:
 
 
 @dataclass(frozen=True, eq=False)
-class Observed:
-    """A feature's mean on the batch, and the covariance that sampling the batch's rows adds to it."""
-
-    mean: Floats
-    sampling_noise: Floats
-
-    @classmethod
-    def exactly(cls, mean: Floats) -> "Observed":
-        return cls(mean, np.zeros((len(mean),) * 2))
-
-
-@dataclass(frozen=True, eq=False)
 class Solution:
     """An estimator's mix, and the feature from which its intervals are drawn."""
 
     prevalence: Floats
     feature: Feature | HardFeature
     observed: Observed
-
-
-def observe(summary: BatchSummary, values: Callable[[slice], Floats], *, rough: bool = False) -> Observed:
-    """The batch mean of a feature, which `values` gives for a slice of the summary's sample.
-
-    Where the sample is a part of the batch, the exact mean scores serve as control variates, unless a
-    `rough` mean will do.
-    """
-    sample = summary.sample
-    assert sample is not None
-    k, refine = summary.moments.n_classes, summary.is_sampled and not rough
-    mean, products = np.zeros(k), np.zeros((2 * k, 2 * k))
-    for block in blocks(len(sample), k):
-        weights, features = sample.weights[block], values(block)
-        mean += weights @ features / summary.rows
-        if refine:
-            # The sample is systematic, so its noise shows in the differences between neighbours.
-            spread = np.sqrt(weights * np.maximum(weights - 1, 0) / 2)[1:, None] / summary.rows
-            steps = np.diff(np.hstack([sample.scores[block], features]), axis=0) * spread
-            products += steps.T @ steps
-    if not refine:
-        return Observed.exactly(mean)
-    # The ridge mutes a score that the sample has hardly seen vary.
-    white = whitener(products[:k, :k] + np.eye(k) * 1e-3 * np.trace(products[:k, :k]) / k)
-    slopes = products[k:, :k] @ white
-    missed = summary.moments.mean - sample.weights @ sample.scores / summary.rows
-    return Observed(mean + slopes @ (missed @ white), products[k:, k:] - slopes @ slopes.T)
 
 
 def mixture_noise(

@@ -27,7 +27,16 @@ class ScoreSample:
 
 def capacity(n_classes: int) -> int:
     """How many rows a summary keeps as they are."""
-    return 2 * _BINS if n_classes == 2 else min(max(500_000 // n_classes, 25_000), 100_000)
+    return 2 * _BINS if n_classes == 2 else min(max(2_500_000 // n_classes, 25_000), 250_000)
+
+
+def for_storage(sample: ScoreSample) -> tuple[ScoreSample, type]:
+    """The sample as it travels between processes, and the precision that it needs."""
+    k = sample.scores.shape[1]
+    if k == 2:
+        return sample, np.float64
+    size = min(max(1_000_000 // k, 25_000), 100_000)
+    return (sample if len(sample) <= size else thin(sample, size)), np.float32
 
 
 def join_samples(samples: Sequence[ScoreSample]) -> ScoreSample:

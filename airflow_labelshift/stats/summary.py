@@ -11,7 +11,7 @@ from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.arrays import Floats, column_sums, cube_sums, pack, scatter, unpack
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions
-from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, join_samples
+from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for_storage, join_samples
 
 _FORMAT = 1
 
@@ -125,12 +125,13 @@ class BatchSummary:
         totals, sample = self._totals, self._sample
         arrays: dict[str, Any] = {"counts": totals.counts, "entity_sums": self._entity_sums}
         if sample is not None:
+            sample, precision = for_storage(sample)
             arrays |= {
                 "score_sums": totals.score_sums,
                 "covariance": totals.covariance,
                 "third": totals.third,
             }
-            arrays |= {"scores": sample.scores, "weights": sample.weights}
+            arrays |= {"scores": sample.scores.astype(precision), "weights": sample.weights.astype(precision)}
             arrays["predicted"] = sample.predicted.astype(np.uint16)
         return pack({"rows": self.rows}, arrays, version=_FORMAT)
 
@@ -139,11 +140,13 @@ class BatchSummary:
         header, arrays = unpack(data, version=_FORMAT, what="batch summary")
         if "scores" not in arrays:
             return cls(Moments.of_counts(header["rows"], arrays["counts"]), None, arrays.get("entity_sums"))
+        weights = arrays["weights"].astype(np.float64)
+        weights *= header["rows"] / max(weights.sum(), 1)  # Undoes the rounding of their total.
         return cls(
             Moments(
                 header["rows"], arrays["counts"], arrays["score_sums"], arrays["covariance"], arrays["third"]
             ),
-            ScoreSample(arrays["scores"], arrays["predicted"].astype(np.intp), arrays["weights"]),
+            ScoreSample(arrays["scores"].astype(np.float64), arrays["predicted"].astype(np.intp), weights),
             arrays.get("entity_sums"),
         )
 
@@ -184,7 +187,8 @@ def merge_summaries(summaries: Iterable[BatchSummary]) -> BatchSummary:
 
 
 def _merge_buffer(n_classes: int) -> int:
-    return max(capacity(n_classes), 4_000_000 // max(n_classes, 10))
+    """Each thinning adds noise, so rows wait until there are many."""
+    return max(capacity(n_classes), 200_000 if n_classes == 2 else 12_000_000 // max(n_classes, 10))
 
 
 def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:

@@ -11,13 +11,12 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import Uncertainty
 from airflow_labelshift.stats.mixture import (
     Feature,
-    Observed,
     Solution,
     invert,
     mixture_noise,
-    observe,
     solve_on_simplex,
 )
+from airflow_labelshift.stats.observed import Observed, observe
 from airflow_labelshift.stats.summary import BatchSummary
 
 _PILOT_PASSES = 2

@@ -52,6 +52,16 @@ def respells_names(raw: Any) -> bool:
     return library_of(last) == "lightgbm" and not any(is_a(layer, "Pipeline") for layer in outer)
 
 
+def already_fits(frame: pd.DataFrame, schema: Schema) -> bool:
+    """Whether the frame has just the signature's columns, all numbers of the declared types."""
+    if schema.is_tensor_spec() or list(frame.columns) != schema.input_names():
+        return False
+    return all(
+        isinstance(kind, DataType) and found.kind in "biuf" and found == kind.to_numpy()
+        for found, kind in zip(frame.dtypes, schema.input_types(), strict=True)
+    )
+
+
 def select(frame: pd.DataFrame, columns: list[str] | None, optional: list[str]) -> pd.DataFrame:
     """The model's columns, in the model's order."""
     if columns is None:

@@ -55,6 +55,8 @@ class LoadedModel:
 
     def features(self, frame: pd.DataFrame) -> Any:
         """``frame`` as the estimator inside takes it."""
+        if self._schema is not None and inputs.already_fits(frame, self._schema):
+            return self._as_in_training(frame)  # MLflow's checks would cost as much as a linear model.
         data = self.request(frame)
         if self._schema is None:
             return data
