@@ -1,6 +1,7 @@
 """The commands. Each imports its work when it runs, so that `--help` answers at once."""
 
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,8 @@ app = Typer(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A class name may not fit the terminal's encoding.
     try:
         app(prog_name="labelshift")
     except (LabelShiftError, OSError) as error:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -201,7 +202,7 @@ def _parse(text: str) -> int | float | bool | None:
 
 
 def _fold(text: str) -> str:
-    return text.strip().casefold()
+    return unicodedata.normalize("NFC", text).strip().casefold()
 
 
 def _plain(value: Any) -> Label:

@@ -68,3 +68,17 @@ def test_checking_columns_loads_neither_airflow_nor_mlflow():
 
     assert (code, "scipy" in packages) == (3, True)
     assert not packages & {"airflow", "mlflow", "sklearn", "matplotlib"}
+
+
+def test_a_class_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    rows = mail(500, SOURCE, seed=0).replace("spam", "sp\N{LATIN SMALL LETTER A WITH DIAERESIS}m")
+    rows.to_csv(tmp_path / "mail.csv")
+    arguments = "check --holdout mail.csv --target mail.csv --label kind --scores p_spam".split()
+
+    output = subprocess.check_output(
+        [sys.executable, "-m", "airflow_labelshift.cli", *arguments],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+    )
+
+    assert rb"sp\xe4m" in output
