@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import pandas as pd
@@ -99,16 +99,6 @@ def scan(
     if second.rows < first.rows:  # an iterator that the first reading used up
         raise DataError(str(widened))
     return result
-
-
-def read_table(
-    source: Readable, *, columns: Sequence[str] | None = None, types: Mapping[str, str] | None = None
-) -> pd.DataFrame:
-    """Read the named columns, or all of them, into memory."""
-    selection = Selection(
-        columns=tuple(dict.fromkeys(columns or ())), others=columns is None, types=types or {}
-    )
-    return read_selection(source, selection)
 
 
 def read_selection(source: Readable, selection: Selection) -> pd.DataFrame:

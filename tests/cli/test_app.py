@@ -1,8 +1,11 @@
+import os
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
 
-from tests.support.shell import labelshift, packages_imported_by
+from tests.support.shell import SOURCE, labelshift, mail, packages_imported_by
 
 CHECK = "check --holdout holdout.csv --target shifted.csv --label kind"
 SCORED = f"{CHECK} --scores p_spam"
@@ -73,10 +76,10 @@ def test_checking_columns_loads_neither_airflow_nor_mlflow():
 def test_a_class_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
     rows = mail(500, SOURCE, seed=0).replace("spam", "sp\N{LATIN SMALL LETTER A WITH DIAERESIS}m")
     rows.to_csv(tmp_path / "mail.csv")
-    arguments = "check --holdout mail.csv --target mail.csv --label kind --scores p_spam".split()
+    line = "check --holdout mail.csv --target mail.csv --label kind --scores p_spam"
 
     output = subprocess.check_output(
-        [sys.executable, "-m", "airflow_labelshift.cli", *arguments],
+        [sys.executable, "-m", "airflow_labelshift.cli", *line.split()],
         cwd=tmp_path,
         env={**os.environ, "PYTHONIOENCODING": "ascii"},
     )

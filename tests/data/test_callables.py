@@ -6,11 +6,11 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from airflow_labelshift.data import read_table
 from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import scan
 from airflow_labelshift.errors import ConfigurationError, DataError
+from tests.support.tables import read_table
 
 ROWS = {"Code ": ["007", "12"], "x": [0.5, 2.0], "unused": [1, 2]}
 RESULTS = {

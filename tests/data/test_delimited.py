@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_labelshift.data import open_files, read_table, text
+from airflow_labelshift.data import open_files, text
 from airflow_labelshift.errors import ConfigurationError, DataError
+from tests.support.tables import read_table
 
 CLEAN = "id,amount,city,code\n1,0.5,Köln,007\n2,1234.25,Oslo,101\n3,-7,NA,042\n"
 SEMICOLONS = CLEAN.replace(",", ";")

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_labelshift.data import open_files, read_table
+from airflow_labelshift.data import open_files
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
+from tests.support.tables import read_table
 
 
 def write(path, row_group_size=None, **columns):

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from airflow_labelshift.data import open_files, read_table, text
+from airflow_labelshift.data import open_files, text
 from airflow_labelshift.errors import DataError
+from tests.support.tables import read_table
 
 CLEAN = '{"n": 1, "x": 0.5, "a/b": "007", "ok": true}\n{"n": 2, "x": 3, "a/b": "12", "ok": false}\n'
 EXPECTED = pd.DataFrame({"n": [1, 2], "x": [0.5, 3.0], "a/b": ["007", "12"], "ok": [True, False]})

@@ -5,7 +5,6 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from airflow_labelshift import LoggedPredictions, SparkTable
-from airflow_labelshift.data import read_table
 from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.spark import open_spark_table
@@ -16,6 +15,7 @@ from airflow_labelshift.tracking.models import load_model
 from tests.support.dag_runs import example_dag
 from tests.support.fraud import SHIFTED, SOURCE
 from tests.support.spark import running_spark
+from tests.support.tables import read_table
 
 pytestmark = pytest.mark.slow
 

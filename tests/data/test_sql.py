@@ -5,10 +5,10 @@ import pytest
 import sqlalchemy
 
 from airflow_labelshift import Sql
-from airflow_labelshift.data import read_table
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.sql import SqlSource
 from airflow_labelshift.errors import ConfigurationError, DataError
+from tests.support.tables import read_table
 
 INJECTION = "x' OR '1'='1"
 

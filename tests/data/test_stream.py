@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from airflow_labelshift.data import open_files, read_table, source, stream, text
+from airflow_labelshift.data import open_files, source, stream, text
 from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import scan, to_frame
 from airflow_labelshift.errors import DataError
+from tests.support.tables import read_table
 
 EVERYTHING = Selection(others=True)
 

@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift import Files, LoggedPredictions, SparkTable, Sql
-from airflow_labelshift.data import read_table
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.hooks.sources import open_source
 from airflow_labelshift.sources import for_rendering
+from tests.support.tables import read_table
 
 
 def read(source, **context):

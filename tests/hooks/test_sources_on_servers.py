@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift import Files, LabelShiftTaskGroup, Sql
-from airflow_labelshift.data import read_table
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.hooks.sources import open_source
@@ -19,6 +18,7 @@ from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.postgres import PASSWORD, running_postgres
 from tests.support.s3 import ACCESS_KEY, running_s3
+from tests.support.tables import read_table
 
 # run_dag gives Airflow the database in which it looks for a connection that no variable defines.
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("run_dag")]

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 
 import cloudpickle
@@ -21,6 +22,10 @@ def embedding_local_code(parent: LoadedModel) -> Iterator[None]:
     """
     code = parent.pyfunc.metadata.flavors["python_function"].get("code")
     shipped = {path.stem for path in (parent.directory / code).iterdir()} if code else set()
+    # Packages may also be installed into any folder on the path, as by `pip install --target`.
+    targets = {
+        Path(str(found.locate_file(""))).resolve() for found in distributions() if found.read_text("RECORD")
+    }
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             # Through __dict__, since asking a lazy module for an attribute imports it.
@@ -30,11 +35,15 @@ def embedding_local_code(parent: LoadedModel) -> Iterator[None]:
                 fields.get("__name__") == name
                 and file.endswith(".py")
                 and name.partition(".")[0] not in shipped | sys.stdlib_module_names
-                and {"site-packages", "dist-packages"}.isdisjoint(Path(file).resolve().parts)
+                and not _is_installed(Path(file).resolve(), targets)
             ):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
+
+
+def _is_installed(file: Path, targets: set[Path]) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(file.parts) or targets & set(file.parents))
 
 
 def refuse_local_types(type_names: Iterable[str]) -> None:
