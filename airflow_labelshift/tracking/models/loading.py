@@ -70,7 +70,7 @@ class LoadedModel:
             raise
         except Exception as error:
             raise ModelError(
-                f"The model failed on data with the columns {list(frame.columns)[:20]}: "
+                f"The model failed on data with the columns {list(self._names or frame.columns)[:20]}: "
                 f"{type(error).__name__}: {inputs.cause_of(error)}"
             ) from (error if inputs.cause_of(error) == str(error) else None)
         for values in (output.labels, output.scores):

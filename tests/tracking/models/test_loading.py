@@ -177,3 +177,10 @@ def test_lightgbm_finds_columns_whose_spaces_it_replaced(tmp_path):
     mlflow.lightgbm.save_model(booster, tmp_path, pip_requirements=REQUIREMENTS)
     scores = load_model(tmp_path).predictions(spaced.iloc[:, ::-1], (0, 1), positive_class=0).scores
     np.testing.assert_allclose(scores[:, 1], booster.predict(spaced))
+
+
+def test_a_failing_model_is_reported_with_the_columns_that_it_was_given(tmp_path):
+    model = save_sklearn(FITTED, tmp_path, X, signature=False)
+    with pytest.raises(ModelError, match="The model failed") as failure:
+        model.predict(X.assign(visits="many", label=y))
+    assert str(list(X.columns)) in str(failure.value)
