@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from airflow_labelshift.data.dates import only_format
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import show
@@ -54,7 +55,7 @@ class Calendar:
         return values.dt.tz_localize(None).dt.to_period(_UNITS[self.every]).dt.start_time
 
     def _keys_of_text(self, names: list[str]) -> list[Any]:
-        """Text has a sure order only if it is a number, counts up like "week 3", or starts with a year."""
+        """Text has a sure order if it is a number, counts up like "week 3", or can be only one date."""
         numbers = [_DIGITS.findall(name) for name in names]
         one_pattern = len({_DIGITS.sub("0", name) for name in names}) == 1
         if one_pattern and all(len(found) <= 1 or len(found[0]) in (4, 8) for found in numbers):
@@ -62,6 +63,8 @@ class Calendar:
             return [tuple(sign * int(digits) for digits in found) for found in numbers]
         if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names):
             return [float(name) for name in names]
+        if dateformat := only_format(pd.Series(names)):
+            return list(pd.to_datetime(names, format=dateformat, utc=True))
         raise DataError(
             f"The periods in column {self.column!r}, such as {show(names[:3])}, have no sure order in time. "
             "Write them as numbers or with the year first, or say how they are written, as with "

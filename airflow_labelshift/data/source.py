@@ -76,6 +76,8 @@ class Notation:
     dateformat: str | None = None
     expects_point: bool = True
     """Whether ``1.234`` can be taken for a fraction without further evidence."""
+    learned_dateformats: dict[str, str | None] = field(default_factory=dict)
+    """By column, as its first dates show. None stands for ISO 8601."""
 
 
 @dataclass(frozen=True)

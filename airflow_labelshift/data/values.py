@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_labelshift.data.dates import only_format
 from airflow_labelshift.data.source import Chunk
 from airflow_labelshift.errors import DataError
 
@@ -123,9 +124,13 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:
     text = values.to_pandas()
-    times = pd.to_datetime(text, format=chunk.notation.dateformat or "ISO8601", errors="coerce", utc=True)
+    learned = chunk.notation.learned_dateformats
+    if name not in learned and text.notna().any():
+        learned[name] = only_format(text)
+    dateformat = chunk.notation.dateformat or learned.get(name)
+    times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
-        needed = chunk.notation.dateformat or "2024-12-31 23:59:59"
+        needed = dateformat or "2024-12-31 23:59:59"
         _refuse(chunk, name, row, f"but a time like {needed} is needed. Set the reader option dateformat")
     return pa.chunked_array([pa.array(times.dt.tz_localize(None).dt.as_unit("us"))])
 

@@ -56,9 +56,18 @@ def test_days_group_into_the_same_weeks():
     assert by_day["loss"] == pytest.approx(labelshift(f"{BACKTEST} --json").json["loss"])
 
 
-def test_dates_with_the_day_first_need_their_format(history):
+@pytest.mark.parametrize("grouping", ["", "--every week"])
+def test_dates_with_the_day_first_give_the_same_periods(history, grouping):
     mondays = history["sent"].dt.to_period("W").dt.start_time
     history.assign(week=mondays.dt.strftime("%d/%m/%Y")).to_csv("history.csv", index=False)
+
+    periods = labelshift(f"{BACKTEST} {grouping} --json").json["periods"]
+
+    assert [period["true_prevalence"][1] for period in periods] == SHARES
+
+
+def test_dates_whose_day_and_month_could_swap_need_their_format(history):
+    history.assign(week=history["week"].map("{:02}/03/2024".format)).to_csv("history.csv", index=False)
 
     refused, told = labelshift(BACKTEST), labelshift(f"{BACKTEST} --option dateformat=%d/%m/%Y --json")
 

@@ -175,7 +175,29 @@ def test_without_wanted_names_a_first_row_of_data_is_not_taken_for_the_header(tm
         read(tmp_path, "0.25,3\n0.5,7\n", columns=None, types=None)
 
 
-def test_dates_are_iso_unless_a_format_is_given(tmp_path):
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "01/05/2024\n25/12/2024",
+        "5/1/2024\n12/25/2024",
+        "1.5.2024 00:00\n25.12.2024 00:00",
+        "1 May 2024\n25 Dec 2024",
+        "5/1/2024 12:00 AM\n12/25/2024 12:00 AM",
+        "1 May 2024\n25 December 2024",
+    ],
+)
+def test_dates_that_can_be_read_only_one_way_need_no_format(tmp_path, lines):
+    table = read(tmp_path, f"day\n{lines}\n", columns=["day"], types={"day": "datetime"})
+    assert table["day"].tolist() == [pd.Timestamp("2024-05-01"), pd.Timestamp("2024-12-25")]
+
+
+@pytest.mark.parametrize("lines", ["25/12/2024\n12/26/2024", "25/12/24", "2024-13-01", "25 Dec"])
+def test_dates_of_no_single_sure_format_are_refused(tmp_path, lines):
+    with pytest.raises(DataError, match="dateformat"):
+        read(tmp_path, f"day\n{lines}\n", columns=["day"], types={"day": "datetime"})
+
+
+def test_dates_whose_day_and_month_could_swap_need_a_format(tmp_path):
     arguments = {"columns": ["day"], "types": {"day": "datetime"}}
     first_of_february = [pd.Timestamp("2024-02-01")]
     assert read(tmp_path, "day\n2024-02-01T01:00+01:00\n", **arguments)["day"].tolist() == first_of_february
