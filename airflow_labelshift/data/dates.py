@@ -15,6 +15,7 @@ _FORMATS = [day + time for day in _NUMERIC_DAYS + _NAMED_DAYS for time in _TIMES
 def only_format(dates: pd.Series) -> str | None:
     """The format, with the year last, of all these dates. None if none fits, or day and month could swap."""
     distinct = dates.dropna().drop_duplicates()
+    # ISO dates, the usual kind, start with the year: trying each format on them would be wasted.
     if distinct.empty or distinct.iloc[0][:4].isdigit():
         return None
     fitting = [

@@ -124,10 +124,10 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:
     text = values.to_pandas()
-    learned = chunk.notation.learned_dateformats
-    if name not in learned and text.notna().any():
+    given, learned = chunk.notation.dateformat, chunk.notation.learned_dateformats
+    if not given and name not in learned and text.notna().any():
         learned[name] = only_format(text)
-    dateformat = chunk.notation.dateformat or learned.get(name)
+    dateformat = given or learned.get(name)
     times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
         needed = dateformat or "2024-12-31 23:59:59"
