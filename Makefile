@@ -12,7 +12,7 @@ test: .venv/has-test
 	$(PYTEST) -m "not slow"
 
 # Also needs PostgreSQL, Redis, Java and Chromium; see docs/development.md.
-test-slow: .venv/has-test .venv/has-services
+test-slow: .venv/has-test .venv/has-services .venv/has-kinds .venv/has-torch
 	$(PYTEST) -m slow
 
 test-all: test test-slow
@@ -24,7 +24,7 @@ lint: .venv/has-lint .venv/has-services
 	$(BIN)/lint-imports
 
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group test --group lint --group services \
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group test --group lint --group services --group kinds \
 		--universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
 
 $(BIN)/uv:
@@ -34,6 +34,11 @@ $(BIN)/uv:
 
 .venv/has-package: pyproject.toml requirements.lock | $(BIN)/uv
 	$(INSTALL)
+	@touch $@
+
+# With pip, whose configuration may offer a CPU build. On Linux the default build is several gigabytes.
+.venv/has-torch: | $(BIN)/uv
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock torch==2.13.0
 	@touch $@
 
 .venv/has-%: pyproject.toml requirements.lock | $(BIN)/uv

@@ -1,13 +1,13 @@
 """Every use of a private part of another library. A test of each shows when a release of it moves one."""
 
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 # The module that MLflow's PyTorch flavour pickles with, and names in the models that it saves.
 TORCH_PICKLER = "mlflow.pytorch.pickle_module"
 
 
-class Base(StrEnum):
+class Base(str, Enum):
     """Base classes that scikit-learn does not export, by name."""
 
     BAGGING = "BaseBagging"

@@ -91,8 +91,8 @@ class LoggedPredictions:
     :param scores: The probability columns in the order of the classes, or ``{class: column}``, or one
         column that holds the positive class's probability or a list of all of them.
     :param prediction: The column of predicted labels.
-    :param model_version: The registry version that made them. Required while a correction serves, because
-        a corrected model's scores would feed the correction back into the next estimate.
+    :param model_version: The registry version that made them, or the column that holds each row's. Required
+        while a correction serves: an adjusted version's weights are then taken back out of its scores.
     """
 
     template_fields: ClassVar[Sequence[str]] = ("source", "scores", "prediction", "model_version")

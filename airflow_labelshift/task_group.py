@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
+from os import PathLike
 from typing import Any, Literal
 
 from airflow_labelshift.compat import TaskGroup, XComArg
@@ -9,7 +10,7 @@ from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.arms import DoneOperator, InvestigateOperator, KeepOperator
 from airflow_labelshift.operators.branch import ShiftBranchOperator
 from airflow_labelshift.operators.correct import PriorAdjustOperator, ReweightedRetrainOperator
-from airflow_labelshift.operators.fetch import FetchModelOperator
+from airflow_labelshift.operators.fetch import FetchModelOperator, model_settings
 from airflow_labelshift.operators.measure import (
     ConfusionMatrixOperator,
     ScoreShardOperator,
@@ -65,6 +66,8 @@ class LabelShiftTaskGroup(TaskGroup):
     :param notifiers: Who is told of what, such as ``{"investigate": [SmtpNotifier(to=...)]}``. The other
         events are ``challenger``, ``promoted``, ``withdrawn`` and ``contradicted``.
     :param dry_run: Assess and compare under a memory of its own, but register nothing and tell nobody.
+    :param environment: Run the model in this Python interpreter, or with ``"model"`` in one built from its
+        requirements.
     :param task_kwargs: Arguments of single tasks, such as ``{"retrain": {"queue": "big"}}``.
     :param group_kwargs: Arguments of Airflow's ``TaskGroup``, such as ``default_args``.
 
@@ -109,6 +112,7 @@ class LabelShiftTaskGroup(TaskGroup):
         fail_on_investigate: bool = False,
         notifiers: Notifiers | None = None,
         dry_run: bool | str = False,
+        environment: str | PathLike[str] | None = None,
         task_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         **group_kwargs: Any,
     ) -> None:
@@ -140,6 +144,7 @@ class LabelShiftTaskGroup(TaskGroup):
             mlflow_conn_id=mlflow_conn_id,
             dry_run=dry_run,
             **names,
+            **model_settings(environment, correction, train_fn, allow_version_mismatch, task_kwargs or {}),
         )
         measure = add(
             ConfusionMatrixOperator,

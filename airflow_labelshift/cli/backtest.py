@@ -72,7 +72,7 @@ def run_backtest(
                 f"With a delay of {labelling.delay}, no label would arrive within the history's "
                 f"{len(divisions)} period(s). Shorten --label-delay, or replay more periods."
             )
-        with open_model(inputs.model, say) as model:
+        with open_model(inputs.model, say, inputs.environment) as model:
             holdout = measure(labelled, model, inputs)
             labels, predictions = score_labelled(later, model, holdout.measurement)
     if len(labels) != len(keys):

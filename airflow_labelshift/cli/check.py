@@ -19,7 +19,7 @@ from airflow_labelshift.steps.scoring import summarize_batch
 def run_check(inputs: Inputs, *, target: str, policy: Policy, as_json: bool, report: Path | None) -> Action:
     with working() as say:
         labelled, batch = (open_source(path, inputs, say) for path in (inputs.holdout, target))
-        with open_model(inputs.model, say) as model:
+        with open_model(inputs.model, say, inputs.environment) as model:
             holdout = measure(labelled, model, inputs)
             summary = summarize_batch(batch, model, holdout.measurement, columns=holdout.columns)
         assessment = Monitor.from_holdout(holdout, policy=policy).check_summary(summary)

@@ -25,6 +25,10 @@ Label = Annotated[str, _text("--label", "COL", "The column of true labels.")]
 Model = Annotated[
     str | None, _text("--model", "URI", "An MLflow model's folder, or a URI such as models:/name@champion.")
 ]
+Environment = Annotated[
+    str | None,
+    _text("--environment", "PYTHON", "Run the model in this Python, or with 'model' in one built for it."),
+]
 Scores = Annotated[
     str | None,
     _text(
@@ -86,6 +90,7 @@ class Inputs:
     holdout: str
     label: str
     model: str | None
+    environment: str | None = None
     scores: str | None
     prediction: str | None
     classes: str | None

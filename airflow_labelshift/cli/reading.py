@@ -19,6 +19,7 @@ from airflow_labelshift.cli.terminal import Say, warn
 from airflow_labelshift.data import Readable, open_files
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.errors import ConfigurationError, ModelError
+from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
@@ -88,13 +89,15 @@ def _doubt_order(holdout: Holdout, likeliest: Indices) -> None:
 
 
 @contextmanager
-def open_model(uri: str | None, say: Say) -> Iterator[Scorer | None]:
+def open_model(uri: str | None, say: Say, environment: str | None = None) -> Iterator[Scorer | None]:
     """Load a folder where it lies, and any other URI through MLflow's own environment variables."""
     if uri is None:
+        if environment is not None:
+            raise ConfigurationError("--environment says where a model runs, so it needs --model.")
         yield None
         return
     say("Loading the model")
-    with _load(uri) as model:
+    with _load(uri, environment) as model:
         if (model.directory / "labelshift" / "correction.json").is_file():
             warn(
                 "This model is already a correction, but the batch is compared with the holdout's "
@@ -104,7 +107,7 @@ def open_model(uri: str | None, say: Say) -> Iterator[Scorer | None]:
 
 
 @contextmanager
-def _load(uri: str) -> Iterator[Scorer]:
+def _load(uri: str, environment: str | None) -> Iterator[Scorer]:
     address = urlsplit(uri)
     if address.scheme in ("", "file"):
         folder = Path(url2pathname(address.path) if address.scheme else uri).expanduser()
@@ -114,9 +117,8 @@ def _load(uri: str) -> Iterator[Scorer]:
                 "MLflow, as in mlflow.sklearn.save_model(model, folder), or give a URI such as "
                 "models:/name@champion."
             )
-        from airflow_labelshift.models.local import LocalScorer
-
-        yield LocalScorer(folder)
+        with open_scorer(folder, environment) as model:
+            yield model
         return
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         raise ConfigurationError(
@@ -127,7 +129,7 @@ def _load(uri: str) -> Iterator[Scorer]:
     from airflow_labelshift.tracking.endpoint import Endpoint
     from airflow_labelshift.tracking.session import connect
 
-    with connect(Endpoint()) as session, loaded(session, uri) as model:
+    with connect(Endpoint()) as session, loaded(session, uri, environment) as model:
         yield model
 
 

@@ -35,7 +35,7 @@ def run_sample(
     )
     with working() as say:
         labelled, batch = (open_source(path, inputs, say) for path in (inputs.holdout, target))
-        with open_model(inputs.model, say) as model:
+        with open_model(inputs.model, say, inputs.environment) as model:
             holdout = measure(labelled, model, inputs)
             summary = summarize_batch(batch, model, holdout.measurement)
             assessment = Monitor.from_holdout(holdout, policy=Policy(horizon=1)).check_summary(summary)

@@ -3,6 +3,8 @@
 A model that stopped early is refitted with the number of trees it stopped at, on all the rows.
 """
 
+from __future__ import annotations
+
 import inspect
 import json
 from typing import Any
@@ -11,8 +13,8 @@ import numpy as np
 from sklearn.model_selection import train_test_split
 
 from airflow_labelshift.correction.estimators import Trace
-from airflow_labelshift.correction.rows import Rows
 from airflow_labelshift.correction.structure import is_a, library_of
+from airflow_labelshift.correction.training import Rows
 from airflow_labelshift.errors import ModelError
 
 _LIGHTGBM_STOPPING = ("early_stopping_round", "early_stopping_rounds", "early_stopping", "n_iter_no_change")
@@ -27,6 +29,23 @@ _ADVICE = "Use correction='adjust', pass train_fn, or log the model with mlflow.
 
 def is_booster(model: Any) -> bool:
     return is_a(model, "LGBMClassifier", "XGBClassifier", "CatBoostClassifier", "Booster")
+
+
+def check_booster(model: Any) -> None:
+    """Refuse a fitted booster whose settings cannot be known."""
+    if library_of(model) == "xgboost":
+        if is_a(model, "Booster") or _is_from_own_file(model):
+            _recover_settings(model if is_a(model, "Booster") else model.get_booster(), Trace())
+    elif is_a(model, "Booster") and model.params.get("objective", "custom") == "custom":
+        raise ModelError(
+            "This LightGBM Booster does not record its objective, so it cannot be refitted. "
+            "Use correction='adjust', or pass train_fn."
+        )
+
+
+def _is_from_own_file(model: Any) -> bool:
+    """Only a model read from XGBoost's own file has a fitted intercept among its settings."""
+    return model.n_estimators is None and model.base_score is not None
 
 
 def fit_booster(model: Any, rows: Rows, trace: Trace) -> Any:
@@ -79,11 +98,7 @@ def _lightgbm(model: Any, rows: Rows) -> Any:
 def _lightgbm_booster(booster: Any, rows: Rows) -> Any:
     import lightgbm
 
-    if "objective" not in booster.params or booster.params["objective"] == "custom":
-        raise ModelError(
-            "This LightGBM Booster does not record its objective, so it cannot be refitted. "
-            "Use correction='adjust', or pass train_fn."
-        )
+    check_booster(booster)
     names = ("categorical_feature", "categorical_column")
     categorical = next((booster.params[name] for name in names if booster.params.get(name)), "auto")
     settings = _without(booster.params, *_LIGHTGBM_ROUNDS, *_LIGHTGBM_STOPPING, *names)
@@ -103,8 +118,7 @@ def _xgboost(model: Any, rows: Rows, trace: Trace) -> Any:
         if not stops:
             return _fit(type(model)(**settings), rows)
         model = _stop_early(type(model)(**settings), rows)
-    elif settings["n_estimators"] is None and settings["base_score"] is not None:
-        # Only a model read from XGBoost's own file has a fitted intercept among its settings.
+    elif _is_from_own_file(model):
         settings |= {"base_score": None} | _recover_settings(model.get_booster(), trace)
     if (best := model.get_booster().attr("best_iteration")) is not None:
         settings["n_estimators"] = int(best) + 1
@@ -132,7 +146,7 @@ def _catboost(model: Any, rows: Rows) -> Any:
         totals = np.bincount(index, weights=rows.own)
         factors = (totals.max() / totals) ** (1 if balance == "Balanced" else 0.5)
         settings = _without(settings, "class_names")
-        settings["class_weights"] = dict(zip(classes.tolist(), factors.tolist(), strict=True))
+        settings["class_weights"] = dict(zip(classes.tolist(), factors.tolist()))
     fitted = _fit(type(model)(**settings), rows)
     if model.is_fitted() and len(fitted.classes_) == 2 and model.get_probability_threshold() != 0.5:
         fitted.set_probability_threshold(model.get_probability_threshold())
@@ -183,7 +197,7 @@ def _shrinkage(trees: list[dict[str, Any]]) -> dict[str, float] | None:
     """
     equations = []
     for tree in trees:
-        children = list(zip(tree["left_children"], tree["right_children"], strict=True))
+        children = list(zip(tree["left_children"], tree["right_children"]))
         hessian, leaves = tree["sum_hessian"], tree["split_conditions"]
         for node, (left, right) in enumerate(children):
             if left == -1 or children[left][0] != -1 or children[right][0] != -1:

@@ -9,6 +9,7 @@ from airflow_labelshift.correction.odds import OddsCheck, check_scores
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats, Indices, finite
+from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.gain import Gain, expected_gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, Paired, paired_gain
@@ -19,7 +20,11 @@ from airflow_labelshift.stats.predictions import Predictions, concatenate
 
 @dataclass(frozen=True, kw_only=True)
 class Build:
-    """How a candidate was made, and what its user should know."""
+    """How a candidate was made, and what its user should know.
+
+    One with a ``fault`` must not serve. An adjustment predicts the class in ``cut`` from that score up, or
+    without one the likeliest.
+    """
 
     method: str
     form: str | None = None
@@ -28,6 +33,8 @@ class Build:
     training_rows: int | None = None
     effective_sample_size: float | None = None
     warnings: tuple[str, ...] = ()
+    fault: str | None = None
+    cut: tuple[Label, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,14 @@ def compare_on_labels(
             result, wins=False, reason=str(because("slight", won=result.reason, least=policy.min_gain))
         )
     return result
+
+
+def unless_faulty(comparison: Comparison, build: Build | None) -> Comparison:
+    """A gain from the weights can hide what a refit lost, so a faulty one loses whatever its figures."""
+    if build is None or build.fault is None:
+        return comparison
+    reason = build.fault if comparison.wins else f"{comparison.reason} {build.fault}"
+    return replace(comparison, wins=False, reason=reason)
 
 
 def by_weights(built: Comparison, gain: Gain) -> Comparison:

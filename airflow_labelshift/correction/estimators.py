@@ -1,5 +1,7 @@
 """Weighted fits of single estimators, each by the means that really moves its odds."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from dataclasses import dataclass, field, replace
@@ -10,8 +12,8 @@ import sklearn
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
-from airflow_labelshift.correction.rows import Rows, resample
 from airflow_labelshift.correction.structure import is_a
+from airflow_labelshift.correction.training import Rows, resample
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.internals import Base
 
@@ -34,12 +36,17 @@ class Trace:
     warnings: list[str] = field(default_factory=list)
 
 
+def check_movable(model: Any) -> None:
+    for name, cause in _IMMOVABLE.items():
+        if is_a(model, name):
+            raise ModelError(f"{name} {cause}, so weights cannot move its odds. Use correction='adjust'.")
+
+
 def fit_single(estimator: Any, rows: Rows, trace: Trace) -> Any:
     """Fit a fresh copy of an estimator whose parts, if it has any, we do not look into."""
     model = clone(estimator)
-    for name, cause in _IMMOVABLE.items():
-        if is_a(model, name) and np.ptp(rows.importance):
-            raise ModelError(f"{name} {cause}, so weights cannot move its odds. Use correction='adjust'.")
+    if np.ptp(rows.importance):
+        check_movable(model)
     if is_a(model, "CalibratedClassifierCV") and model.method in ("sigmoid", "isotonic"):
         return _fit_calibrated(model, rows, trace)
     if np.ptp(rows.importance):  # With equal weights the refit must be the base, down to its settings.
@@ -126,7 +133,7 @@ def _fix_balance(model: Any, rows: Rows) -> Rows:
     if names == ["class_weight"] and not numerals:
         # skops cannot store boolean keys, and True finds the key 1.
         keys = classes.astype(int) if classes.dtype == bool else classes
-        model.set_params(class_weight=dict(zip(keys.tolist(), balance.tolist(), strict=True)))
+        model.set_params(class_weight=dict(zip(keys.tolist(), balance.tolist())))
         return rows
     # No keys are safe, as a wrapper may also renumber the labels: the balance moves to the rows.
     model.set_params(**dict.fromkeys(names))

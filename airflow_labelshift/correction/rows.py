@@ -1,53 +1,15 @@
-"""Training rows with their weights, and resampling for estimators that take no weights."""
+"""Checking a training set, and giving each row the weight of its class."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from airflow_labelshift.correction.training import Rows
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.classes import Label, encode_labels
 from airflow_labelshift.stats.losses import floored_weights
-
-_FEWEST_RESAMPLED = 10
-
-
-@dataclass(frozen=True)
-class Rows:
-    """``own`` is the user's weight of each row, if any, and ``importance`` the correction's."""
-
-    X: Any
-    y: NDArray[Any]
-    importance: NDArray[np.float64]
-    own: NDArray[np.float64] | None = None
-
-    @property
-    def weights(self) -> NDArray[np.float64]:
-        """Both weights together. The total stays the user's, and so does the pull of any penalty."""
-        own = np.ones(len(self.y)) if self.own is None else self.own
-        combined = own * self.importance
-        return np.asarray(combined * (own.sum() / combined.sum()))
-
-    def take(self, positions: NDArray[np.intp]) -> Self:
-        if hasattr(self.X, "iloc"):
-            X = self.X.iloc[positions]
-        elif isinstance(self.X, list):
-            X = [self.X[position] for position in positions]
-        else:
-            X = (self.X.tocsr() if sparse.issparse(self.X) else self.X)[positions]
-        own = None if self.own is None else self.own[positions]
-        return replace(self, X=X, y=self.y[positions], importance=self.importance[positions], own=own)
-
-    def uncorrected(self) -> Self:
-        return replace(self, importance=np.ones(len(self.y)))
-
-    def importance_by_class(self) -> NDArray[np.float64]:
-        """The mean importance in each class, in sorted order."""
-        _, index, counts = np.unique(self.y, return_inverse=True, return_counts=True)
-        return np.asarray(np.bincount(index, weights=self.importance) / counts)
 
 
 def class_weights(weights: Mapping[Any, float], classes: Sequence[Label]) -> NDArray[np.float64]:
@@ -87,28 +49,6 @@ def weighted_rows(X: Any, y: Any, weights: Mapping[Any, float], sample_weight: A
     if own is not None and (empty := classes[np.bincount(index, weights=own) == 0].tolist()):
         raise DataError(f"sample_weight is 0 on every row of the classes {empty}, which would drop them.")
     return Rows(X, labels, class_weights(weights, classes.tolist())[index], own)
-
-
-def effective_size(weights: NDArray[np.float64]) -> float:
-    """Kish's effective sample size: how many unweighted rows the weighted ones are worth."""
-    return float(weights.sum() ** 2 / (weights**2).sum())
-
-
-def resample(rows: Rows, weights: NDArray[np.float64]) -> Rows:
-    """Draw rows in proportion to ``weights``, always the same ones, and some from every class.
-
-    Rows are thinned rather than repeated while that keeps half the effective size: copies crowd a
-    nearest-neighbour vote and leak across cross-validation folds.
-    """
-    expected = weights * max(1 / weights.max(), effective_size(weights) / 2 / weights.sum())
-    random = np.random.default_rng(0)
-    chosen = []
-    for label in np.unique(rows.y):
-        members = random.permutation(np.flatnonzero(rows.y == label))
-        edges = np.cumsum(expected[members])
-        count = max(round(edges[-1]), min(_FEWEST_RESAMPLED, len(members)))
-        chosen.append(members[np.searchsorted(edges, (np.arange(count) + 0.5) * edges[-1] / count)])
-    return rows.take(np.sort(np.concatenate(chosen)))
 
 
 def _non_negative(values: Any, name: str) -> NDArray[np.float64]:

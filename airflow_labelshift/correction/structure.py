@@ -1,18 +1,22 @@
 """What a fitted estimator is made of, and what that says about its behaviour."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
 
-from sklearn.base import BaseEstimator
-from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+import json
+from collections import deque
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+from typing import Any
 
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.internals import Base
 
 _KNOWN_LIBRARIES = ("sklearn", "imblearn", "lightgbm", "xgboost", "catboost")
 _NOT_CLASSIFYING = ("regression", "huber", "poisson", "quantile", "tweedie", "lambdarank", "reg:sq", "rank:")
+# A vocabulary or a forest holds nothing new after its first entries.
+_MOST_ITEMS, _MOST_PARTS = 100, 10_000
 # Their `predict` is not, or not always, the likeliest class of `predict_proba`.
 _OWN_DECISION = (
     Base.SUPPORT_VECTORS,
@@ -39,10 +43,37 @@ def is_foreign(model: Any) -> bool:
     return library_of(model) not in _KNOWN_LIBRARIES
 
 
+def is_pipeline(model: Any) -> bool:
+    """Of scikit-learn's kind. A transformers pipeline has the same class name."""
+    return is_a(model, "Pipeline") and hasattr(model, "steps")
+
+
+def parts_of(model: Any) -> list[Any]:
+    """The model and every object inside it.
+
+    It reads their fields and calls nothing, since an estimator that another version saved may lack what its
+    methods need.
+    """
+    found: dict[int, Any] = {}
+    waiting = deque([model])
+    while waiting:
+        part = waiting.popleft()
+        if isinstance(part, (list, tuple, dict)):
+            inside = islice(part.values() if isinstance(part, dict) else part, _MOST_ITEMS)
+        elif hasattr(part, "__dict__") and not isinstance(part, (type, ModuleType)):
+            inside = islice(vars(part).values(), None)
+        else:
+            continue
+        if id(part) not in found and len(found) < _MOST_PARTS:
+            found[id(part)] = part
+            waiting += inside
+    return [part for part in found.values() if not isinstance(part, (list, tuple, dict))]
+
+
 def layers(model: Any) -> Iterator[Any]:
     """The model, then each estimator that it hands its predictions to, outermost first."""
     yield model
-    if isinstance(model, Pipeline):
+    if is_pipeline(model):
         yield from layers(model.steps[-1][1])
     elif is_a(model, "FrozenEstimator", "PriorAdjustedClassifier"):
         yield from layers(model.estimator)
@@ -66,21 +97,43 @@ def predicts_likeliest(model: Any) -> bool:
 
 def categorical_positions(model: Any) -> list[int]:
     """Which input columns a booster was given as pandas categories, which no signature can record."""
-    *outer, last = layers(model)
-    if any(isinstance(layer, Pipeline) and len(layer) > 1 for layer in outer):
-        return []
-    if library_of(last) == "lightgbm":
-        booster = getattr(last, "booster_", last)
-        if not booster.pandas_categorical:
+    return sorted({position for reader in _first_readers(model) for position in _categories_of(reader)})
+
+
+def remembers_categories(model: Any) -> bool:
+    """Whether a booster anywhere in the model was given categories, and so can tell them by their names."""
+    return any(_categories_of(part, lenient=True) for part in parts_of(model))
+
+
+def _first_readers(model: Any) -> Iterator[Any]:
+    """The fitted estimators that get the model's input as it is."""
+    if is_a(model, "StackingClassifier", "VotingClassifier", "OneVsRestClassifier"):
+        inner = model.estimators_
+    elif is_a(model, "CalibratedClassifierCV"):
+        inner = [getattr(fold, "estimator", None) for fold in model.calibrated_classifiers_[:1]]
+    elif is_pipeline(model):
+        inner = [step for _, step in model.steps if step not in (None, "passthrough")][:1]
+    else:
+        inner = list(layers(model))[1:2]
+    if not inner:
+        yield model
+    for each in inner:
+        yield from _first_readers(each)
+
+
+def _categories_of(part: Any, *, lenient: bool = False) -> list[int]:
+    if is_a(part, "LGBMModel", "XGBModel"):
+        if not part.__sklearn_is_fitted__():
             return []
-        declared = booster.params.get("categorical_column") or booster.params.get("categorical_feature")
-        return [int(position) for position in declared or []]
-    if library_of(last) == "xgboost":
-        booster = last if is_a(last, "Booster") else last.get_booster()
-        return _xgboost_categories(booster)
-    if is_a(last, "HistGradientBoostingClassifier") and last.is_categorical_ is not None:
-        from_dtype = isinstance(last.categorical_features, str)
-        return [position for position, flag in enumerate(last.is_categorical_) if flag and from_dtype]
+        part = part.booster_ if is_a(part, "LGBMModel") else part.get_booster()
+    if is_a(part, "Booster") and library_of(part) == "lightgbm":
+        declared = part.params.get("categorical_column") or part.params.get("categorical_feature")
+        return [int(position) for position in declared or []] if part.pandas_categorical else []
+    if is_a(part, "Booster") and library_of(part) == "xgboost":
+        return [] if lenient and not hasattr(part, "get_categories") else _xgboost_categories(part)
+    if is_a(part, "HistGradientBoostingClassifier") and getattr(part, "is_categorical_", None) is not None:
+        from_dtype = isinstance(part.categorical_features, str)
+        return [position for position, flag in enumerate(part.is_categorical_) if flag and from_dtype]
     return []
 
 
@@ -94,17 +147,6 @@ def _xgboost_categories(booster: Any) -> list[int]:
     return positions
 
 
-def reads_documents(model: Any) -> bool:
-    """Whether the model starts with a text vectorizer, which takes one column and not a table."""
-    for layer in layers(model):
-        first = layer
-        while isinstance(first, Pipeline):
-            first = first.steps[0][1]
-        if isinstance(layer, Pipeline):
-            return hasattr(first, "build_analyzer")
-    return False
-
-
 def non_classifier_kind(model: Any) -> str | None:
     """What the model is, such as "regressor", if it says that it is no classifier."""
     *_, last = layers(model)
@@ -112,7 +154,11 @@ def non_classifier_kind(model: Any) -> str | None:
         return "regressor"
     if is_a(last, "Booster"):
         return "regressor" if _objective(last).startswith(_NOT_CLASSIFYING) else None
-    kind = get_tags(last).estimator_type if isinstance(last, BaseEstimator) else None
+    kind = None
+    if is_a(last, "BaseEstimator"):
+        # scikit-learn 1.6 moved the kind into the tags.
+        tags_of = getattr(import_module("sklearn.utils"), "get_tags", None)
+        kind = tags_of(last).estimator_type if tags_of else getattr(last, "_estimator_type", None)
     return None if kind in (None, "classifier") else str(kind).replace("_", " ")
 
 

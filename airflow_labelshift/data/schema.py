@@ -10,7 +10,7 @@ from airflow_labelshift.data.values import holds_codes, infer_type, learn_decima
 from airflow_labelshift.errors import DataError
 
 _NUMERIC = ("float", "integer", "number")
-_PARSED = (*_NUMERIC, "boolean", "datetime")
+_PARSED = (*_NUMERIC, "boolean", "datetime", "clock")
 
 
 class Schema:
@@ -88,7 +88,7 @@ def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     values = chunk.table[name]
     if kind in _PARSED and _is_text(values.type):
         return parse(name, kind, chunk)
-    if kind == "datetime" and pa.types.is_integer(values.type):
+    if kind in ("datetime", "clock") and pa.types.is_integer(values.type):
         raise DataError(
             f"{chunk.where(0)}: column {name!r} holds whole numbers, but times are needed, and their unit is "
             "unknown. Store them as timestamps or as ISO 8601 text."

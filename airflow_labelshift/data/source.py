@@ -39,7 +39,7 @@ class Selection:
     without: tuple[str, ...] = ()
     """Left out of the others."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, or ``label`` to keep it as stored."""
+    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, ``clock``, or ``label`` to keep it."""
     complete: tuple[str, ...] = ()
     """Columns in which a gap is an error."""
 

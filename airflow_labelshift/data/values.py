@@ -77,8 +77,8 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
     values = _cleaned(chunk.table[name])
     if kind == "boolean":
         return _booleans(values, name, chunk)
-    if kind == "datetime":
-        return _times(values, name, chunk)
+    if kind in ("datetime", "clock"):
+        return _times(values, name, chunk, as_written=kind == "clock")
     plain = _in_plain_notation(_in_ascii(values), name, chunk)
     if kind != "float" and pc.all(pc.match_substring_regex(plain, r"^-?\d{1,18}$")).as_py():
         return plain.cast(pa.int64())
@@ -124,12 +124,15 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
     return pc.if_else(values.is_valid(), true, None)
 
 
-def _times(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:
+def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool) -> pa.ChunkedArray:
+    """In UTC, or ``as_written`` on the local clock, from which a model may take the hour."""
     text = values.to_pandas()
     given, learned = chunk.notation.dateformat, chunk.notation.learned_dateformats
     if not given and name not in learned and text.notna().any():
         learned[name] = only_format(text)
     dateformat = given or learned.get(name)
+    if as_written and not dateformat and text.notna().any():
+        text = text.str.replace(r"(:\d\d(?:\.\d+)?) ?[-+]\d\d(?::?\d\d)?$", r"\1", regex=True)
     times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
         needed = dateformat or "2024-12-31 23:59:59"

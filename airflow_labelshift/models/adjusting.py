@@ -1,5 +1,7 @@
 """Saving the base with its probabilities reweighted, in the closest format to the base's own."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import importlib.util
@@ -10,87 +12,78 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from mlflow.models import Model
 from numpy.typing import NDArray
 
-from airflow_labelshift.correction.structure import is_a, layers, library_of
+from airflow_labelshift.correction.structure import is_a, layers, library_of, predicts_likeliest
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models import wrapper
+from airflow_labelshift.models.description import read_description
 from airflow_labelshift.models.loading import LoadedModel
-from airflow_labelshift.models.outputs import ModelOutput
+from airflow_labelshift.models.orders import Adjustment
+from airflow_labelshift.models.params import learn_params
 from airflow_labelshift.models.saving import BOOSTER_FLAVORS, copy_model, save_like, write_metadata
 from airflow_labelshift.models.versions import find_mismatches
-from airflow_labelshift.stats.classes import Label, encode_labels
-from airflow_labelshift.stats.measurement import Measurement
 
 # Support vector machines label a few rows against their own probabilities.
 _LEAST_AGREEMENT = 0.95
+# Made-up rows must come this close to a cut to show it.
+_WIDEST_GAP = 0.01
 _ENVIRONMENT_FILES = ("requirements.txt", "constraints.txt", "conda.yaml", "python_env.yaml")
 
 
-def save_adjusted(
-    base: LoadedModel,
-    directory: Path,
-    weights: NDArray[np.float64],
-    measurement: Measurement,
-    sample: pd.DataFrame,
-) -> str:
-    """Write the adjusted model, and return its form: "estimator", "intercepts" or "pyfunc"."""
-    classes, output = measurement.classes, base.predict(sample, scored=measurement.scored)
-    if output.scores is None:
-        raise ModelError(
-            "The model gives only labels, so there are no probabilities to adjust. Use correction='retrain', "
-            "or register a model that has predict_proba or returns probabilities."
-        )
-    order = output.column_classes(measurement)
-    weights, scores = weights[order], _table(output)
-    labels, cut = _label_rule(base, output, [classes[index] for index in order])
-    flavors = base.pyfunc.metadata.flavors
+def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tuple[str, float | None]:
+    """Write the adjusted model. Return its form, "estimator", "intercepts" or "pyfunc", and its cut."""
+    weights, cut, flavors = asked.weights, _label_rule(base, asked), base.pyfunc.metadata.flavors
     # Saving the estimator again under another version would contradict the base's requirements.
     if base.raw is not None and not find_mismatches(base.directory, base.raw):
         if "sklearn" in flavors and base.classes:
             _save_estimator(base, directory, weights.tolist(), cut)
-            return "estimator"
-        if any(name in flavors for name in BOOSTER_FLAVORS):
+            return "estimator", cut
+        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample):
             save_like(base, _with_moved_intercepts(base.raw, weights), directory)
-            moved = _table(LoadedModel(directory).predict(sample, scored=True))
-            if np.allclose(moved, wrapper.reweight(scores, weights), atol=1e-5):
-                return "intercepts"
+            moved = LoadedModel(directory).answer(asked.sample, scored=True, check=False).scores
+            if moved is not None and np.allclose(moved, wrapper.reweight(asked.scores, weights), atol=1e-5):
+                return "intercepts", cut
             shutil.rmtree(directory)
     settings: dict[str, Any] = {"weights": weights.tolist(), "cut": cut}
-    if base.classes:
+    if base.text_classifier is not None:
+        settings["text"] = True
+    elif base.classes:
+        if base.default_params and "sklearn" not in flavors:
+            raise ModelError(
+                f"The model takes the params {sorted(base.default_params)}, which an adjusted copy saved "
+                "here would ignore. Pass environment='model', or use correction='retrain'."
+            )
         settings["method"] = flavors["python_function"].get("predict_fn", "predict")
-        settings["labels_as_column"] = "catboost" in flavors and len(classes) > 2
+        settings["labels_as_column"] = "catboost" in flavors and len(weights) > 2
     else:
-        assert output.layout is not None
+        assert asked.layout is not None
         settings |= {
-            "score_columns": output.layout.scores,
-            "label_column": output.layout.label,
-            "labels": labels,
+            "score_columns": asked.layout.scores,
+            "label_column": asked.layout.label,
+            "confidence": asked.layout.confidence,
+            "labels": asked.labels,
         }
+        settings |= learn_params(base, asked.sample, settings)
     _save_pyfunc(base, directory, settings)
-    return "pyfunc"
+    return "pyfunc", cut
 
 
-def _table(output: ModelOutput) -> NDArray[np.float64]:
-    assert output.scores is not None
-    return output.scores if output.scores.ndim == 2 else np.column_stack([1 - output.scores, output.scores])
-
-
-def _label_rule(
-    base: LoadedModel, output: ModelOutput, classes: list[Label]
-) -> tuple[list[Any], float | None]:
-    """How the base spells each column's label, and where it cuts between two, if not at the likeliest."""
-    if output.labels is None:
-        return classes, None
-    scores = _table(output)
-    chosen = encode_labels(output.labels, tuple(classes), what="the model's predictions")
-    spelled = dict(zip(chosen.tolist(), output.labels.tolist(), strict=True))
-    labels = [spelled.get(index, label) for index, label in enumerate(classes)]
+def _label_rule(base: LoadedModel, asked: Adjustment) -> float | None:
+    """Where the base cuts between two classes, if not at the likeliest."""
+    scores, chosen = asked.scores, asked.chosen
+    is_plain = base.text_classifier is not None or (base.raw is not None and predicts_likeliest(base.raw))
+    if chosen is None or (is_plain and asked.is_made_up):
+        return None
+    declared = _declared_cuts(base.raw)
+    if asked.is_made_up and not _shows_the_rule(scores, chosen, is_declared=bool(declared)):
+        raise ModelError(
+            "The model turns its probabilities into labels by a rule of its own, and the holdout has no "
+            "features on which to learn it. Add the model's input columns to the holdout."
+        )
     cuts: list[float | None] = [None]
-    if len(classes) == 2:
-        cuts = [*_declared_cuts(base.raw), None, *_cuts_between(scores[:, 1], chosen)]
+    if scores.shape[1] == 2:
+        cuts = [*declared, None, *_cuts_between(scores[:, 1], chosen)]
     agreement = [_agreement(wrapper.choose(scores, cut), chosen) for cut in cuts]
     if max(agreement) < _LEAST_AGREEMENT:
         raise ModelError(
@@ -98,7 +91,16 @@ def _label_rule(
             "outside its commonest label, so adjusted probabilities cannot be turned into its labels. "
             "Pass train_fn, or use correction='retrain'."
         )
-    return labels, cuts[int(np.argmax(agreement))]
+    return cuts[int(np.argmax(agreement))]
+
+
+def _shows_the_rule(scores: NDArray[np.float64], chosen: NDArray[np.intp], *, is_declared: bool) -> bool:
+    """Whether the rows have every label, and for two classes lie close to the cut on both sides."""
+    if len(np.unique(chosen)) < scores.shape[1]:
+        return False
+    if is_declared or scores.shape[1] > 2:
+        return True
+    return bool(scores[chosen == 1, 1].min() - scores[chosen == 0, 1].max() < _WIDEST_GAP)
 
 
 def _agreement(guessed: NDArray[np.intp], chosen: NDArray[np.intp]) -> float:
@@ -146,9 +148,9 @@ def _save_estimator(base: LoadedModel, directory: Path, weights: list[float], cu
         spec.loader.exec_module(module)
         sys.modules[path.stem] = module
     save_like(base, sys.modules[path.stem].PriorAdjustedClassifier(base.raw, weights, cut), directory)
-    metadata = Model.load(str(directory))
+    metadata = read_description(directory)
     for flavor in ("python_function", "sklearn"):
-        metadata.flavors[flavor]["code"] = code
+        metadata["flavors"][flavor]["code"] = code
     write_metadata(metadata, directory)
 
 
@@ -156,17 +158,19 @@ def _save_pyfunc(base: LoadedModel, directory: Path, settings: dict[str, Any]) -
     """Nest the base's folder, untouched, inside a model that the shipped module loads."""
     copy_model(base.directory, directory / "data" / wrapper.BASE_FOLDER)
     (directory / "data" / wrapper.SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
-    metadata = Model.load(str(base.directory))
-    example = metadata.saved_input_example_info or {}
+    metadata = read_description(base.directory)
+    example = metadata.get("saved_input_example_info") or {}
     for name in (*_ENVIRONMENT_FILES, example.get("artifact_path"), example.get("serving_input_path")):
         if name and (base.directory / name).is_file():
             shutil.copyfile(base.directory / name, directory / name)
     if (base.directory / "wheels").is_dir():
         copy_model(base.directory / "wheels", directory / "wheels")
-    pyfunc = metadata.flavors["python_function"]
+    pyfunc = metadata["flavors"]["python_function"]
     kept = {name: pyfunc[name] for name in ("env", "python_version", "config") if name in pyfunc}
     loader = _ship_wrapper(directory / "code").stem
-    metadata.flavors = {"python_function": kept | {"loader_module": loader, "code": "code", "data": "data"}}
+    metadata["flavors"] = {
+        "python_function": kept | {"loader_module": loader, "code": "code", "data": "data"}
+    }
     write_metadata(metadata, directory)
 
 
@@ -194,7 +198,7 @@ def _with_moved_intercepts(model: Any, weights: NDArray[np.float64]) -> Any:
 
 def _move_lightgbm(booster: Any, moves: NDArray[np.float64]) -> None:
     first_round = booster.dump_model(num_iteration=1)["tree_info"]
-    for index, (tree, move) in enumerate(zip(first_round, moves, strict=False)):
+    for index, (tree, move) in enumerate(zip(first_round, moves)):
         for leaf in range(tree["num_leaves"]):
             booster.set_leaf_output(index, leaf, booster.get_leaf_output(index, leaf) + move)
 
@@ -202,7 +206,7 @@ def _move_lightgbm(booster: Any, moves: NDArray[np.float64]) -> None:
 def _move_xgboost(booster: Any, moves: NDArray[np.float64]) -> None:
     saved = json.loads(booster.save_raw("json"))
     first_round = saved["learner"]["gradient_booster"].get("model", {}).get("trees", [])
-    for tree, move in zip(first_round, moves.tolist(), strict=False):
+    for tree, move in zip(first_round, moves.tolist()):
         for node, child in enumerate(tree["left_children"]):
             if child == -1:
                 tree["split_conditions"][node] += move

@@ -1,5 +1,7 @@
 """Turning a table into the input that a model gets when it is served."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.types import DataType, Schema
 
-from airflow_labelshift.correction.structure import is_a, layers, library_of, reads_documents
+from airflow_labelshift.correction.structure import is_a, is_pipeline, layers, library_of
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.internals import apply_signature
 
@@ -19,8 +21,9 @@ _TYPE_NAMES = {
     DataType.float: "float",
     DataType.double: "float",
     DataType.boolean: "boolean",
-    DataType.datetime: "datetime",
+    DataType.datetime: "clock",
 }
+_GRAPH_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
 
 
 def input_columns(schema: Schema | None, raw: Any) -> list[str] | None:
@@ -36,15 +39,34 @@ def input_types(schema: Schema | None) -> dict[str, str]:
         return {}
     return {
         str(name): _TYPE_NAMES[kind]
-        for name, kind in zip(schema.input_names(), schema.input_types(), strict=True)
+        for name, kind in zip(schema.input_names(), schema.input_types())
         if isinstance(kind, DataType) and kind in _TYPE_NAMES
     }
+
+
+def is_optional(spec: Any) -> bool:
+    """MLflow 2.10 replaced `optional` with `required`."""
+    return not spec.required if hasattr(spec, "required") else bool(getattr(spec, "optional", False))
+
+
+def as_graph_input(frame: pd.DataFrame, session: Any) -> Any:
+    """For an ONNX graph. Given a table, MLflow would flatten a matrix of probabilities to one column."""
+    wanted = session.get_inputs()
+
+    def tensor(part: pd.DataFrame, spec: Any) -> Any:
+        values = part.to_numpy(dtype=_GRAPH_TYPES.get(spec.type))
+        return values.ravel() if len(spec.shape) == 1 else values
+
+    if len(wanted) == 1:
+        return tensor(frame, wanted[0])
+    named = select(frame, [spec.name for spec in wanted], [])
+    return {spec.name: tensor(named[[spec.name]], spec) for spec in wanted}
 
 
 def respells_names(raw: Any) -> bool:
     """Whether LightGBM is the first to see the columns."""
     *outer, last = layers(raw)
-    return library_of(last) == "lightgbm" and not any(is_a(layer, "Pipeline") for layer in outer)
+    return library_of(last) == "lightgbm" and not any(map(is_pipeline, outer))
 
 
 def already_fits(frame: pd.DataFrame, schema: Schema) -> bool:
@@ -53,7 +75,7 @@ def already_fits(frame: pd.DataFrame, schema: Schema) -> bool:
         return False
     return all(
         isinstance(kind, DataType) and found.kind in "biuf" and found == kind.to_numpy()
-        for found, kind in zip(frame.dtypes, schema.input_types(), strict=True)
+        for found, kind in zip(frame.dtypes, schema.input_types())
     )
 
 
@@ -82,7 +104,7 @@ def cast(frame: pd.DataFrame, schema: Schema | None) -> Any:
     names = schema.input_names() if schema.has_input_names() else frame.columns
     columns = {
         name: _cast_column(frame[str(name) if schema.has_input_names() else name], kind)
-        for name, kind in zip(names, schema.input_types(), strict=True)
+        for name, kind in zip(names, schema.input_types())
         if name in frame or str(name) in frame
     }
     return pd.DataFrame(columns, copy=False)
@@ -102,17 +124,40 @@ def cause_of(error: Exception) -> str:
 
 
 def as_fitted(data: Any, raw: Any) -> Any:
-    """Match what the estimator saw in training: a table, a bare array or one column of documents."""
+    """Match what the estimator saw in training: a table or a bare array."""
     if not isinstance(data, pd.DataFrame) or raw is None:
         return data
-    if reads_documents(raw) and data.shape[1] == 1:
-        return data.iloc[:, 0]
     if _fitted_names(raw) is not None:
         return data
     if width := getattr(raw, "n_features_in_", None):
         _check_width(data, width)
     numeric = all(dtype.kind in "biuf" for dtype in data.dtypes)
     return data.to_numpy() if width and numeric else data
+
+
+def may_be_documents(data: Any, raw: Any) -> bool:
+    """Whether the data is one column of text, for an estimator that records no table from its training."""
+    if not isinstance(data, pd.DataFrame) or data.shape[1] != 1 or data.dtypes.iloc[0].kind != "O":
+        return False
+    return raw is not None and _fitted_names(raw) is None and not getattr(raw, "n_features_in_", None)
+
+
+def lossy_columns(frame: pd.DataFrame) -> tuple[list[Any], list[Any]]:
+    """The columns of zoned times and of categories, which no signature can record."""
+    zoned, categories = (
+        [name for name, dtype in frame.dtypes.items() if isinstance(dtype, kind)]
+        for kind in (pd.DatetimeTZDtype, pd.CategoricalDtype)
+    )
+    return zoned, categories
+
+
+def with_stored(data: pd.DataFrame, stored: pd.DataFrame, names: list[Any]) -> pd.DataFrame:
+    """``data`` with those columns as they were before any cast."""
+    restored = data.copy(deep=False)
+    for name in data.columns:
+        if (own := name if name in names else str(name)) in names:
+            restored[name] = stored[own].array
+    return restored
 
 
 def _fitted_names(raw: Any) -> list[str] | None:

@@ -1,41 +1,62 @@
 """Any MLflow classifier, loaded in this process and asked for labels and probabilities in one way."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
-from mlflow.pyfunc import PyFuncModel
 
 from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.outputs import ModelOutput, find_layout, read_output
-from airflow_labelshift.models.wrapper import choose, columns_of
-from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.models.agreement import CHECKED_ROWS, FEWEST_ROWS, check_agreement
+from airflow_labelshift.models.outputs import Answer, read_output
+from airflow_labelshift.models.versions import version_advice
+from airflow_labelshift.models.wrapper import choose, class_scores, raw_model, reweight
 
 
 class LoadedModel:
     """A classifier loaded from a local MLflow model folder.
 
-    ``raw`` is the estimator or booster inside, where the flavour exposes one.
+    ``raw`` is the estimator or booster inside, where the flavour exposes one, and ``text_classifier`` a
+    transformers pipeline.
     """
 
     def __init__(self, directory: Path) -> None:
         self.directory = Path(directory)
-        self.pyfunc = pyfunc = _load(self.directory)
-        self.raw = _raw_model(pyfunc)
+        try:
+            self._open()
+        except LabelShiftError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model cannot be loaded as an MLflow pyfunc model: {type(error).__name__}: {error}."
+                f"{version_advice(self.directory, is_missing=isinstance(error, ImportError))}"
+            ) from error
+        self._is_checked = self.raw is None
+
+    def _open(self) -> None:
+        self.pyfunc = pyfunc = mlflow.pyfunc.load_model(str(self.directory), suppress_warnings=True)
+        self._inner = inner = raw_model(pyfunc)
+        self.raw = _estimator_in(inner)
+        self.text_classifier = (
+            inner if is_a(inner, "TextClassificationPipeline", "_AdjustedTextClassifier") else None
+        )
         self.classes = _classes_of(self.raw)
-        self._schema = pyfunc.metadata.get_input_schema()
-        self._names = inputs.input_columns(self._schema, self._estimator)
+        self._schema = schema = pyfunc.metadata.get_input_schema()
+        self._names = inputs.input_columns(schema, self._estimator)
         # LightGBM records "unit price" as "unit_price", so its names cannot say which columns to read.
-        respelled = self._schema is None and inputs.respells_names(self._estimator)
+        respelled = schema is None and inputs.respells_names(self._estimator)
         self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names
-        self.types = inputs.input_types(self._schema)
-        named = self._schema is not None and self._schema.has_input_names()
-        self.optional_columns = [str(name) for name in self._schema.optional_input_names()] if named else []
+        self.types = inputs.input_types(schema)
+        specs = schema.inputs if schema is not None and schema.has_input_names() else ()
+        self.optional_columns = [str(spec.name) for spec in specs if inputs.is_optional(spec)]
 
     @property
     def _estimator(self) -> Any:
@@ -46,95 +67,192 @@ class LoadedModel:
 
     def request(self, frame: pd.DataFrame) -> Any:
         """``frame`` as a model server would pass it to MLflow."""
-        data = inputs.cast(inputs.select(frame, self._names, self.optional_columns), self._schema)
-        return data if self._schema is not None else self._as_in_training(data)
+        if self._schema is not None:
+            return inputs.cast(self._stored(frame), self._schema)
+        if self.raw is not None:
+            return self.features(frame)
+        return inputs.as_graph_input(frame, self._inner) if is_a(self._inner, "InferenceSession") else frame
 
     def features(self, frame: pd.DataFrame) -> Any:
         """``frame`` as the estimator inside takes it."""
+        forms = list(self._forms(frame))
+        if len(forms) == 1:
+            return forms[0]
+        return self._first_accepted(iter(forms), lambda data: ask_estimator(self.raw, data), len(frame))[0]
+
+    def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer:
+        """``scored`` says whether the model is already known to give probabilities.
+
+        With ``check``, the first rows that it ever gets also show whether it is fed rightly.
+        """
+        if check and not self._is_checked and len(frame) >= FEWEST_ROWS:
+            self._check(frame.head(CHECKED_ROWS))
+        if self.raw is not None:
+            forms, ask = self._forms(frame), lambda data: ask_estimator(self.raw, data, scored)
+        else:
+            forms, ask = self._requests(frame), lambda data: self._ask_pyfunc(data, scored)
+        return self._first_accepted(forms, ask, len(frame))[1]
+
+    def _first_accepted(
+        self, forms: Iterator[Any], ask: Callable[[Any], Answer], rows: int
+    ) -> tuple[Any, Answer]:
+        """The first form of the input for which the model has an answer, and that answer."""
+        failure: Exception | None = None
+        for data in forms:
+            try:
+                return data, _one_for_each(ask(data), rows)
+            except (MemoryError, ConnectionError, TimeoutError):
+                raise
+            except Exception as error:
+                failure, columns = error, list(self._names or getattr(data, "columns", ()))
+        assert failure is not None
+        if isinstance(failure, LabelShiftError):
+            raise failure
+        cause = inputs.cause_of(failure)
+        raise ModelError(
+            f"The model failed on data with the columns {columns[:20]}: {type(failure).__name__}: {cause}"
+            f"{version_advice(self.directory)}"
+        ) from (failure if cause == str(failure) else None)
+
+    def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return inputs.select(frame, self._names, self.optional_columns)
+
+    def _forms(self, frame: pd.DataFrame) -> Iterator[Any]:
+        """What the estimator may have been trained on, the likeliest first.
+
+        A signature has no words for zones, categories or a bare column of documents. So the rows go as they
+        are stored, and only if the estimator fails on those, as a server would cast them.
+        """
         if self._schema is not None and inputs.already_fits(frame, self._schema):
-            return self._as_in_training(frame)  # MLflow's checks would cost as much as a linear model.
+            yield self._as_in_training(frame)  # MLflow's checks would cost as much as a linear model.
+            return
+        data = stored = self._stored(frame)
+        if self._schema is not None:
+            data = inputs.enforce(inputs.cast(stored, self._schema), self.pyfunc.metadata)
+        if not isinstance(data, pd.DataFrame):
+            yield data
+            return
+        if inputs.may_be_documents(data, self._estimator):
+            yield data.iloc[:, 0]
+        zoned, categories = inputs.lossy_columns(stored) if self._schema is not None else ([], [])
+        for kept in _distinct(zoned + categories, zoned, categories, []):
+            yield self._as_in_training(inputs.with_stored(data, stored, kept))
+        texts = [name for name, dtype in data.dtypes.items() if dtype.kind == "O"]
+        if texts and structure.remembers_categories(self._estimator):
+            yield inputs.with_stored(data, stored, zoned).astype(dict.fromkeys(texts, "category"))
+
+    def _requests(self, frame: pd.DataFrame) -> Iterator[Any]:
+        """The same for a model's own code, which was written for a server's text, and not for categories."""
         data = self.request(frame)
-        if self._schema is None:
-            return data
-        return self._as_in_training(inputs.enforce(data, self.pyfunc.metadata))
+        if self._schema is None or not isinstance(data, pd.DataFrame):
+            yield data
+            return
+        zoned, categories = inputs.lossy_columns(stored := self._stored(frame))
+        for kept in _distinct(zoned, [], zoned + categories):
+            yield (
+                inputs.with_stored(inputs.enforce(data, self.pyfunc.metadata), stored, kept) if kept else data
+            )
 
-    def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
-        try:
-            output = self._ask_estimator(frame) if self.classes else self._ask_pyfunc(frame, scored)
-        except (LabelShiftError, MemoryError, ConnectionError, TimeoutError):
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"The model failed on data with the columns {list(self._names or frame.columns)[:20]}: "
-                f"{type(error).__name__}: {inputs.cause_of(error)}"
-            ) from (error if inputs.cause_of(error) == str(error) else None)
-        for values in (output.labels, output.scores):
-            if values is not None and len(values) != len(frame):
-                raise ModelError(
-                    f"The model returned {len(values)} predictions for {len(frame)} rows. "
-                    "It must return one for each row, in order."
-                )
-        return output
-
-    def _as_in_training(self, data: Any) -> Any:
-        if self.raw is not None and isinstance(data, pd.DataFrame):
-            positions = structure.categorical_positions(self._estimator)
-            names = [data.columns[position] for position in positions if position < data.shape[1]]
-            data = data.astype(dict.fromkeys(names, "category")) if names else data
+    def _as_in_training(self, data: pd.DataFrame) -> Any:
+        positions = structure.categorical_positions(self._estimator)
+        names = [data.columns[position] for position in positions if position < data.shape[1]]
+        data = data.astype(dict.fromkeys(names, "category")) if names else data
         return inputs.as_fitted(data, self._estimator)
 
-    def _ask_estimator(self, frame: pd.DataFrame) -> ModelOutput:
-        data = self.features(frame)
-        if not hasattr(self.raw, "predict_proba"):
-            return ModelOutput(np.asarray(self.raw.predict(data)).ravel(), None, self.classes)
-        scores = np.asarray(self.raw.predict_proba(data), dtype=np.float64)
-        if is_a(self.raw, "PriorAdjustedClassifier"):
-            labels = np.asarray(self.raw.classes_)[choose(scores, self.raw.cut)]
-        elif structure.predicts_likeliest(self.raw):
-            labels = np.asarray(self.raw.classes_)[scores.argmax(axis=1)]
-        else:
-            labels = np.asarray(self.raw.predict(data)).ravel()
-        return ModelOutput(labels, scores, self.classes)
+    def _ask_pyfunc(self, data: Any, scored: bool | None) -> Answer:
+        if self.text_classifier is not None:
+            return self._ask_text_classifier(data, scored)
+        signature = self.pyfunc.metadata.signature
+        if self._schema is None or not isinstance(data, pd.DataFrame) or not any(inputs.lossy_columns(data)):
+            return read_output(self.pyfunc.predict(data), scored=scored)
+        signature.inputs = None  # They have been applied, and would refuse the columns that were put back.
+        try:
+            return read_output(self.pyfunc.predict(data), scored=scored)
+        finally:
+            signature.inputs = self._schema
 
-    def _ask_pyfunc(self, frame: pd.DataFrame, scored: bool | None) -> ModelOutput:
-        if is_a(self.raw, "Booster"):
-            columns = columns_of(_ask_booster(self.raw, self.features(frame)))
-        else:
-            columns = columns_of(self.pyfunc.predict(self.request(frame)))
-        output = read_output(columns, find_layout(columns, scored=scored))
-        if is_a(self.raw, "Booster") and output.scores is not None and output.scores.ndim == 1:
-            # A booster's one score is that of the label 1, whichever class the user calls positive.
-            return ModelOutput(
-                None, np.column_stack([1 - output.scores, output.scores]), layout=output.layout
+    def _ask_text_classifier(self, data: Any, scored: bool | None) -> Answer:
+        inner = self.text_classifier
+        is_adjusted = is_a(inner, "_AdjustedTextClassifier")
+        pipeline = inner.pipeline if is_adjusted else inner
+        config = {**(self.pyfunc.model_config or {}), **self.default_params}
+        scores = class_scores(pipeline, data, config)
+        scores = reweight(scores, inner.weights) if is_adjusted else scores
+        classes = tuple(pipeline.model.config.id2label[index] for index in range(scores.shape[1]))
+        if len(classes) == 1:
+            return Answer(None, scores[:, 0])
+        return Answer(np.array(classes)[scores.argmax(axis=1)], None if scored is False else scores, classes)
+
+    @property
+    def default_params(self) -> dict[str, Any]:
+        """The signature's params, which MLflow before 2.6 does not have."""
+        schema = getattr(self.pyfunc.metadata.signature, "params", None)
+        return {spec.name: spec.default for spec in schema.params} if schema else {}
+
+    def _check(self, frame: pd.DataFrame) -> None:
+        """Compare our way of feeding the estimator with MLflow's, or else with no cast at all."""
+        stored = self._stored(frame)
+
+        def as_served() -> Answer:
+            return read_output(self.pyfunc.predict(stored.copy()), scored=None)
+
+        def as_stored() -> Answer:
+            fed = self.request(frame) if self._schema is not None else stored
+            # Text that became numbers, or the reverse, is what the signature is for.
+            if [dtype.kind for dtype in fed.dtypes] != [dtype.kind for dtype in stored.dtypes]:
+                raise TypeError
+            return ask_estimator(self.raw, inputs.as_fitted(stored.copy(), self._estimator))
+
+        check_agreement(lambda: self.answer(frame.copy(), check=False), [as_served, as_stored])
+        self._is_checked = True
+
+
+def ask_estimator(model: Any, data: Any, scored: bool | None = None) -> Answer:
+    """The answer of an estimator or booster, for data in the form that it was trained on."""
+    if is_a(model, "Booster"):
+        answer = read_output(_ask_booster(model, data), scored=scored)
+        if answer.scores is None or answer.scores.ndim == 2:
+            return answer
+        # A booster's one score is that of the label 1, whichever class the user calls positive.
+        return replace(answer, scores=np.column_stack([1 - answer.scores, answer.scores]))
+    known = np.asarray(model.classes_)
+    classes = tuple(known.tolist())
+    if not hasattr(model, "predict_proba"):
+        return Answer(np.asarray(model.predict(data)).ravel(), None, classes)
+    if np.shape(data)[:1] == (0,):
+        return Answer(known[:0], np.empty((0, len(known))), classes)
+    scores = np.asarray(model.predict_proba(data), dtype=np.float64)
+    if is_a(model, "PriorAdjustedClassifier"):
+        labels = known[choose(scores, model.cut)]
+    elif structure.predicts_likeliest(model):
+        labels = known[scores.argmax(axis=1)]
+    else:
+        labels = np.asarray(model.predict(data)).ravel()
+    return Answer(labels, scores, classes)
+
+
+def _one_for_each(answer: Answer, rows: int) -> Answer:
+    for values in (answer.labels, answer.scores):
+        if values is not None and len(values) != rows:
+            raise ModelError(
+                f"The model returned {len(values)} predictions for {rows} rows. "
+                "It must return one for each row, in order."
             )
-        return output
+    return answer
 
 
-def _load(directory: Path) -> Any:
-    try:
-        return mlflow.pyfunc.load_model(str(directory), suppress_warnings=True)
-    except ImportError as error:
-        raise ModelError(
-            f"The model cannot be loaded here: {error}. Install its requirements.txt where this task runs."
-        ) from error
-    except Exception as error:
-        raise ModelError(
-            f"The model cannot be loaded as an MLflow pyfunc model: {type(error).__name__}: {error}"
-        ) from error
+def _distinct(*choices: list[Any]) -> list[list[Any]]:
+    return [list(choice) for choice in dict.fromkeys(map(tuple, choices))]
 
 
-def _raw_model(pyfunc: PyFuncModel) -> Any:
-    try:
-        raw = pyfunc.get_raw_model()
-    except NotImplementedError:
-        return None
-    if kind := structure.non_classifier_kind(raw):
-        raise ModelError(f"The model is a {kind} ({type(raw).__name__}). Label shift needs a classifier.")
-    is_booster = is_a(raw, "Booster") and library_of(raw) in ("lightgbm", "xgboost")
-    return raw if is_booster or getattr(raw, "classes_", None) is not None else None
+def _estimator_in(inner: Any) -> Any:
+    if kind := structure.non_classifier_kind(inner):
+        raise ModelError(f"The model is a {kind} ({type(inner).__name__}). Label shift needs a classifier.")
+    is_booster = is_a(inner, "Booster") and library_of(inner) in ("lightgbm", "xgboost")
+    return inner if is_booster or getattr(inner, "classes_", None) is not None else None
 
 
-def _classes_of(raw: Any) -> tuple[Label, ...] | None:
+def _classes_of(raw: Any) -> tuple[Any, ...] | None:
     if getattr(raw, "classes_", None) is None:
         return None
     *_, last = structure.layers(raw)

@@ -4,13 +4,15 @@ A child starts as a copy of the parent's folder with the model file replaced. So
 input example, code, metadata and requirements exactly, and no requirements are ever inferred.
 """
 
+from __future__ import annotations
+
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from importlib import import_module
 from importlib.metadata import distributions
 from pathlib import Path
@@ -19,13 +21,13 @@ from typing import Any
 
 import cloudpickle
 import pandas as pd
-from mlflow.models import Model
 from mlflow.pyfunc.model import PythonModel
 
 from airflow_labelshift import internals
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.internals import embeds_code
+from airflow_labelshift.models.description import read_description, write_description
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.loading import LoadedModel
 from airflow_labelshift.models.wrapper import columns_of
@@ -48,34 +50,33 @@ def copy_model(source: Path, directory: Path) -> None:
         folder.chmod(folder.stat().st_mode | 0o700)
 
 
-def write_metadata(metadata: Model, directory: Path) -> None:
+def write_metadata(fields: dict[str, Any], directory: Path) -> None:
     """Write the MLmodel file of a new model, with none of its parent's identity."""
-    fields = metadata.to_dict()
-    for name in ("run_id", "model_id", "artifact_path"):
-        fields.pop(name, None)
+    fields = {
+        name: value for name, value in fields.items() if name not in ("run_id", "model_id", "artifact_path")
+    }
     fields["model_uuid"] = uuid.uuid4().hex
-    fields["utc_time_created"] = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+    fields["utc_time_created"] = datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M:%S.%f")
     fields["model_size_bytes"] = sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
-    Model.from_dict(fields).save(str(directory / "MLmodel"))
-    if (directory / "metadata" / "MLmodel").exists():
-        shutil.copyfile(directory / "MLmodel", directory / "metadata" / "MLmodel")
+    write_description(directory, fields)
 
 
 def save_like(parent: LoadedModel, model: Any, directory: Path, *, scores_only: bool = False) -> None:
     """Save ``model`` in its parent's format, or else in its own, with ``scores_only`` as the parent."""
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, (str, os.PathLike)):
         if not (Path(model) / "MLmodel").is_file():
             raise ModelError(f"train_fn returned the path {str(model)!r}, which holds no MLmodel file.")
         copy_model(Path(model), directory)
-        metadata = Model.load(str(directory))
-        metadata.signature = metadata.signature or parent.pyfunc.metadata.signature
+        metadata = read_description(directory)
+        if signature := metadata.get("signature") or read_description(parent.directory).get("signature"):
+            metadata["signature"] = signature
     elif flavor := _shared_flavor(parent, model):
         copy_model(parent.directory, directory)
-        metadata = Model.load(str(directory))
-        _replace_model_file(parent, model, flavor, metadata.flavors[flavor], directory)
+        metadata = read_description(directory)
+        _replace_model_file(parent, model, flavor, metadata["flavors"][flavor], directory)
     else:
         _save_in_own_flavor(parent, model, directory, "predict_proba" if scores_only else "predict")
-        metadata = Model.load(str(directory))
+        metadata = read_description(directory)
     write_metadata(metadata, directory)
 
 
@@ -196,7 +197,7 @@ def embedding_local_code(parent: LoadedModel) -> Iterator[None]:
             if (
                 fields.get("__name__") == name
                 and file.endswith(".py")
-                and name.partition(".")[0] not in shipped | sys.stdlib_module_names
+                and name.partition(".")[0] not in shipped | getattr(sys, "stdlib_module_names", set())
                 and not _is_installed(Path(file).resolve(), targets)
             ):
                 cloudpickle.register_pickle_by_value(module)
@@ -231,13 +232,14 @@ def _refuse_foreign_bytecode(parent: LoadedModel, pickle: Path) -> None:
 
 def check_drop_in(parent: LoadedModel, child: LoadedModel, sample: pd.DataFrame) -> None:
     """Refuse a child that would not answer a request as its parent does."""
-    sample = sample.head(_REQUEST_ROWS)
+    if (sample := sample.head(_REQUEST_ROWS)).empty:
+        return
     request = parent.request(sample)
     try:
         expected = _form(parent.pyfunc.predict(request))
     except Exception:
         # Only its estimator can be used (LightGBM on categories behind a signature), and so for the child.
-        child.predict(sample)
+        child.answer(sample, check=False)
         return
     try:
         found = _form(child.pyfunc.predict(request))

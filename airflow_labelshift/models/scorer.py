@@ -1,17 +1,31 @@
-"""All that the steps know of a model. The live estimator sits behind it."""
+"""All that the steps know of a model. The live estimator sits behind it, in this process or in another."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from airflow_labelshift.correction.comparison import Build
-from airflow_labelshift.models.outputs import ModelOutput
+from airflow_labelshift.correction.rows import weighted_rows
+from airflow_labelshift.correction.training import effective_size
+from airflow_labelshift.errors import DataError, ModelError
+from airflow_labelshift.models.orders import Adjustment, Refitting
+from airflow_labelshift.models.outputs import Answer
+from airflow_labelshift.models.predictions import ModelOutput, match_classes
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.measurement import Measurement
+
+ONLY_LABELS = (
+    "The model gives only labels, so there are no probabilities to adjust. Use correction='retrain', or "
+    "register a model that has predict_proba or returns probabilities."
+)
+_FEW_EFFECTIVE_ROWS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +39,12 @@ class Training:
     allow_version_mismatch: bool = False
 
 
-class Scorer(Protocol):
+class Scorer(ABC):
     """A classifier. No call changes what a later one returns.
 
     ``columns``, ``types`` and ``classes`` are what the model says of itself, or else None or empty.
-    A correction is saved in ``directory`` as the model's drop-in, and checked on the rows of ``sample``.
+    A correction is saved in ``directory`` as the model's drop-in. The abstract methods are those of
+    `CorrectableModel`, which knows nothing of the measured classes.
     """
 
     directory: Path
@@ -37,24 +52,102 @@ class Scorer(Protocol):
     optional_columns: list[str]
     types: dict[str, str]
     classes: tuple[Label, ...] | None
+    environment: str | None = None
+
+    @abstractmethod
+    def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer: ...
+
+    @abstractmethod
+    def made_up_rows(self) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def save_adjusted(self, directory: Path, asked: Adjustment) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def save_refitted(self, directory: Path, asked: Refitting) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def check_refittable(self, *, allow_version_mismatch: bool, with_weights: bool = True) -> None:
+        """Refuse, before any training row is read, a model that only a ``train_fn`` could refit."""
 
     def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
         """``scored`` says whether the model is already known to give probabilities."""
+        return ModelOutput(**vars(self.answer(frame, scored)))
 
     def adjust(
-        self, directory: Path, weights: Floats, measurement: Measurement, sample: pd.DataFrame
+        self, directory: Path, weights: Floats, measurement: Measurement, sample: pd.DataFrame | None
     ) -> Build:
-        """Save the model with its probabilities reweighted."""
-
-    def check_refittable(self, *, allow_version_mismatch: bool) -> None:
-        """Refuse, before any training row is read, a model that only a ``train_fn`` could refit."""
+        """Save the model with its probabilities reweighted, and check it on ``sample`` or on made-up rows."""
+        rows = self.made_up_rows() if sample is None else sample
+        # The holdout may be logged labels of a model that has probabilities.
+        output = ModelOutput(**vars(self.answer(rows, measurement.scored or None, sample is not None)))
+        if (scores := output.column_scores(measurement)) is None:
+            raise ModelError(ONLY_LABELS)
+        order = output.column_classes(measurement)
+        labels = list(output.classes or [measurement.classes[index] for index in order])
+        chosen = None if output.labels is None else output.label_columns(measurement)
+        if chosen is not None and output.labels is not None:
+            spelled = dict(zip(chosen.tolist(), output.labels.tolist(), strict=True))
+            labels = [spelled.get(column, label) for column, label in enumerate(labels)]
+        table = scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
+        asked = Adjustment(weights[order], labels, rows, sample is None, table, chosen, output.layout)
+        saved = self.save_adjusted(directory, asked)
+        return Build(
+            method="adjust",
+            form=saved["form"],
+            weights=tuple(weights.tolist()),
+            warnings=tuple(saved["warnings"]),
+            cut=None if saved["cut"] is None else (measurement.classes[order[1]], float(saved["cut"])),
+        )
 
     def refit(
         self,
         directory: Path,
         weights: Floats,
         measurement: Measurement,
-        sample: pd.DataFrame,
         training: Training,
+        *,
+        held_out: pd.DataFrame,
+        held_out_labels: Indices | None,
     ) -> Build:
-        """Save the model refitted with importance weights."""
+        """Save the model refitted with importance weights.
+
+        With ``held_out_labels``, a refit of ours that cannot reproduce the model on those rows has a fault.
+        """
+        spelled = self._spelled(measurement, training)
+        by_label = dict(zip(spelled.tolist(), weights, strict=True))
+        rows = weighted_rows(training.features, spelled[training.labels], by_label, training.own_weights)
+        asked = Refitting(
+            rows,
+            measurement.label,
+            held_out,
+            None if held_out_labels is None else spelled[held_out_labels],
+            measurement.scored,
+            training.train_fn,
+            training.allow_version_mismatch,
+        )
+        saved = self.save_refitted(directory, asked)
+        if effective_size(rows.importance) < _FEW_EFFECTIVE_ROWS * len(rows.y):
+            saved["warnings"].append(
+                f"The weights leave the {len(rows.y):,} training rows worth "
+                f"{effective_size(rows.weights):,.0f}. correction='adjust' loses none."
+            )
+        return Build(
+            method=saved["method"],
+            weights=tuple(weights.tolist()),
+            training_rows=len(rows.y),
+            effective_sample_size=effective_size(rows.weights),
+            warnings=tuple(saved["warnings"]),
+            fault=saved["fault"],
+        )
+
+    def _spelled(self, measurement: Measurement, training: Training) -> NDArray[Any]:
+        """The classes as the model predicts them: 1, and not 1.0 or "1"."""
+        classes = measurement.classes
+        counts = np.bincount(training.labels, minlength=len(classes))
+        if absent := [name for name, count in zip(classes, counts, strict=True) if not count]:
+            raise DataError(f"The training data has no rows of {absent}. A refit must keep every class.")
+        if not self.classes:
+            # Without a train_fn this is a bare booster, which knows the classes by their positions.
+            return np.asarray(classes) if training.train_fn else np.arange(len(classes))
+        return np.asarray(np.asarray(self.classes)[np.argsort(match_classes(self.classes, classes))])

@@ -1,16 +1,25 @@
 """The library versions that a model was saved with, against those of this process."""
 
+from __future__ import annotations
+
+import platform
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from mlflow.models import Model, update_model_requirements
+from airflow_labelshift.correction.structure import is_a, library_of, parts_of
+from airflow_labelshift.models.description import DESCRIPTION, read_description, write_description
 
-from airflow_labelshift.correction.structure import is_a, is_foreign, layers, library_of
-
+HERE = "this worker"
+ADVICE = (
+    "Pass environment='model' to run the model with its own requirements, or the path of a Python that has "
+    "them."
+)
 # Module: (the flavour that records its version, under which key, its name in requirements).
 _LIBRARIES = {
     "sklearn": ("sklearn", "sklearn_version", "scikit-learn"),
@@ -19,6 +28,8 @@ _LIBRARIES = {
     "catboost": ("catboost", "catboost_version", "catboost"),
     "imblearn": ("", "", "imbalanced-learn"),
     "torch": ("pytorch", "pytorch_version", "torch"),
+    "keras": ("keras", "keras_version", "keras"),
+    "transformers": ("transformers", "transformers_version", "transformers"),
 }
 _REQUIREMENT_FILES = ("requirements.txt", "conda.yaml", "constraints.txt")
 
@@ -31,37 +42,69 @@ class Mismatch:
 
     def __str__(self) -> str:
         name = "scikit-learn" if self.library == "sklearn" else self.library
-        return f"the model was saved with {name} {self.saved}, but this worker has {self.installed}"
+        return f"the model was saved with {name} {self.saved}, but {HERE} has {self.installed}"
 
 
 def find_mismatches(directory: Path, model: Any) -> list[Mismatch]:
     """The libraries that ``model`` is made of whose minor version is not the one recorded in the folder."""
-    flavors = Model.load(str(directory)).flavors
+    libraries = sorted(_libraries_in(model) & _LIBRARIES.keys())
+    return _mismatches(directory, {library: str(sys.modules[library].__version__) for library in libraries})
+
+
+def version_advice(directory: Path, *, is_missing: bool = False) -> str:
+    """What to add to the message of a model that failed, if this environment may be the cause."""
+    if not (directory / DESCRIPTION).is_file():
+        return ""
+    found = [
+        str(each) for each in _mismatches(directory, {library: _installed(library) for library in _LIBRARIES})
+    ]
+    saved = str(read_description(directory)["flavors"].get("python_function", {}).get("python_version", ""))
+    if saved and _minor(saved) != _minor(platform.python_version()):
+        found.append(str(Mismatch("Python", saved, platform.python_version())))
+    if not found and not is_missing:
+        return ""
+    cause = "; ".join(found) or f"{HERE} lacks a library that it needs"
+    return f" Note that {cause}. {ADVICE}"
+
+
+def _mismatches(directory: Path, installed: dict[str, str]) -> list[Mismatch]:
+    flavors = read_description(directory)["flavors"]
     requirements = directory / "requirements.txt"
     pins = requirements.read_text(encoding="utf-8") if requirements.exists() else ""
     mismatches = []
-    for library in sorted(_libraries_in(model) & _LIBRARIES.keys()):
+    for library, version in installed.items():
         flavor, key, _ = _LIBRARIES[library]
         pinned = _pin(library).search(pins)
         saved = str(flavors.get(flavor, {}).get(key) or (pinned[2] if pinned else ""))
-        installed = str(sys.modules[library].__version__)
-        if saved and saved.split(".")[:2] != installed.split(".")[:2]:
-            mismatches.append(Mismatch(library, saved, installed))
+        if saved and _minor(saved) != _minor(version):
+            mismatches.append(Mismatch(library, saved, version))
     return mismatches
+
+
+def _minor(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def _installed(library: str) -> str:
+    """Without importing it, which may be just what fails."""
+    for name in (_LIBRARIES[library][2], f"{_LIBRARIES[library][2]}-cpu"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return "none"
 
 
 def repin(directory: Path, mismatches: Iterable[Mismatch]) -> None:
     """Make a model folder ask for the versions that really wrote it."""
-    metadata = Model.load(str(directory))
+    description = read_description(directory)
     for mismatch in mismatches:
         flavor, key, _ = _LIBRARIES[mismatch.library]
-        if flavor in metadata.flavors:
-            metadata.flavors[flavor][key] = mismatch.installed
+        if flavor in description["flavors"]:
+            description["flavors"][flavor][key] = mismatch.installed
         for path in filter(Path.exists, (directory / name for name in _REQUIREMENT_FILES)):
             text = path.read_text(encoding="utf-8")
             public = mismatch.installed.partition("+")[0]
             path.write_text(_pin(mismatch.library).sub(rf"\g<1>{public}", text), encoding="utf-8")
-    metadata.save(str(directory / "MLmodel"))
+    write_description(directory, description)
 
 
 def require_new_libraries(directory: Path, parent: Any, model: Any) -> list[str]:
@@ -73,7 +116,7 @@ def require_new_libraries(directory: Path, parent: Any, model: Any) -> list[str]
         if not re.search(rf"^{_spellings(library)}\b", listed, re.MULTILINE | re.IGNORECASE)
     ]
     if added:
-        update_model_requirements(str(directory), "add", added)
+        import_module("mlflow.models").update_model_requirements(str(directory), "add", added)
     return added
 
 
@@ -86,15 +129,9 @@ def _pin(library: str) -> re.Pattern[str]:
 
 
 def _libraries_in(model: Any) -> set[str]:
-    """The packages behind a model, its parameters, and what a custom wrapper holds."""
-    parts = list(layers(model))
-    for layer in list(parts):
-        if library_of(layer) != "catboost" and hasattr(layer, "get_params"):
-            parts += layer.get_params(deep=True).values()
-        elif is_foreign(layer):
-            parts += getattr(layer, "__dict__", {}).values()
+    """The packages behind a model and all that it holds."""
     # A user's network is of the user's class, so only its ancestry shows PyTorch.
     return {
         "torch" if is_a(part, "Module") and hasattr(part, "state_dict") else library_of(part)
-        for part in parts
+        for part in parts_of(model)
     }

@@ -31,22 +31,72 @@ def choose(scores: Any, cut: float | None) -> Any:
     return scores.argmax(axis=1) if cut is None else (scores[:, 1] >= cut).astype(np.intp)
 
 
-def columns_of(output: Any) -> dict[str, Any]:
-    """Whatever a model returned, as named arrays with one entry or one vector per row."""
+def raw_model(pyfunc: Any) -> Any:
+    """The estimator, booster or pipeline inside a loaded model, or None."""
+    if hasattr(pyfunc, "get_raw_model"):
+        try:
+            return pyfunc.get_raw_model()
+        except NotImplementedError:
+            return None
+    # MLflow's releases from before that method can no longer change their private names.
+    inner = pyfunc._model_impl
+    if hasattr(inner, "get_raw_model"):
+        return inner.get_raw_model()
+    names = ("sklearn_model", "lgb_model", "xgb_model", "cb_model", "pipeline")
+    return next((vars(inner)[name] for name in names if name in getattr(inner, "__dict__", {})), inner)
+
+
+def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
+    """A transformers text classifier's probability of every class. MLflow asks only for the likeliest."""
+    if isinstance(data, pd.DataFrame) and data.shape[1] > 1:
+        texts = data.to_dict("records")
+    else:
+        texts = np.asarray(data, dtype=object).ravel().tolist()
+    names = pipeline.model.config.id2label
+    found = [
+        {each["label"]: each["score"] for each in row} for row in pipeline(texts, **{**config, "top_k": None})
+    ]
+    return np.array([[row[names[index]] for index in range(len(names))] for row in found])
+
+
+def _named(output: Any) -> dict[str, Any]:
     if isinstance(output, list) and output and isinstance(output[0], dict):
         output = pd.DataFrame(output)
     named = output.items() if isinstance(output, (dict, pd.DataFrame)) else [(UNNAMED, output)]
+    return {str(name): np.asarray(values) for name, values in named}
+
+
+def _keys(array: Any) -> list[Any] | None:
+    """The classes of a column of ``{class: probability}``."""
+    first = array.flat[0] if array.dtype == object and array.size else None
+    is_mapping = isinstance(first, dict) and all(isinstance(p, (float, np.floating)) for p in first.values())
+    return sorted(first) if first is not None and is_mapping else None
+
+
+def keys_of(output: Any, name: str) -> list[Any] | None:
+    """The classes that a column names itself, in the order in which `columns_of` gives them."""
+    return _keys(_named(output)[name])
+
+
+def columns_of(output: Any) -> dict[str, Any]:
+    """Whatever a model returned, as named arrays with one entry or one vector per row."""
     columns = {}
-    for name, values in named:
-        array = np.asarray(values)
-        if array.dtype == object and array.size and isinstance(array.flat[0], (list, tuple, np.ndarray)):
+    for name, array in _named(output).items():
+        if keys := _keys(array):
+            array = np.array([[row[key] for key in keys] for row in array.flat])
+        elif array.dtype == object and array.size and isinstance(array.flat[0], (list, tuple, np.ndarray)):
             array = np.stack(list(array))
-        columns[str(name)] = array
+        columns[name] = array
     return columns
 
 
 def _like(original: Any, values: Any) -> Any:
     """``values`` in the container and shape of ``original``."""
+    if keys := _keys(np.asarray(original)):
+        rows = [dict(zip(keys, row)) for row in values.tolist()]
+        if not isinstance(original, (pd.Series, np.ndarray)):
+            return rows
+        values = np.array(rows, dtype=object)
     if isinstance(original, pd.Series):
         if original.dtype == object and len(original) and np.ndim(original.iloc[0]):
             return pd.Series(values.tolist(), index=original.index, name=original.name)
@@ -108,7 +158,7 @@ class _AdjustedEstimator:
     """Serves a base whose flavour holds an estimator with ``predict_proba``."""
 
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
-        self._model = PriorAdjustedClassifier(base.get_raw_model(), settings["weights"], settings["cut"])
+        self._model = PriorAdjustedClassifier(raw_model(base), settings["weights"], settings["cut"])
         self._method = settings["method"]
         self._labels_as_column = settings["labels_as_column"]
 
@@ -120,6 +170,68 @@ class _AdjustedEstimator:
         return output.reshape(-1, 1) if self._labels_as_column else output
 
 
+class _AdjustedTextClassifier:
+    """Serves a transformers text classifier, whose answer names only the likeliest classes."""
+
+    def __init__(self, base: Any, settings: dict[str, Any]) -> None:
+        self.pipeline = raw_model(base)
+        self.weights = settings["weights"]
+        self.config = dict(base.model_config or {})
+
+    def get_raw_model(self) -> _AdjustedTextClassifier:
+        return self
+
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        config, names = {**self.config, **(params or {})}, self.pipeline.model.config.id2label
+        scores = class_scores(self.pipeline, data, config)
+        if not np.allclose(scores.sum(axis=1), 1, atol=0.01):
+            raise ValueError("Under these params the scores are no probabilities, and cannot be adjusted.")
+        ranked = [
+            [
+                {"label": names[index], "score": row[index]}
+                for index in np.argsort(-row, kind="stable").tolist()
+            ]
+            for row in reweight(scores, self.weights)
+        ]
+        return pd.DataFrame([row[: config["top_k"]] if "top_k" in config else row[0] for row in ranked])
+
+
+def scores_in(columns: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """The n x k probabilities in a model's usual output."""
+    scores = np.column_stack([columns[name] for name in settings["score_columns"]])
+    if settings.get("confidence"):
+        is_second = columns[settings["label_column"]].reshape(-1, 1) == settings["labels"][1]
+        scores = np.where(is_second, scores, 1 - scores)
+    return np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
+
+
+def cut_under(params: dict[str, Any] | None, settings: dict[str, Any]) -> Any:
+    return (params or {}).get(settings.get("cut_param", ""), settings["cut"])
+
+
+def views_of(scores: Any, cut: float | None, spellings: list[list[Any]]) -> dict[str, Any]:
+    """By name, the forms in which a model may report its probabilities."""
+    views = {f"labels {at}": np.asarray(each)[choose(scores, cut)] for at, each in enumerate(spellings)}
+    with np.errstate(divide="ignore"):
+        for name, table in (("scores", scores), ("logs", np.log(scores))):
+            views[name] = table
+            views.update((f"{name} {at}", table[:, at]) for at in reversed(range(table.shape[1])))
+        if scores.shape[1] == 2:
+            views["logit"] = np.log(scores[:, 1]) - np.log(scores[:, 0])
+    return {**views, "confidence": scores.max(axis=1)}
+
+
+def matching_views(values: Any, views: dict[str, Any]) -> list[str]:
+    def matches(view: Any) -> bool:
+        if view.size != values.size:
+            return False
+        if view.dtype.kind == values.dtype.kind == "f":
+            return bool(np.allclose(view.ravel(), values.ravel(), rtol=1e-4, atol=1e-6))
+        return bool(view.ravel().tolist() == values.ravel().tolist())
+
+    return [name for name, view in views.items() if matches(view)]
+
+
 class _AdjustedOutput:
     """Serves any other base, by rewriting the scores and the label in its output."""
 
@@ -128,16 +240,87 @@ class _AdjustedOutput:
         self._settings = settings
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        output = self._base.predict(data, params=params)
-        columns, names = columns_of(output), self._settings["score_columns"]
-        scores = np.column_stack([columns[name] for name in names])
-        alone = scores.shape[1] == 1
-        adjusted = reweight(np.hstack([1 - scores, scores]) if alone else scores, self._settings["weights"])
-        parts = np.hsplit(adjusted[:, 1:] if alone else adjusted, len(names))
-        changed = dict(zip(names, parts, strict=True))
-        if (label := self._settings["label_column"]) is not None:
-            changed[label] = np.asarray(self._settings["labels"])[choose(adjusted, self._settings["cut"])]
+        # An older MLflow knows no params.
+        output = self._base.predict(data, params=params) if params else self._base.predict(data)
+        columns, defaults = columns_of(output), self._settings.get("defaults", {})
+        unusual = {name: value for name, value in (params or {}).items() if name in defaults}
+        unusual = {
+            name: value for name, value in unusual.items() if not np.array_equal(value, defaults[name])
+        }
+        if not unusual:
+            return _with_columns(output, self._rewritten(columns, params))
+        usual = columns_of(self._base.predict(data))
+        changed = self._through_views(columns, scores_in(usual, self._settings), params, unusual)
+        if changed is None and self._looks_usual(columns, usual, params):
+            changed = self._rewritten(columns, params)
+        if changed is None:
+            raise ValueError(
+                f"Under the params {unusual}, the output does not follow from the model's probabilities in a "
+                "known way, so it cannot be corrected for the class mix."
+            )
         return _with_columns(output, changed)
+
+    def _rewritten(self, columns: dict[str, Any], params: dict[str, Any] | None) -> dict[str, Any]:
+        settings, names = self._settings, self._settings["score_columns"]
+        adjusted = reweight(scores_in(columns, settings), settings["weights"])
+        chosen = choose(adjusted, cut_under(params, settings))
+        if settings.get("confidence"):
+            shown = adjusted[np.arange(len(chosen)), chosen][:, None]
+        else:
+            is_alone = len(names) == 1 and columns[names[0]].size == len(adjusted)
+            shown = adjusted[:, 1:] if is_alone else adjusted
+        changed = dict(zip(names, np.hsplit(shown, len(names))))
+        if settings["label_column"] is not None:
+            changed[settings["label_column"]] = np.asarray(settings["labels"])[chosen]
+        return changed
+
+    def _through_views(
+        self, columns: dict[str, Any], scores: Any, params: dict[str, Any] | None, unusual: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """Recognise each column as a form of the usual probabilities, and give that form of the adjusted."""
+        settings = self._settings
+        before, after = (
+            views_of(each, cut_under(params, settings), settings["spellings"])
+            for each in (scores, reweight(scores, settings["weights"]))
+        )
+        telling = {
+            *settings["score_columns"],
+            settings["label_column"],
+            *(each[0] for each in settings["seen"]),
+        }
+        changed = {}
+        for name in [name for name in columns if name in telling or len(columns) == 1]:
+            if not (found := matching_views(columns[name], before)):
+                return None
+            # On a few rows several forms agree, so prefer what these params gave when the model was adjusted.
+            seen = [
+                view for column, view, under in settings["seen"] if column == name and _within(under, unusual)
+            ]
+            view = after[next((view for view in reversed(seen) if view in found), found[0])]
+            changed[name] = view.astype(columns[name].dtype) if columns[name].dtype.kind in "biuf" else view
+        return changed or None
+
+    def _looks_usual(self, columns: dict[str, Any], usual: dict[str, Any], params: Any) -> bool:
+        """Whether the params gave other probabilities, with the labels that follow from those."""
+        settings, label = self._settings, self._settings["label_column"]
+        for name in [*settings["score_columns"], *([] if label is None else [label])]:
+            if name not in columns or columns[name].shape != usual[name].shape:
+                return False
+        if any(columns[name].dtype.kind != "f" for name in settings["score_columns"]):
+            return False
+        scores = scores_in(columns, settings)
+        if (
+            scores.min() < 0
+            or not np.allclose(scores.sum(axis=1), 1, atol=0.05)
+            or np.isin(scores, (0, 1)).all()
+        ):
+            return False
+        labels = np.asarray(settings["labels"])[choose(scores, cut_under(params, settings))]
+        return label is None or bool(labels.tolist() == columns[label].ravel().tolist())
+
+
+def _within(part: dict[str, Any], whole: dict[str, Any]) -> bool:
+    return all(name in whole and np.array_equal(value, whole[name]) for name, value in part.items())
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:
@@ -146,7 +329,10 @@ def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:
 
     with open(os.path.join(path, SETTINGS_FILE), encoding="utf-8") as file:
         settings = json.load(file)
-    base = mlflow.pyfunc.load_model(
-        os.path.join(path, BASE_FOLDER), suppress_warnings=True, model_config=model_config
-    )
+    options: dict[str, Any] = {"model_config": model_config} if model_config else {}
+    base = mlflow.pyfunc.load_model(os.path.join(path, BASE_FOLDER), suppress_warnings=True, **options)
+    if base.metadata.signature is not None:
+        base.metadata.signature.inputs = None  # This model has the same, and has applied them already.
+    if settings.get("text"):
+        return _AdjustedTextClassifier(base, settings)
     return (_AdjustedEstimator if "method" in settings else _AdjustedOutput)(base, settings)

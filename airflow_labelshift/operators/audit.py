@@ -1,6 +1,7 @@
 """The task that checks a past batch once its labels have arrived."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -105,6 +106,7 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
         with open_session(self.mlflow_conn_id) as session:
             experiment, batch_id = required_text("experiment", self.experiment), batch_name(self.batch_id)
             run = find_batch(session, experiment=experiment, batch_id=batch_id, gate_id=self.gate_id)
+            run = replace(run, environment=self.own_environment() or run.environment)
             push_links(context, page_links(session, run))
             labelled = open_data(self.labelled, "labelled", context)
             result = {

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from airflow_labelshift.compat import (
@@ -32,10 +34,23 @@ log = logging.getLogger(__name__)
 
 
 class MlflowOperator(BaseOperator):
-    """A task that links to MLflow, and may have sources among its templated arguments."""
+    """
+    A task that links to MLflow, and may have sources among its templated arguments.
+
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
+    """
 
     operator_extra_links = (MlflowRunLink(), ReportLink(), ModelVersionLink())
     ui_color = "#dcebf7"
+
+    def __init__(self, *, environment: str | PathLike[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # A DAG's default_args may hold the variables that DockerOperator takes under this name.
+        given = None if isinstance(environment, Mapping) else environment
+        self.environment = fspath(given) if isinstance(given, PathLike) else given
+
+    def own_environment(self) -> str | None:
+        return None if self.environment is None else required_text("environment", self.environment)
 
     def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
         written = [name for name in self.template_fields if _is_written_in_a_mapping(getattr(self, name))]
@@ -81,6 +96,11 @@ class GateOperator(MlflowOperator):
 
         with without_retries():
             run = BatchRun.from_xcom(self.gate)
+            if environment := self.own_environment():
+                run, self.gate = (
+                    replace(run, environment=environment),
+                    {**self.gate, "environment": environment},
+                )
         if self.get_closest_mapped_task_group() is not None:
             name_mapped_task(context, run.watch.name, run.gate_id)
         if self.arm_of is not None and self.chosen_action() != self.arm_of:

@@ -1,8 +1,8 @@
 """The gate's first task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
-from typing import Any
+from typing import Any, Literal
 
 from airflow_labelshift.compat import Context, run_after
 from airflow_labelshift.errors import ConfigurationError
@@ -14,6 +14,7 @@ from airflow_labelshift.operators.base import (
     required_text,
     without_retries,
 )
+from airflow_labelshift.reasons import because
 
 
 class FetchModelOperator(MlflowOperator):
@@ -27,6 +28,11 @@ class FetchModelOperator(MlflowOperator):
     :param batch_id: Which batch this is. By default the logical date, or else the run id.
     :param batch_time: The batch's place in time. By default the logical date, or else ``run_after``.
     :param dry_run: Assess and compare under a memory of its own, but register nothing and tell nobody.
+    :param environment: Where the model runs, in this task and all after it: the path of a Python interpreter,
+        or ``"model"`` to build one from the model's requirements. By default in the worker's process.
+    :param correction: ``"retrain"`` or ``"adjust"``, if our operator for that follows. A model that it cannot
+        correct is then refused before any verdict calls for it.
+    :param allow_version_mismatch: As on that ``ReweightedRetrainOperator``.
     """
 
     template_fields: Sequence[str] = (
@@ -37,6 +43,7 @@ class FetchModelOperator(MlflowOperator):
         "batch_id",
         "batch_time",
         "is_dry_run",
+        "environment",
     )
 
     def __init__(
@@ -49,9 +56,17 @@ class FetchModelOperator(MlflowOperator):
         batch_id: str | None = None,
         batch_time: datetime | str | None = None,
         dry_run: bool | str = False,
+        correction: Literal["retrain", "adjust"] | None = None,
+        allow_version_mismatch: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if correction not in ("retrain", "adjust", None):
+            raise ConfigurationError(
+                f"correction is {correction!r}, but must be 'retrain', 'adjust' or None."
+            )
+        self.correction = correction
+        self.allow_version_mismatch = allow_version_mismatch
         self.model_uri = model_uri
         self.experiment = experiment
         self.mlflow_conn_id = mlflow_conn_id
@@ -77,6 +92,9 @@ class FetchModelOperator(MlflowOperator):
                 batch_id=batch_name(_given(self.batch_id, logical_date or context["run_id"])),
                 batch_time=_utc(_given(self.batch_time, logical_date or run_after(context))).isoformat(),
                 model_uri=watch.uri,
+                environment=self.own_environment(),
+                correction=self.correction,
+                allow_version_mismatch=self.allow_version_mismatch,
             )
             experiment = required_text("experiment", self.experiment)
         name_mapped_task(context, watch.name, batch.gate_id)
@@ -92,6 +110,27 @@ class FetchModelOperator(MlflowOperator):
             links = page_links(session, run)
         push_links(context, links)
         return {**run.to_xcom(), "mlflow_conn_id": self.mlflow_conn_id, "links": links, "dry_run": run.is_dry}
+
+
+def model_settings(
+    environment: Any,
+    correction: str,
+    train_fn: Any,
+    allow_version_mismatch: bool,
+    task_kwargs: Mapping[str, Mapping[str, Any]],
+) -> dict[str, Any]:
+    """What a task group's first task must know of its retraining task."""
+    retrain = task_kwargs.get("retrain", {})
+    train_fn = retrain.get("train_fn", train_fn)
+    if train_fn is not None and environment is not None:
+        raise ConfigurationError(str(because("train_fn_stays")))
+    # On a queue or in an environment of its own, that task may have other libraries than the one that checks.
+    is_apart = not retrain.keys().isdisjoint({"queue", "executor", "executor_config", "environment"})
+    return {
+        "environment": environment,
+        "correction": None if train_fn is not None or "environment" in retrain else correction,
+        "allow_version_mismatch": is_apart or retrain.get("allow_version_mismatch", allow_version_mismatch),
+    }
 
 
 def batch_name(batch_id: object) -> str:

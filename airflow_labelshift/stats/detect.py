@@ -12,7 +12,6 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import whitener
 from airflow_labelshift.stats.classes import (
     Label,
-    any_fractional,
     as_array,
     distinct_labels,
     match_labels,
@@ -23,7 +22,7 @@ from airflow_labelshift.stats.classes import (
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, holds_scores, parse_predictions
+from airflow_labelshift.stats.predictions import Predictions, holds_scores, is_lone_score, parse_predictions
 from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance, pool_third
 
 # Up to here SciPy's two-sample test is exact.
@@ -183,15 +182,12 @@ def _infer_classes(holdout: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) 
     for side in (holdout, target):
         if holds_scores(side):
             return range(side.shape[1])
+    if is_lone_score(holdout) or is_lone_score(target):
+        return range(2)
     known, _ = distinct_labels(holdout, what="The holdout's predictions")
     seen, _ = distinct_labels(target, what="The batch's predictions")
     new = [label for label, position in zip(seen, match_labels(seen, known), strict=True) if position < 0]
     found = sort_labels([*known, *new])
-    if any_fractional(found):
-        raise DataError(
-            f"The predictions are continuous ({show(found)}). A regressor cannot be measured; "
-            "a classifier's probabilities need one column per class. If these are labels, give `classes`."
-        )
     if len(known) > 1 and seen and len(new) == len(seen):
         raise DataError(
             f"The predictions are {show(known)} on the holdout and {show(seen)} on the batch, with nothing "

@@ -58,11 +58,13 @@ def as_predictions(measurement: Measurement, *, labels: Any = None, scores: Any 
 
 
 def parse_predictions(raw: Any, measurement: Measurement) -> Predictions:
-    """Read n labels, or an n x k array of probabilities whose columns follow `classes`."""
+    """Read n labels, n probabilities of the positive class of two, or n x k that follow `classes`."""
     classes, names = measurement.classes, list(getattr(raw, "columns", ()))
     array = as_array(raw)
     if array.shape == (0,):
         array = np.empty((0, len(classes)))
+    if len(classes) == 2 and is_lone_score(array, classes, is_expected=measurement.threshold is not None):
+        return as_predictions(measurement, scores=array)
     if not holds_scores(array):
         return as_predictions(measurement, labels=array)
     if all(isinstance(name, str) for name in names) and sorted(names) == sorted(map(str, classes)):
@@ -73,6 +75,17 @@ def parse_predictions(raw: Any, measurement: Measurement) -> Predictions:
 
 def holds_scores(array: np.ndarray[Any, Any]) -> bool:
     return array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1)
+
+
+def is_lone_score(
+    array: np.ndarray[Any, Any], classes: Sequence[Label] = (), *, is_expected: bool = False
+) -> bool:
+    """Whether one column holds fractions that are no class. If scores are expected, 0.0 and 1.0 will do."""
+    if array.dtype.kind != "f" or array.ndim == 0 or holds_scores(array):
+        return False
+    fractions = array[np.abs(array - array.round()) > 0]
+    named = [label for label in classes if isinstance(label, float)]
+    return is_expected or not np.isin(fractions, named).all()
 
 
 def concatenate(parts: Iterable[Predictions]) -> Predictions:

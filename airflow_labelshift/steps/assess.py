@@ -16,15 +16,17 @@ from airflow_labelshift.gate.events import State
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lessons import unfair_keys
 from airflow_labelshift.gate.renewal import with_renewal
-from airflow_labelshift.policy import Policy
+from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Documents, Origin, Progress, Provenance, describe
 from airflow_labelshift.report.text import summary_lines
 from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.catalogue import Entry
+from airflow_labelshift.steps.feasibility import check_before_promising
 from airflow_labelshift.steps.labels import take_in_labels
 from airflow_labelshift.steps.loading import scorer_for
+from airflow_labelshift.steps.logs import check_log
 from airflow_labelshift.steps.record import (
     Plan,
     is_sealed,
@@ -85,7 +87,9 @@ def assess_batch(
         else:
             with scorer_for(session, run, target) as base:
                 summary = summarize_batch(target, base, holdout.measurement, columns=holdout.columns)
+        of_log = check_log(session, run, target, holdout, summary)
         entries, notes = take_in_labels(gate, holdout, labels, policy)
+        notes += of_log
         assessment = gate.assess(holdout, summary, policy, viewpoint(session, run, policy))
         parent = read_renewal(session, run) if renew else None
         if renew:
@@ -99,7 +103,10 @@ def assess_batch(
             provenance, owner=assessment.memory.owner, waiting=_waiting(gate, assessment)
         )
         documents = structs.replace(describe(assessment, holdout), outcome=outcome, provenance=provenance)
-        _store(session, run, assessment, documents, _plan(assessment, holdout, entries, parent))
+        plan = _plan(assessment, holdout, entries, parent)
+        if assessment.action == Action.RETRAIN:
+            check_before_promising(session, run, plan, holdout)
+        _store(session, run, assessment, documents, plan)
         # After the files, since this is what makes later runs count the batch.
         gate.enter(assessment)
         note_batch(session, run, gate, assessment, documents)

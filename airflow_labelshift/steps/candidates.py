@@ -1,24 +1,37 @@
 """Build a corrected model from the base, and judge it against the one that serves."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from airflow_labelshift.correction.comparison import Build, Comparison, compare
 from airflow_labelshift.correction.holdout_checks import check_column_order, overlap_warning
 from airflow_labelshift.data import Readable
-from airflow_labelshift.errors import DataError
+from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models.scorer import Scorer, Training
 from airflow_labelshift.policy import Policy
-from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.steps.scoring import read_features, score_frame
+from airflow_labelshift.steps.unadjusting import Weighting
+from airflow_labelshift.tracking.corrections import correction_in
+
+log = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 50_000
-_SAMPLE_ROWS = 50
+_TRIED_ROWS = 50
+_NEEDS_FEATURES = (
+    "{} has logged scores without the model's features, and on those only an adjusted model can be "
+    "judged. Add the features to the holdout, or use correction='adjust'."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +52,7 @@ def build_candidate(
     holdout: Holdout,
     rows: Readable,
     refit: Refit | None = None,
-    extend: Callable[[Training], Training] = lambda training: training,
+    extend: Callable[[Training], Training] | None = None,
 ) -> Build:
     """Save the base refitted with ``weights``, or else adjusted by them.
 
@@ -47,13 +60,15 @@ def build_candidate(
     """
     check_column_order(holdout)
     measurement = holdout.measurement
-    held_out, _ = read_features(rows, base, measurement)
+    found = _features(rows, base, measurement)
     if refit is None:
-        return base.adjust(
-            directory, weights, measurement, held_out.iloc[:: -(-len(held_out) // _CHUNK_ROWS)]
-        )
+        return _adjust(base, directory, weights, holdout, None if found is None else found[0])
+    if found is None:
+        raise DataError(_NEEDS_FEATURES.format(rows.description))
     if refit.train_fn is None:
-        base.check_refittable(allow_version_mismatch=refit.allow_version_mismatch)
+        base.check_refittable(
+            allow_version_mismatch=refit.allow_version_mismatch, with_weights=bool(np.ptp(weights))
+        )
     own = [] if refit.sample_weight is None else [refit.sample_weight]
     frame, labels = read_features(refit.train, base, measurement, extra=own)
     not_features = [name for name in own if name not in (base.columns or ())]
@@ -64,11 +79,62 @@ def build_candidate(
         train_fn=refit.train_fn,
         allow_version_mismatch=refit.allow_version_mismatch,
     )
-    training = extend(training)
-    held_out = held_out.drop(columns=not_features, errors="ignore")
-    build = base.refit(directory, weights, measurement, held_out.head(_SAMPLE_ROWS), training)
+    held_out, step = found[0].drop(columns=not_features, errors="ignore"), _step(found[0])
+    training = extend(training) if extend else training
+    build = base.refit(
+        directory,
+        weights,
+        measurement,
+        training,
+        held_out=held_out.iloc[::step],
+        # With further rows, it is meant to differ from its base.
+        held_out_labels=None if extend else found[1][::step],
+    )
     overlap = overlap_warning(training.features, held_out)
     return replace(build, warnings=(*build.warnings, overlap)) if overlap else build
+
+
+def _features(
+    rows: Readable, model: Scorer, measurement: Measurement, extra: Sequence[str] = ()
+) -> tuple[pd.DataFrame, Indices] | None:
+    """The holdout's features and labels. None if it is a log that does not have the model's inputs."""
+    if rows.logged is None:
+        return read_features(rows, model, measurement, extra=extra)
+    try:
+        frame, labels = read_features(rows, model, measurement, extra=extra)
+        model.predict(frame.head(_TRIED_ROWS), scored=measurement.scored)
+    except (DataError, ModelError) as error:
+        log.info("The holdout's logged scores stand in for its features. %s", error)
+        return None
+    return frame, labels
+
+
+def _step(frame: pd.DataFrame) -> int:
+    return -(-len(frame) // _CHUNK_ROWS)
+
+
+def _adjust(
+    base: Scorer, directory: Path, weights: Floats, holdout: Holdout, frame: pd.DataFrame | None
+) -> Build:
+    if frame is not None:
+        return base.adjust(directory, weights, holdout.measurement, frame.iloc[:: _step(frame)])
+    build = base.adjust(directory, weights, holdout.measurement, None)
+    unchecked = (
+        "The model does not name its classes, and without features its columns cannot be checked against the "
+        f"labels. They are taken in the order {show(holdout.classes)}."
+    )
+    return build if base.classes else replace(build, warnings=(*build.warnings, unchecked))
+
+
+def _by_weights(model: Scorer, holdout: Holdout, rows: Readable, *, exactly: bool) -> Predictions:
+    """A version's predictions on the holdout, from the base's and the weights in its own files."""
+    if (own := correction_in(model.directory)) is None:
+        return holdout.predictions
+    if holdout.predictions.scores is None or (exactly and own.method != "adjust"):
+        raise DataError(_NEEDS_FEATURES.format(rows.description))
+    return Weighting("that is judged", own.classes, own.weights, own.cut).applied(
+        holdout.predictions, holdout.measurement
+    )
 
 
 def judge_candidate(
@@ -91,14 +157,19 @@ def judge_candidate(
     # One read serves both models: a query may return its rows in another order each time.
     extra = [name for name in candidate.columns or () if name not in candidate.optional_columns]
     extra = [name for name in extra if serving.columns is not None and name not in serving.columns]
-    frame, labels = read_features(rows, serving, holdout.measurement, extra=extra)
-    counts = np.bincount(labels, minlength=len(holdout.classes))
-    if (counts != holdout.class_rows).any():
-        raise DataError(
-            f"The holdout had {holdout.class_rows.tolist()} rows per class when it was measured, and has "
-            f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
-        )
-    before, after = (score_frame(model, frame, holdout.measurement) for model in (serving, candidate))
+    if (found := _features(rows, serving, holdout.measurement, extra)) is None:
+        labels = holdout.labels
+        before = _by_weights(serving, holdout, rows, exactly=False)
+        after = _by_weights(candidate, holdout, rows, exactly=True)
+    else:
+        frame, labels = found
+        counts = np.bincount(labels, minlength=len(holdout.classes))
+        if (counts != holdout.class_rows).any():
+            raise DataError(
+                f"The holdout had {holdout.class_rows.tolist()} rows per class when it was measured, and has "
+                f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
+            )
+        before, after = (score_frame(model, frame, holdout.measurement) for model in (serving, candidate))
     return compare(
         holdout,
         labels,

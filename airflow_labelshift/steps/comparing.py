@@ -1,11 +1,13 @@
 """Compare a run's candidate with the serving model, on labelled rows if it can be, or else on the holdout."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from airflow_labelshift.correction.comparison import Comparison, by_weights, compare_on_labels
+from airflow_labelshift.correction.comparison import Comparison, by_weights, compare_on_labels, unless_faulty
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.errors import ConfigurationError
@@ -40,11 +42,13 @@ def compare_candidate(
     plan: Plan,
     policy: Policy,
     correction: Correction | None,
+    build: Mapping[str, Any] | None,
 ) -> Comparison:
     """`rows` are the holdout's. A winner's reason gives the alert rate, wherever that means something."""
     comparison = _compare_on_labels(session, run, uri, gate, holdout, labels, plan, policy) or _compare(
         session, run, uri, holdout, rows, correction, plan, policy
     )
+    comparison = unless_faulty(comparison, build)
     has_alerts = len(holdout.classes) == 2 or policy.max_alert_rate is not None
     if comparison.wins and has_alerts and (rates := comparison.alert_rates):
         said = because("alert_rate", comparison=comparison.reason, before=rates[0], after=rates[1])
@@ -67,7 +71,10 @@ def _compare_on_labels(
     names = {spelling: batch.key for batch in judged for spelling in batch.spellings}
     if labels and names and not labels.readable.logged:
         survey = read_book(session, upgraded(session, run)).survey
-        with loaded(session, uri) as candidate, loaded(session, run.serving_uri) as serving:
+        with (
+            loaded(session, uri, run.environment) as candidate,
+            loaded(session, run.serving_uri, run.environment) as serving,
+        ):
             batches = score_trial(candidate, serving, holdout, labels, names, survey)
         if batches:
             shares = np.array([plan.trial[key] for key in batches])
@@ -97,10 +104,10 @@ def _compare(
         judge = partial(
             judge_candidate, holdout=holdout, rows=rows, policy=policy, prevalence=holdout.mix_of(weights)
         )
-        with loaded(session, uri) as candidate:
-            with loaded(session, run.base_uri) as base:
+        with loaded(session, uri, run.environment) as candidate:
+            with loaded(session, run.base_uri, run.environment) as base:
                 built = judge(candidate, base, ideal=weights, weights=weights if correction else None)
-            with loaded(session, run.serving_uri) as serving:
+            with loaded(session, run.serving_uri, run.environment) as serving:
                 figures = judge(candidate, serving).figures
         judged = by_weights(built, plan.gain)
         rates = {name: figures[name] for name in ("serving_alert_rate", "candidate_alert_rate")}
@@ -115,5 +122,8 @@ def _compare(
             "covariance": anchor.covariance,
             "weights": np.array(correction.weights),
         }
-    with loaded(session, uri) as candidate, loaded(session, run.serving_uri) as serving:
+    with (
+        loaded(session, uri, run.environment) as candidate,
+        loaded(session, run.serving_uri, run.environment) as serving,
+    ):
         return judge_candidate(candidate, serving, holdout=holdout, rows=rows, policy=policy, **mix)

@@ -56,10 +56,10 @@ def correct_model(
     if (correction := asked_correction(session, run)) is None or plan.confirms:
         return _propose_version(session, run, plan)
     measured = as_renewed(load_holdout(session, run.run_id)[0], read_renewal(session, run))
-    with loaded(session, run.base_uri) as base, TemporaryDirectory() as scratch:
+    with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
         folder, weights = Path(scratch, "model"), np.array(correction.weights)
         build = build_candidate(base, folder, weights, holdout=measured, rows=holdout, refit=refit)
-        for warning in build.warnings:
+        for warning in filter(None, (*build.warnings, build.fault)):
             log.warning("%s", warning)
         if refit is not None:
             provenance = read_provenance(session, run)
@@ -101,7 +101,7 @@ def asked_correction(session: Session, run: BatchRun) -> Correction | None:
 
 
 def _propose(session: Session, run: BatchRun, folder: Path, correction: Correction, build: Build) -> Progress:
-    write_correction(folder, upgraded(session, run), correction)
+    write_correction(folder, upgraded(session, run), correction, build)
     uri = log_model(session, run, folder)
     log_values(session, run.run_id, metrics={"effective_sample_size": build.effective_sample_size})
     log.info("The candidate is logged as %s. It is registered only if it beats the serving model.", uri)

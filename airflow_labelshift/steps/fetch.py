@@ -1,7 +1,7 @@
 """Open the batch's run, pin the model, and take note of what has happened to its alias."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -52,7 +52,7 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
         runs.close_abandoned_runs(session, experiment_id, batch)
         if is_sealed(session, run_id):
             log.info("MLflow run %s has changed the registry, so its recorded result stands.", run_id)
-            return BatchRun.from_tags(opened)
+            return replace(BatchRun.from_tags(opened), environment=batch.environment)
         # Unlike its name, the time at which a registered model was created never changes.
         model_key = digest(
             registry.registered_model(session, batch.watch.name).creation_timestamp, *batch.scope
@@ -79,6 +79,8 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
         _drop_challenger_of_another_base(session, gate, run)
         pinned = ("batch_time", "model_version", "base_version", "base_name", "base_id", "first_name")
         tags = {Tag.MODEL_KEY: model_key, Tag.DAG_ID: caller.dag_id, Tag.DAG_RUN_ID: caller.dag_run_id}
+        if batch.environment or Tag.ENVIRONMENT in opened.data.tags:
+            tags[Tag.ENVIRONMENT] = batch.environment or ""
         runs.log_values(
             session, run_id, tags={**tags, **{PREFIX + name: getattr(run, name) for name in pinned}}
         )

@@ -232,7 +232,7 @@ class Teacher:
     def _predict(self, uri: str, frame: Any) -> Predictions:
         if uri != self.run.base_uri and (self._other is None or self._other[0] != uri):
             self._unload.close()  # Batches come in order, and so do the versions that served them.
-            self._other = uri, self._unload.enter_context(loaded(self.session, uri))
+            self._other = uri, self._unload.enter_context(loaded(self.session, uri, self.run.environment))
         model = self._other[1] if self._other and uri != self.run.base_uri else self._base
         assert model is not None
         return score_frame(model, features_of(frame, model, self.selection), self.holdout.measurement)

@@ -6,44 +6,32 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from airflow_labelshift.data import Readable
-from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.models.scorer import Scorer
+from airflow_labelshift.steps.logs import as_declared
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.model_files import download_model
 from airflow_labelshift.tracking.session import Session
 
 
 @contextmanager
-def loaded(session: Session, uri: str) -> Iterator[Scorer]:
-    with TemporaryDirectory() as folder:
-        yield LocalScorer(download_model(session, uri, Path(folder, "model")))
+def loaded(session: Session, uri: str, environment: str | None) -> Iterator[Scorer]:
+    with (
+        TemporaryDirectory() as folder,
+        open_scorer(download_model(session, uri, Path(folder, "model")), environment) as scorer,
+    ):
+        yield scorer
 
 
 @contextmanager
 def scorer_for(session: Session, run: BatchRun, source: Readable) -> Iterator[Scorer | None]:
-    """Yield the base, or None for a source that holds the base's predictions already."""
-    if source.logged is None:
-        with loaded(session, run.base_uri) as base:
+    """Yield the base, or None for a source of logged predictions, which meanwhile reads as the base's."""
+    if (logged := source.logged) is None:
+        with loaded(session, run.base_uri, run.environment) as base:
             yield base
-    else:
-        _require_base_scores(run, source.logged.model_version)
+        return
+    source.logged = as_declared(session, run, logged)
+    try:
         yield None
-
-
-def _require_base_scores(run: BatchRun, declared: object) -> None:
-    why = (
-        f"The gate measures with the base, {run.base_uri}: it would take "
-        "any other version's scores for a shift, and a correction's own effect would compound on every run."
-    )
-    if declared is None and run.model_version != run.base:
-        raise ConfigurationError(
-            f"The correction in version {run.model_version} serves, and the logged predictions do not say "
-            f"which version made them. {why} Log the base's scores and declare them with "
-            f"LoggedPredictions(..., model_version={run.base_version}), or pass the features instead."
-        )
-    if declared is not None and str(declared).strip() != run.base_version:
-        raise ConfigurationError(
-            f"The logged predictions are from version {declared}. {why} Log the base's scores, or pass the "
-            "features instead."
-        )
+    finally:
+        source.logged = logged

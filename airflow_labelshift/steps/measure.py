@@ -7,6 +7,7 @@ from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.steps.feasibility import check_at_the_start
 from airflow_labelshift.steps.loading import scorer_for
 from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
 from airflow_labelshift.steps.scoring import score_holdout
@@ -24,6 +25,9 @@ from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
+
+# Raise it whenever a model comes to be fed or read otherwise: stored scores would no longer match a batch's.
+_FEEDING = 2
 
 
 def measure_model(
@@ -45,13 +49,17 @@ def measure_model(
 
 def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measurement: Measurement) -> Holdout:
     fingerprint = source.fingerprint()
-    key = fingerprint and digest(fingerprint, repr(source.logged), repr(measurement))
+    key = fingerprint and digest(
+        fingerprint, repr(source.logged), repr(measurement), _FEEDING, run.environment
+    )
     holdout, last = latest_holdout(session, run) or (None, None)
     if holdout and last and key and key == last.key:
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         with scorer_for(session, run, source) as base:
             holdout = score_holdout(source, base, measurement)
+            if base is not None:
+                check_at_the_start(run, base, holdout)
     file = HoldoutFile(
         run_id=run.run_id,
         sha256=holdout.checksum,

@@ -5,6 +5,7 @@ import io
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,14 +15,16 @@ import pandas as pd
 
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.classes import Label, match_labels, show
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, as_predictions
+from airflow_labelshift.steps.unadjusting import as_the_bases, version_column
 
 # Spark reuses a Python worker for many partitions. The folder lasts as long as its model is held.
-_loaded: dict[str, tuple[Scorer, tempfile.TemporaryDirectory[str]]] = {}
+_loaded: dict[str, tuple[Scorer, ExitStack]] = {}
 
 
 def select_inputs(
@@ -40,7 +43,11 @@ def select_inputs(
             )
         return select_features(model, needed=needed, ignored=ignored)
     scores = _score_columns(source.logged)
-    as_stored = [name for name in (source.logged.prediction, *needed) if name is not None]
+    as_stored = [
+        name
+        for name in (source.logged.prediction, version_column(source.logged), *needed)
+        if name is not None
+    ]
     types = dict.fromkeys(as_stored, "label") | dict.fromkeys(scores, "float")
     return Selection(columns=tuple(types), types=types, complete=tuple(types))
 
@@ -74,11 +81,12 @@ def logged_predictions(
     if scores is not None and isinstance(logged.scores, Mapping) and scores.shape[1] == 1:
         is_first = match_labels(list(logged.scores), measurement.classes) == [0]
         scores = np.hstack([scores, 1 - scores] if is_first else [1 - scores, scores])
-    return as_predictions(
-        measurement,
-        labels=None if logged.prediction is None else frame[logged.prediction].to_numpy(),
-        scores=scores,
-    )
+    labels = None if logged.prediction is None else frame[logged.prediction].to_numpy()
+    return as_the_bases(as_predictions(measurement, labels=labels, scores=scores), frame, logged, measurement)
+
+
+def logged_columns(logged: LoggedPredictions | None) -> list[str | None]:
+    return [*_score_columns(logged), logged.prediction, version_column(logged)] if logged else []
 
 
 def _score_columns(logged: LoggedPredictions) -> list[str]:
@@ -120,6 +128,7 @@ class ShippedModel:
 
     archive: bytes
     digest: str
+    environment: str | None
 
     @classmethod
     def of(cls, model: Scorer) -> Self:
@@ -127,17 +136,20 @@ class ShippedModel:
         with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
             for path in sorted(model.directory.rglob("*")):
                 archive.write(path, path.relative_to(model.directory))
-        return cls(buffer.getvalue(), hashlib.sha256(buffer.getbuffer()).hexdigest())
+        return cls(buffer.getvalue(), hashlib.sha256(buffer.getbuffer()).hexdigest(), model.environment)
 
     def load(self) -> Scorer:
-        from airflow_labelshift.models.local import LocalScorer
-
-        if self.digest not in _loaded:
+        key = f"{self.digest} {self.environment}"
+        if key not in _loaded:
             for _, stale in _loaded.values():
-                stale.cleanup()
+                stale.close()
             _loaded.clear()
-            folder = tempfile.TemporaryDirectory(prefix="labelshift-")
-            with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
-                archive.extractall(folder.name)
-            _loaded[self.digest] = LocalScorer(Path(folder.name)), folder
-        return _loaded[self.digest][0]
+            with ExitStack() as stack:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="labelshift-"))
+                with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
+                    archive.extractall(folder)
+                _loaded[key] = (
+                    stack.enter_context(open_scorer(Path(folder), self.environment)),
+                    stack.pop_all(),
+                )
+        return _loaded[key][0]

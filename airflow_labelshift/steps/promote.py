@@ -74,6 +74,7 @@ def challenge(
         plan=plan,
         policy=policy,
         correction=correction,
+        build=progress.build,
     )
     if is_new or run.run_id not in gate.standing.candidates:
         weights = np.array(correction.weights) if correction else None

@@ -61,7 +61,7 @@ def build_renewal(
         )
     measured, parent = under_source(session, run, open_gate(session, run)), read_renewal(session, run)
     k = len(measured.classes)
-    with loaded(session, run.base_uri) as base, TemporaryDirectory() as scratch:
+    with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
 
         def extend(training: Training) -> Training:
             selection = select_labelled(labels, base, measured)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,10 +15,20 @@ from airflow_labelshift.data.source import Readable, Selection, Shard, chunk_row
 from airflow_labelshift.data.spark import SparkSource, refuse_shards
 from airflow_labelshift.data.stream import Stream, read_selection, scan, to_frame
 from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.models.predictions import are_codes
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
-from airflow_labelshift.stats.classes import classes_from_text, encode_labels, resolve_classes
+from airflow_labelshift.stats.classes import (
+    Label,
+    classes_from_text,
+    distinct_labels,
+    encode_labels,
+    match_labels,
+    resolve_classes,
+    show,
+    sort_labels,
+)
 from airflow_labelshift.stats.columns import ColumnProfile
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
 from airflow_labelshift.stats.measurement import Measurement
@@ -26,10 +37,12 @@ from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summ
 from airflow_labelshift.steps.predictors import (
     ShippedModel,
     features_of,
+    logged_columns,
     logged_predictions,
     select_features,
     select_inputs,
 )
+from airflow_labelshift.steps.unadjusting import VersionedLog
 
 # A chunk's output, waiting to be told the classes, which only the last label may reveal.
 _Output = Callable[[Measurement], Predictions]
@@ -46,6 +59,8 @@ def score_holdout(source: Readable, model: Scorer | None, measurement: Measureme
     if classes is None and is_text:
         classes = classes_from_text(kept[label].unique())
         classes = classes if len(classes) > 1 else None  # left for resolve_classes to explain
+    if not measurement.classes and classes and are_codes(classes):
+        _require_codes(labels, classes, source)
     with _naming(source.description):
         measurement = replace(measurement, classes=resolve_classes(labels, classes))
         predictions = concatenate(output(measurement) for output in outputs)
@@ -92,6 +107,8 @@ def summarize_batch(
     source = source.started()
     # Spark pickles this for the executors, so it must not hold the source.
     logged = source.logged and replace(source.logged, source="")
+    if isinstance(logged, VersionedLog) and isinstance(source, SparkSource):
+        logged = logged.for_shipping()
     reduce = partial(_summarize, logged=logged, selection=selection, measurement=measurement, columns=columns)
     if not isinstance(source, SparkSource):
         return scan(source, selection, lambda stream: reduce(stream, model), shard=shard)
@@ -111,13 +128,24 @@ def read_features(
 ) -> tuple[pd.DataFrame, Indices]:
     """The model's features with the ``extra`` columns, all in memory, and each row's class index."""
     label = measurement.label
-    selection = select_features(model, needed=[label, *extra], ignored=[measurement.entity])
+    ignored = [measurement.entity, *logged_columns(source.logged)]
+    selection = select_features(model, needed=[label, *extra], ignored=ignored)
     types = {name: kind for name, kind in selection.types.items() if name not in extra or kind != "label"}
     frame = read_selection(source, replace(selection, types=types))
     _require_rows(len(frame), source)
     with _naming(source.description):
         labels = _labels_in(frame, measurement)
     return (frame if label in (model.columns or ()) else frame.drop(columns=label)), labels
+
+
+def _require_codes(labels: Any, codes: Sequence[Label], source: Readable) -> None:
+    with _naming(source.description):
+        found, _ = distinct_labels(labels, what="The holdout's labels")
+    if len(found) == len(codes) and min(match_labels(found, codes)) < 0:
+        raise DataError(
+            f"{source.description} has the labels {show(sort_labels(found))}, but the model's classes are "
+            f"{show(codes)}. If it was trained on encoded labels, pass classes in the order of their codes."
+        )
 
 
 def _labels_in(frame: pd.DataFrame, measurement: Measurement) -> Indices:

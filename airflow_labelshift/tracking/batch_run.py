@@ -17,12 +17,18 @@ DRY_RUN = " (dry run)"
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """A batch as a gate names it, before anything is known about the model."""
+    """A batch as a gate names it, before anything is known about the model.
+
+    It carries the settings that every task needs: where the model runs, and how it would be corrected.
+    """
 
     gate_id: str
     batch_id: str
     batch_time: str
     model_uri: str
+    environment: str | None = None
+    correction: str | None = None
+    allow_version_mismatch: bool = False
 
     @property
     def watch(self) -> Watch:
@@ -114,5 +120,5 @@ class BatchRun(Batch):
     @classmethod
     def from_tags(cls, run: Any) -> BatchRun:
         """For an MLflow run whose versions have been pinned."""
-        tags = {key.removeprefix(PREFIX): value for key, value in run.data.tags.items()}
+        tags = {key.removeprefix(PREFIX): value for key, value in run.data.tags.items() if value}
         return cls.from_xcom({**tags, "experiment_id": run.info.experiment_id, "run_id": run.info.run_id})

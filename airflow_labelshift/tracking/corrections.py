@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
+from airflow_labelshift.correction.comparison import Build
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.memory import Correction
-from airflow_labelshift.stats.classes import order_by_name
+from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.documents import FOLDER, decode, encode
+from airflow_labelshift.tracking.documents import FOLDER, decode, encode, read_file
 from airflow_labelshift.tracking.model_files import logged_model_id, read_model_files, source_of
 from airflow_labelshift.tracking.names import Tag
 from airflow_labelshift.tracking.runs import plain_tags
@@ -25,19 +26,37 @@ UNKNOWN_ID = "unknown"
 
 
 class CorrectionFile(Correction, frozen=True, kw_only=True):
-    """`correction.json`. The base was `base_version` of the registered model `model_name`."""
+    """`correction.json`. The base was `base_version` of the registered model `model_name`.
+
+    `method` and `cut` are those of its `Build`. The first release stored neither.
+    """
 
     model_name: str
     base_version: str
     gate_id: str
     base_id: str | None = None
+    method: str | None = None
+    cut: tuple[Label, float] | None = None
 
 
-def write_correction(folder: Path, run: BatchRun, correction: Correction) -> None:
+class _Outcome(Struct):
+    """The part of a run's `outcome.json` that says how its candidate was made."""
+
+    build: Build | None = None
+
+
+def write_correction(folder: Path, run: BatchRun, correction: Correction, build: Build) -> None:
     shutil.rmtree(folder / FOLDER, ignore_errors=True)
     (folder / FOLDER).mkdir()
     base = {"model_name": run.base_name, "base_version": run.base_version, "base_id": run.base_id}
-    (folder / FILE).write_bytes(encode({**structs.asdict(correction), **base, "gate_id": run.gate_id}))
+    own = {"gate_id": run.gate_id, "method": build.method, "cut": build.cut}
+    (folder / FILE).write_bytes(encode({**structs.asdict(correction), **base, **own}))
+
+
+def correction_in(folder: Path) -> CorrectionFile | None:
+    """What a downloaded model says of itself. None for one that is no correction."""
+    file = folder / FILE
+    return decode(file.read_bytes(), CorrectionFile, where=f"The model's {FILE}") if file.is_file() else None
 
 
 def with_base(session: Session, run: BatchRun) -> BatchRun:
@@ -52,6 +71,20 @@ def read_correction(session: Session, run: BatchRun, version: str) -> Correction
     if version == run.base or not version.isdigit() or not _exists(session, run.watch.name, version):
         return None
     return _trace(session, run.watch.name, version)[3]
+
+
+def relation_to_base(session: Session, run: BatchRun, version: str) -> tuple[bool, CorrectionFile | None]:
+    """Whether a version is the run's base or comes from it, and the correction that it is, if any."""
+    if not _exists(session, run.watch.name, version):
+        return False, None
+    name, base, model_id, own = _trace(session, run.watch.name, version)
+    is_ours = f"models:/{name}/{base}" == run.base_uri or model_id == run.base_id != UNKNOWN_ID
+    made_in = registry.get_version(session, run.watch.name, version).run_id
+    if own is not None and own.method is None and made_in and if_exists(session.client.get_run, made_in):
+        content = read_file(session, made_in, "outcome.json")
+        build = content and decode(content, _Outcome, where=f"The outcome of MLflow run {made_in}").build
+        own = structs.replace(own, method=build.method) if build else own
+    return is_ours, own
 
 
 def register(
@@ -96,7 +129,7 @@ def register(
     return versions[0]
 
 
-def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, Correction | None]:
+def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, CorrectionFile | None]:
     """The name, version and id of a version's base, and the correction that leads from there to it."""
     description, content = read_model_files(session, f"models:/{name}/{version}", "MLmodel", FILE)
     # A version that the gate registered must never pass for a base because its file was lost.
@@ -107,7 +140,9 @@ def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, Co
     *base, under = _trace(session, _home_of_base(session, own, name, version), own.base_version)
     if under is not None:  # Format 1 took a copied correction for a base, and corrected it again.
         weights = np.array(own.weights) * np.array(under.weights)[order_by_name(under.classes, own.classes)]
-        own = structs.replace(own, weights=tuple(weights.tolist()), source_prevalence=_source(under))
+        own = structs.replace(
+            own, weights=tuple(weights.tolist()), source_prevalence=_source(under), method="compound"
+        )
     return base[0], base[1], base[2], structs.replace(own, source_prevalence=_source(own))
 
 

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import yaml
 from mlflow.artifacts import download_artifacts, list_artifacts
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
 
 from airflow_labelshift.errors import ModelError, TrackingError
 from airflow_labelshift.tracking.batch_run import BatchRun
@@ -62,10 +62,14 @@ def log_model(session: Session, run: BatchRun, folder: Path) -> str:
     """Log a model folder as an output of the run, and return its URI once all of it is stored."""
     client = session.client
     logged = client.create_logged_model(run.experiment_id, name="candidate", source_run_id=run.run_id)
-    description = Model.load(folder)
-    description.run_id, description.model_id = run.run_id, logged.model_id
-    description.artifact_path = logged.artifact_location
-    description.save(str(folder / "MLmodel"))
+    # As text: MLflow would write a signature that the model's own, older MLflow may not read.
+    description = yaml.safe_load((folder / "MLmodel").read_bytes())
+    description |= {
+        "run_id": run.run_id,
+        "model_id": logged.model_id,
+        "artifact_path": logged.artifact_location,
+    }
+    (folder / "MLmodel").write_text(yaml.safe_dump(description), encoding="utf-8")
     client.log_model_artifacts(logged.model_id, str(folder))
     client.finalize_logged_model(logged.model_id, "READY")
     try:

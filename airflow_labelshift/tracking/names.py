@@ -22,6 +22,7 @@ class Tag(StrEnum):
     BASE_NAME = "labelshift.base_name"
     BASE_ID = "labelshift.base_id"
     FIRST_NAME = "labelshift.first_name"
+    ENVIRONMENT = "labelshift.environment"
     OPENED_BY = "labelshift.opened_by"
     VERDICT = "labelshift.verdict"
     ACTION = "labelshift.action"

@@ -1,0 +1,148 @@
+"""A model's `params`, which may choose what it returns. An adjusted model must correct all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from inspect import unwrap
+from itertools import combinations, islice
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from airflow_labelshift.errors import ModelError
+from airflow_labelshift.models import wrapper
+from airflow_labelshift.models.inputs import cause_of
+from airflow_labelshift.models.loading import LoadedModel
+
+_ROWS, _MOST_WORDS, _MOST_TRIALS = 200, 30, 100
+# Off any round number, so that no score lies exactly on a threshold that is tried.
+_FRACTIONS = (0.2137, 0.7137)
+
+
+def learn_params(base: LoadedModel, sample: pd.DataFrame, settings: dict[str, Any]) -> dict[str, Any]:
+    """The wrapper's settings for other params than the defaults, learnt by trying some."""
+    defaults = base.default_params
+    if not defaults:
+        return {}
+    request = base.request(_spread(sample))
+    scores = wrapper.scores_in(wrapper.columns_of(base.pyfunc.predict(request)), settings)
+    trials = [(params, wrapper.columns_of(output)) for params, output in _trials(base, request)]
+    learnt: dict[str, Any] = {
+        "defaults": {
+            name: np.asarray(value).tolist() for name, value in defaults.items() if _is_plain(value)
+        },
+        "spellings": [settings["labels"], list(range(scores.shape[1]))],
+        "seen": [],
+    }
+    for params, columns in trials:
+        for name, value in {**defaults, **params}.items():
+            if (
+                scores.shape[1] == 2
+                and isinstance(value, float)
+                and any(
+                    _spelling(each, scores, value) and not _spelling(each, scores, settings["cut"])
+                    for each in columns.values()
+                )
+            ):
+                learnt["cut_param"] = name
+    for params, columns in trials:
+        cut = wrapper.cut_under({**defaults, **params}, {**settings, **learnt})
+        for name, values in columns.items():
+            if (spelling := _spelling(values, scores, cut)) and spelling not in learnt["spellings"]:
+                learnt["spellings"].append(spelling)
+            found = wrapper.matching_views(values, wrapper.views_of(scores, cut, learnt["spellings"]))
+            if found and len(set(values.ravel().tolist())) > 1:
+                learnt["seen"].append((name, found[0], params))
+    return learnt
+
+
+def check_params(base: LoadedModel, adjusted: LoadedModel, sample: pd.DataFrame) -> None:
+    """Refuse an adjusted model that fails under params which its base accepts."""
+    if not base.default_params or sample.empty:
+        return
+    request = base.request(_spread(sample))
+    for params, _ in _trials(base, request):
+        try:
+            adjusted.pyfunc.predict(request, params=params)
+        except Exception as error:
+            raise ModelError(
+                f"The model cannot be adjusted. {cause_of(error)} Pass train_fn, or log the model without "
+                "those params."
+            ) from None
+
+
+def _spread(sample: pd.DataFrame) -> pd.DataFrame:
+    return sample.iloc[:: -(-len(sample) // _ROWS)]
+
+
+def _is_plain(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "biufU"
+
+
+def _trials(base: LoadedModel, request: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each setting of one or two params that the base accepts and heeds, with its output."""
+
+    def tried(params: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+        with suppress(Exception):
+            yield params, base.pyfunc.predict(request, params=params)
+
+    outputs, heeded = {_digest(base.pyfunc.predict(request))}, []
+    words = _words(base)
+    for name, default in base.default_params.items():
+        for value in _other_values(default, words):
+            for params, output in tried({name: value}):
+                # A number may matter only beside another param, as a threshold does when labels are asked
+                # for.
+                if _digest(output) not in outputs or not isinstance(value, str):
+                    outputs.add(_digest(output))
+                    heeded.append(params)
+                    yield params, output
+    pairs = (
+        {**first, **second} for first, second in combinations(heeded, 2) if first.keys() != second.keys()
+    )
+    for params in islice(pairs, _MOST_TRIALS):
+        yield from tried(params)
+
+
+def _digest(output: Any) -> str:
+    return repr({name: values.tolist() for name, values in wrapper.columns_of(output).items()})
+
+
+def _other_values(default: Any, words: list[str]) -> list[Any]:
+    if isinstance(default, bool):
+        return [not default]
+    if isinstance(default, int):
+        return [default + 1]
+    if isinstance(default, float):
+        return list(_FRACTIONS)
+    return [word for word in words if word != default] if isinstance(default, str) else []
+
+
+def _words(base: LoadedModel) -> list[str]:
+    """A signature does not list the values of a param, but the model's code names them."""
+    words, waiting = ["anything else"], []
+    with suppress(Exception):
+        model = base.pyfunc.unwrap_python_model()
+        fields = [model.predict, *vars(type(model)).values(), *vars(model).values()]
+        waiting = [getattr(unwrap(field), "__code__", field) for field in fields]
+    while waiting:
+        found = waiting.pop(0)
+        if isinstance(found, (CodeType, tuple, frozenset, list, dict)):
+            waiting += islice(getattr(found, "co_consts", found), 4 * _MOST_WORDS)
+        elif isinstance(found, str) and found.replace("-", "_").isidentifier():
+            words.append(found)
+    return list(dict.fromkeys(words))[:_MOST_WORDS]
+
+
+def _spelling(values: Any, scores: Any, cut: float | None) -> list[Any] | None:
+    """The value for each class, if a column holds just the labels that the scores give under that cut."""
+    if values.size != len(scores) or values.dtype.kind not in "biufUO":
+        return None
+    with suppress(TypeError):  # Lists and dicts are no labels.
+        pairs = sorted(set(zip(wrapper.choose(scores, cut).tolist(), values.ravel().tolist())))
+        if [at for at, _ in pairs] == list(range(scores.shape[1])) and len({label for _, label in pairs}) > 1:
+            return [label for _, label in pairs]
+    return None
