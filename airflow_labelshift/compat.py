@@ -1,7 +1,10 @@
 """Everything that differs between the supported versions of Airflow."""
 
 import inspect
+import sys
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,32 +16,29 @@ AIRFLOW_VERSION = tuple(int(part) for part in airflow.__version__.split(".")[:2]
 # Before 3.1.1 the API server reads no cookie, so a page in a frame cannot sign in.
 SIGNS_FRAMES_IN = AIRFLOW_VERSION >= (3, 1) and not airflow.__version__.startswith("3.1.0")
 
-if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 1):
+if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 0):
     from airflow.providers.standard.operators.empty import EmptyOperator
-    from airflow.sdk import (
-        DAG,
-        Asset,
-        AssetAlias,
-        BaseHook,
-        BaseOperator,
-        BaseOperatorLink,
-        TaskGroup,
-        XComArg,
-    )
-    from airflow.sdk._shared.secrets_masker import redact  # Its public name is deprecated in favour of this.
+    from airflow.sdk import DAG, Asset, AssetAlias, BaseOperator, BaseOperatorLink, TaskGroup, XComArg
     from airflow.sdk.execution_time.xcom import XCom
-    from airflow.sdk.log import mask_secret
-elif AIRFLOW_VERSION < (3, 0):
+else:
     from airflow.datasets import Dataset as Asset
     from airflow.datasets import DatasetAlias as AssetAlias
-    from airflow.hooks.base import BaseHook
     from airflow.models import DAG, BaseOperator, BaseOperatorLink, XCom
     from airflow.models.xcom_arg import XComArg
     from airflow.operators.empty import EmptyOperator
-    from airflow.utils.log.secrets_masker import mask_secret, redact
     from airflow.utils.task_group import TaskGroup
+
+if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 1):
+    from airflow.sdk import BaseHook
+    from airflow.sdk._shared.secrets_masker import redact  # Its public name is deprecated in favour of this.
+    from airflow.sdk.log import mask_secret
 else:
-    raise ImportError("airflow-labelshift needs Airflow 2.11, or 3.1 or later; this is Airflow 3.0.")
+    from airflow.hooks.base import BaseHook
+
+    if AIRFLOW_VERSION >= (3, 0):
+        from airflow.sdk.execution_time.secrets_masker import mask_secret, redact
+    else:
+        from airflow.utils.log.secrets_masker import mask_secret, redact
 
 if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 2):
     from airflow.sdk import BaseBranchOperator
@@ -46,7 +46,7 @@ if TYPE_CHECKING or AIRFLOW_VERSION >= (3, 2):
 else:
     from airflow.exceptions import AirflowFailException, AirflowNotFoundException, AirflowSkipException
 
-    if AIRFLOW_VERSION >= (3, 1):
+    if AIRFLOW_VERSION >= (3, 0):
         from airflow.providers.standard.operators.branch import BaseBranchOperator
     else:
         from airflow.operators.branch import BaseBranchOperator
@@ -74,6 +74,8 @@ __all__ = [
     "TaskGroup",
     "XCom",
     "XComArg",
+    "attached_store",
+    "connection_lookups",
     "human_in_the_loop_operator",
     "mask_secret",
     "object_storage",
@@ -91,7 +93,38 @@ def run_after(context: Context) -> Any:
 
 def object_storage() -> Any:
     """Return the module that has `has_fs` and `get_fs`."""
-    return import_module("airflow.sdk.io" if AIRFLOW_VERSION >= (3, 0) else "airflow.io")
+    return import_module("airflow.sdk.io" if AIRFLOW_VERSION >= (3, 1) else "airflow.io")
+
+
+def attached_store(alias: str) -> Any | None:
+    """Return the file system that a DAG file gave to `attach`."""
+    stores = import_module("airflow.sdk.io" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.store")
+    try:
+        return stores.attach(alias=alias).fs
+    except ValueError:
+        return None
+
+
+def connection_lookups() -> Iterator[tuple[str, Callable[[str], Any]]]:
+    """Yield each place in which this process finds connections, and a way to ask it that hides no error."""
+    supervisor = getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+    if supervisor is not None or AIRFLOW_VERSION >= (3, 1):
+        backends = import_module("airflow.sdk.execution_time.supervisor").ensure_secrets_backend_loaded()
+    else:
+        backends = import_module("airflow.configuration").ensure_secrets_loaded()
+    for backend in backends:
+        yield type(backend).__name__, backend.get_connection
+    if supervisor is not None:
+        yield "the API server", partial(_ask_api_server, supervisor)
+
+
+def _ask_api_server(supervisor: Any, conn_id: str) -> bool:
+    from airflow.sdk.execution_time.comms import ErrorResponse, GetConnection
+
+    reply = supervisor.send(GetConnection(conn_id=conn_id))
+    if isinstance(reply, ErrorResponse) and reply.error.name != "CONNECTION_NOT_FOUND":
+        raise ConnectionError(reply.error.name)
+    return not isinstance(reply, ErrorResponse)
 
 
 def human_in_the_loop_operator() -> Any:

@@ -31,3 +31,7 @@ class TrackingError(LabelShiftError):
 
 class TrackingUnavailableError(ConnectionError):
     """MLflow could not be reached or failed for now. A retry may succeed."""
+
+
+class SecretsUnavailableError(ConnectionError):
+    """A connection could not be looked up. A retry may succeed."""

@@ -31,6 +31,13 @@ def apply_signature(data: Any, metadata: Any) -> Any:
     return PyFuncModel(model_meta=metadata, model_impl=_Echo()).predict(data)
 
 
+def auth_plugin(name: str) -> Any:
+    """What the MLflow auth plugin of that name signs requests with."""
+    from mlflow.tracking.request_auth.registry import fetch_auth
+
+    return fetch_auth(name)
+
+
 def embeds_code(pickled: bytes) -> bool:
     """Whether cloudpickle stored any function by value."""
     return b"_make_function" in pickled

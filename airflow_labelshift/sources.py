@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from os import PathLike
 from typing import Any, ClassVar, TypeAlias
@@ -47,7 +47,7 @@ class Files:
 class Sql:
     """The rows of a query, fetched in chunks.
 
-    :param query: One statement that returns rows, with ``:name`` for each parameter.
+    :param query: One statement that returns rows, with ``:name`` for each parameter; or a ``.sql`` file.
     :param conn_id: An Airflow connection to a database.
     :param parameters: Values that the driver binds. Put templates here, not in the query.
     """
@@ -178,6 +178,9 @@ def for_rendering(source: Any) -> Any:
         duplicate = copy.copy(source)
         duplicate.source = for_rendering(source.source)
         return duplicate
+    if isinstance(source, Sql) and isinstance(source.query, str) and re.fullmatch(r"\S+\.sql", source.query):
+        # As `template_ext` would, without loading every other argument that ends so.
+        return replace(source, query=f"{{% include {source.query!r} %}}")
     if isinstance(source, Files | Sql | SparkTable):
         return copy.copy(source)
     return Deferred(source) if callable(source) else source

@@ -1,24 +1,25 @@
-"""The rows of a SQL query, fetched through a server-side cursor where the driver has one."""
+"""The rows of a SQL query, fetched from a DB-API connection through a cursor that streams."""
 
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import sqlalchemy
-from sqlalchemy.engine import Connection, Engine
-
+from airflow_labelshift.data.binding import bind, parameter_names
+from airflow_labelshift.data.drivers import Driver, driver_of
 from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, chunk_of, chunk_rows
-from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import Sql, hide_credentials
 
 # Rows are Python objects until they are converted, which takes about ten times their size in Arrow.
 _FETCH_FRACTION = 8
 _SHORTEST_SECRET = 4
+_SHARD_NAMES = ("shard_index", "shard_count")
 
 
 class SqlSource(Readable):
-    def __init__(self, sql: Sql, connect: Callable[[], Engine], *, secrets: Sequence[str] = ()) -> None:
+    def __init__(self, sql: Sql, connect: Callable[[], Any], *, secrets: Sequence[str] = ()) -> None:
         # The query's text may hold anything, so only its hash is shown.
         digest = hashlib.sha256(sql.query.encode()).hexdigest()[:8]
         self.description = f"query {digest} on connection {sql.conn_id!r}"
@@ -27,53 +28,60 @@ class SqlSource(Readable):
         self._secrets = secrets
 
     def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
-        parameters = self._parameters(shard or (0, 1))
+        connection = self._open()
         try:
-            engine = self._connect()
-        except (sqlalchemy.exc.ArgumentError, ImportError) as error:
-            raise ConfigurationError(
-                f"Connection {self._sql.conn_id!r} gives no SQLAlchemy engine: {self._reason(error)}. "
-                "Install the database's SQLAlchemy driver, or read the rows in a callable."
-            ) from None
-        try:
-            with self._open(engine) as connection:
-                # Never committed. Outside a transaction, SQLAlchemy 1.4 would commit a DELETE by itself.
-                connection.begin()
-                yield from self._fetch(connection, parameters, selection)
-        except sqlalchemy.exc.SQLAlchemyError as error:
-            message = f"The {self.description} failed: {self._reason(error)}"
-            # SQLite alone reports a mistake in the query as an operational error.
-            is_operational = isinstance(error, sqlalchemy.exc.OperationalError) and engine.name != "sqlite"
-            may_pass = is_operational or getattr(error, "connection_invalidated", False)
-            raise (ConnectionError if may_pass else DataError)(message) from None
+            yield from self._query(connection, selection, shard or (0, 1))
         finally:
-            engine.dispose()
+            # Never committed. The cursor is left open, since MySQL's would first fetch all that remains.
+            with suppress(Exception):
+                connection.close()
 
-    def _open(self, engine: Engine) -> Connection:
+    def _open(self) -> Any:
         try:
-            return engine.connect().execution_options(stream_results=True)
-        except sqlalchemy.exc.SQLAlchemyError as error:
+            return self._connect()
+        except ImportError as error:
+            raise ConfigurationError(
+                f"Connection {self._sql.conn_id!r} lacks its driver: {self._reason(error)}. Install it."
+            ) from None
+        except Exception as error:  # hooks and drivers share no class of error
             raise ConnectionError(f"Connection {self._sql.conn_id!r} failed: {self._reason(error)}") from None
 
-    def _fetch(self, connection: Connection, parameters: Any, selection: Selection) -> Iterator[Chunk]:
-        result = _execute(connection, self._sql.query, parameters)
-        if not result.returns_rows:
-            raise DataError(f"The {self.description} returns no table. A SELECT statement is needed.")
-        names = list(result.keys())
-        positions = selection.match(names, f"The {self.description}")
-        rows_before = 0
-        while rows := result.fetchmany(max(1, chunk_rows(len(names)) // _FETCH_FRACTION)):
-            columns = list(zip(*rows, strict=True))
-            yield chunk_of(
-                {name: columns[at] for name, at in positions.items()}, self.description, rows_before
-            )
-            rows_before += len(rows)
+    def _query(self, connection: Any, selection: Selection, shard: Shard) -> Iterator[Chunk]:
+        driver = driver_of(connection, self._sql.conn_id)
+        parameters = self._parameters(driver, shard)
+        try:
+            cursor = driver.cursor(connection)
+            cursor.execute(*bind(self._sql.query, parameters, driver))
+            yield from self._fetch(cursor, selection)
+        except LabelShiftError:
+            raise
+        except Exception as error:
+            message = f"The {self.description} failed: {self._reason(error)}"
+            if driver.may_pass(error):
+                raise ConnectionError(message) from None
+            given = parameters if isinstance(parameters, Mapping) else ()
+            unbound = [name for name in parameter_names(self._sql.query, driver) if name not in given]
+            hint = f". If it has a parameter {unbound[0]!r}, give that a value." if unbound else ""
+            raise DataError(message.removesuffix("." if hint else "") + hint) from None
 
-    def _parameters(self, shard: Shard) -> Any:
+    def _fetch(self, cursor: Any, selection: Selection) -> Iterator[Chunk]:
+        # psycopg2 knows the columns of a cursor on the server only once it has fetched.
+        rows = list(cursor.fetchmany(1)) if cursor.description or getattr(cursor, "name", None) else []
+        if not cursor.description:
+            raise DataError(f"The {self.description} returns no table. A SELECT statement is needed.")
+        names = [column[0] for column in cursor.description]
+        positions = selection.match(names, f"The {self.description}")
+        size, rows_before = max(1, chunk_rows(len(names)) // _FETCH_FRACTION), 0
+        while rows := [*rows, *cursor.fetchmany(size)]:
+            columns = {name: [row[at] for row in rows] for name, at in positions.items()}
+            yield chunk_of(columns, self.description, rows_before)
+            rows_before, rows = rows_before + len(rows), []
+
+    def _parameters(self, driver: Driver, shard: Shard) -> Any:
         parameters = self._sql.parameters
-        names = ("shard_index", "shard_count")
-        if all(_mentions(self._sql.query, name) for name in names) and isinstance(parameters, Mapping | None):
-            return {**(parameters or {}), **dict(zip(names, shard, strict=True))}
+        is_sharded = set(_SHARD_NAMES) <= set(parameter_names(self._sql.query, driver))
+        if is_sharded and isinstance(parameters, Mapping | None):
+            return {**(parameters or {}), **dict(zip(_SHARD_NAMES, shard, strict=True))}
         if shard[1] > 1:
             raise ConfigurationError(
                 f"Every shard would read all of the {self.description}. Add a condition such as "
@@ -83,8 +91,7 @@ class SqlSource(Readable):
 
     def _reason(self, error: Exception) -> str:
         """The driver's first line, which leaves out the statement, without passwords and bound values."""
-        cause = getattr(error, "orig", None) or error
-        reason = hide_credentials(str(cause).strip().partition("\n")[0])
+        reason = hide_credentials(str(error).strip().partition("\n")[0]) or type(error).__name__
         parameters = self._sql.parameters or ()
         values = list(parameters.values() if isinstance(parameters, Mapping) else parameters)
         values += [item for value in values if isinstance(value, list | tuple) for item in value]
@@ -93,25 +100,3 @@ class SqlSource(Readable):
         for secret in sorted([*hidden, *filter(None, self._secrets)], key=len, reverse=True):
             reason = reason.replace(secret, "***")
         return reason
-
-
-def _execute(connection: Connection, query: str, parameters: Any) -> Any:
-    if not parameters:
-        return connection.execution_options(no_parameters=True).exec_driver_sql(query)
-    # The driver's own placeholders, which Airflow's SQL operators use, work too.
-    if not isinstance(parameters, Mapping):
-        return connection.exec_driver_sql(query, tuple(parameters))
-    if any(f"%({name})s" in query for name in parameters):
-        return connection.exec_driver_sql(query, dict(parameters))
-    lists = [name for name in parameters if re.search(rf"(?i)\bin\s+:{re.escape(name)}\b", query)]
-    # SQLAlchemy sees no parameter in PostgreSQL's ":day::date" unless a space ends the name.
-    for name in parameters:
-        query = re.sub(rf"(?<![:\w]):{re.escape(name)}(?=::)", r"\g<0> ", query)
-    statement = sqlalchemy.text(query).bindparams(
-        *(sqlalchemy.bindparam(name, expanding=True) for name in lists)
-    )
-    return connection.execute(statement, dict(parameters))
-
-
-def _mentions(query: str, name: str) -> bool:
-    return f":{name}" in query or f"%({name})s" in query

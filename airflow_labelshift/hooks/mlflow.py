@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from airflow_labelshift.compat import AirflowNotFoundException, BaseHook, mask_secret
-from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingUnavailableError
+from airflow_labelshift.compat import BaseHook, mask_secret
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError
+from airflow_labelshift.hooks.connections import find_connection
 from airflow_labelshift.provider_info import CONNECTION_FIELDS, FIELD_BEHAVIOUR
 from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+log = logging.getLogger(__name__)
 
 
 class MlflowHook(BaseHook):
@@ -52,7 +57,7 @@ class MlflowHook(BaseHook):
         try:
             with connect(self._endpoint()) as session:
                 check_access(session)
-        except (LabelShiftError, TrackingUnavailableError) as error:
+        except (LabelShiftError, ConnectionError) as error:
             return False, str(error)
         return True, "MLflow's tracking server and registry both answered."
 
@@ -62,14 +67,13 @@ class MlflowHook(BaseHook):
 
 def find_endpoint(conn_id: str) -> Endpoint:
     """Read a connection, and have Airflow mask its credentials in logs."""
-    try:
-        connection = MlflowHook.get_connection(conn_id)
-    except AirflowNotFoundException:
+    if (connection := find_connection(conn_id)) is None:
         if conn_id == MlflowHook.default_conn_name:
+            log.info("There is no connection %r, so MLflow's own environment variables apply.", conn_id)
             return Endpoint()
         raise ConfigurationError(
             f"The Airflow connection {conn_id!r} does not exist. Create it, or correct mlflow_conn_id."
-        ) from None
+        )
     endpoint = _to_endpoint(connection)
     for secret in endpoint.secrets():
         mask_secret(secret)
@@ -88,6 +92,12 @@ def _to_endpoint(connection: Any) -> Endpoint:
         raise ConfigurationError(
             f"The connection {connection.conn_id!r} has a user name but no password. Add the password, or "
             "leave both empty."
+        )
+    if password and not is_http(uri) and not is_http(options["registry_uri"] or ""):
+        log.warning(
+            "The password of the connection %r is not used: %s finds its own credentials.",
+            connection.conn_id,
+            uri.partition(":")[0],
         )
     # In an `http` connection every extra is a header; ours keeps them apart from its other options.
     headers = extra.pop("headers", None) or (extra if connection.conn_type in ("http", "https") else {})
@@ -111,6 +121,10 @@ def _tracking_uri(connection: Any) -> str:
             f"The connection {connection.conn_id!r} has no host. Set it to MLflow's tracking URI, such as "
             "https://mlflow.example.com."
         )
+    # Databricks' and SageMaker's tracking URIs have no "://". With a port, "databricks" is a host like others.
+    is_web = connection.port or schema or connection.conn_type != MlflowHook.conn_type
+    if re.match(r"arn:aws[\w-]*:", host) or (host == "databricks" and not is_web):
+        return host
     scheme = "https" if connection.conn_type == "https" else "http"
     if schema in ("http", "https"):
         scheme, schema = schema, ""

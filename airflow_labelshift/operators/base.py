@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
@@ -18,7 +18,7 @@ from airflow_labelshift.compat import (
     XComArg,
     redact,
 )
-from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingUnavailableError
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError, SecretsUnavailableError
 from airflow_labelshift.links import LINKS_KEY, MlflowRunLink, ModelVersionLink, ReportLink
 from airflow_labelshift.operators.routing import is_mapped
 from airflow_labelshift.policy import Action
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
+
+SERVER_KEY = "mlflow_server"
 
 
 class MlflowOperator(BaseOperator):
@@ -115,7 +117,7 @@ class GateOperator(MlflowOperator):
 
         with (
             _keeping_the_error(context),
-            open_session(self.gate["mlflow_conn_id"]) as session,
+            gate_session(self.gate) as session,
             running(session, run.run_id, task_id=self.task_id),
         ):
             yield session, run
@@ -152,12 +154,37 @@ def without_retries() -> Iterator[None]:
 
 
 @contextmanager
-def open_session(conn_id: str) -> Iterator[Session]:
+def open_session(conn_id: str, earlier: Callable[[], Any] = dict) -> Iterator[Session]:
+    """
+    :param earlier: Returns an earlier value of the gate. If a connection gave that its server, MLflow's
+        environment variables may not stand in with another: an outage can pass for a missing connection.
+    """
     from airflow_labelshift.hooks.mlflow import find_endpoint
-    from airflow_labelshift.tracking.session import connect
+    from airflow_labelshift.tracking.endpoint import address_of
+    from airflow_labelshift.tracking.session import configured_tracking_uri, connect
 
-    with without_retries(), connect(find_endpoint(conn_id)) as session:
-        yield session
+    with without_retries():
+        endpoint = find_endpoint(conn_id)
+        server = None if endpoint.tracking_uri else (earlier() or {}).get(SERVER_KEY)
+        if server and server != address_of(configured_tracking_uri() or ""):
+            raise SecretsUnavailableError(
+                f"The Airflow connection {conn_id!r} is not found, but this gate last ran through it, on "
+                f"MLflow at {server}. Check the secrets backend; a retry is safe. To move the gate, create "
+                "that connection for the new server."
+            )
+        with connect(endpoint) as session:
+            yield session
+
+
+def gate_session(gate: Mapping[str, Any]) -> AbstractContextManager[Session]:
+    return open_session(gate["mlflow_conn_id"], lambda: gate)
+
+
+def last_output(context: Context) -> Any:
+    """What this task returned in the latest DAG run in which it succeeded."""
+    ti = context["ti"]
+    index = -1 if ti.map_index is None else ti.map_index
+    return ti.xcom_pull(task_ids=ti.task_id, map_indexes=index, include_prior_dates=True)
 
 
 def open_data(source: Source, role: str, context: Context) -> Readable:
@@ -215,10 +242,10 @@ def _mark_run_failed(gate: Any, context: Context) -> None:
         return
     is_call = getattr(context.get("task"), "arm_of", None) == Action.INVESTIGATE
     try:
-        with open_session(values["mlflow_conn_id"]) as session:
+        with gate_session(values) as session:
             error = None if is_call else str(redact(_said(context.get("exception"))))
             report_failure(session, values["run_id"], task_id=context["ti"].task_id, error=error)
-    except (AirflowFailException, TrackingUnavailableError) as failure:
+    except (AirflowFailException, ConnectionError) as failure:
         log.warning("The MLflow run could not be marked FAILED. %s", failure)
 
 

@@ -7,7 +7,9 @@ from typing import Any, Literal
 from airflow_labelshift.compat import Context, run_after
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.base import (
+    SERVER_KEY,
     MlflowOperator,
+    last_output,
     name_mapped_task,
     open_session,
     push_links,
@@ -98,7 +100,7 @@ class FetchModelOperator(MlflowOperator):
             )
             experiment = required_text("experiment", self.experiment)
         name_mapped_task(context, watch.name, batch.gate_id)
-        with open_session(self.mlflow_conn_id) as session:
+        with open_session(self.mlflow_conn_id, lambda: last_output(context)) as session:
             index = context["ti"].map_index
             caller = Caller(
                 dag_id=self.dag_id,
@@ -109,7 +111,8 @@ class FetchModelOperator(MlflowOperator):
             run = fetch_model(session, batch, experiment=experiment, caller=caller)
             links = page_links(session, run)
         push_links(context, links)
-        return {**run.to_xcom(), "mlflow_conn_id": self.mlflow_conn_id, "links": links, "dry_run": run.is_dry}
+        connection = {"mlflow_conn_id": self.mlflow_conn_id, SERVER_KEY: session.endpoint.named_server}
+        return {**run.to_xcom(), **connection, "links": links, "dry_run": run.is_dry}
 
 
 def model_settings(

@@ -9,9 +9,9 @@ from airflow_labelshift.compat import Context
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.base import (
     GateOperator,
+    gate_session,
     open_data,
     open_late,
-    open_session,
     output_of,
     required_text,
 )
@@ -116,7 +116,7 @@ class ScoreShardOperator(GateOperator):
         run = self.enter(context)
         # Shards run side by side, so one that ends well must not close a run that another has failed.
         with (
-            open_session(self.gate["mlflow_conn_id"]) as session,
+            gate_session(self.gate) as session,
             failing(session, run.run_id, task_id=self.task_id),
         ):
             target = open_data(self.target, "target", context)

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_labelshift.compat import Context
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.operators.base import GateOperator, open_data, open_session, required_text
+from airflow_labelshift.operators.base import GateOperator, gate_session, open_data, required_text
 from airflow_labelshift.sources import Files, Location, Source, for_rendering
 
 
@@ -52,7 +52,7 @@ class LabelRequestOperator(GateOperator):
 
         run = self.enter(context)
         self.chosen_action()  # Refuses a task from before the batch was assessed.
-        with open_session(self.gate["mlflow_conn_id"]) as session:
+        with gate_session(self.gate) as session:
             request = request_for_run(
                 session,
                 run,

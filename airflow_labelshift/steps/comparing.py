@@ -1,13 +1,17 @@
 """Compare a run's candidate with the serving model, on labelled rows if it can be, or else on the holdout."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from airflow_labelshift.correction.comparison import Comparison, by_weights, compare_on_labels, unless_faulty
+from airflow_labelshift.correction.comparison import (
+    Build,
+    Comparison,
+    by_weights,
+    compare_on_labels,
+    unless_faulty,
+)
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.errors import ConfigurationError
@@ -42,7 +46,7 @@ def compare_candidate(
     plan: Plan,
     policy: Policy,
     correction: Correction | None,
-    build: Mapping[str, Any] | None,
+    build: Build | None,
 ) -> Comparison:
     """`rows` are the holdout's. A winner's reason gives the alert rate, wherever that means something."""
     comparison = _compare_on_labels(session, run, uri, gate, holdout, labels, plan, policy) or _compare(

@@ -16,7 +16,7 @@ from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import FOLDER, decode, encode, read_file
-from airflow_labelshift.tracking.model_files import logged_model_id, read_model_files, source_of
+from airflow_labelshift.tracking.model_files import is_logged_by, logged_model_id, read_model_files, source_of
 from airflow_labelshift.tracking.names import Tag
 from airflow_labelshift.tracking.runs import plain_tags
 from airflow_labelshift.tracking.session import Session, if_exists
@@ -121,7 +121,7 @@ def register(
     versions = registered()
     if not versions:
         # A base that comes over from another registered model is still the user's, and gets no tags.
-        created = registry.with_tags(plain_tags(tags) if model_id else {}, create)
+        created = registry.with_tags(plain_tags(tags) if is_logged_by(run, candidate_uri) else {}, create)
         versions = registered() or [created]
     # Some clients repeat a request whose reply was lost, and so register twice.
     for repeat in versions[1:]:

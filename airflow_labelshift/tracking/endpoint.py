@@ -7,6 +7,13 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_SECRET_HEADER = re.compile(
+    r"(?i)auth|token|key|secret|pass|cookie|credential|signature|jwt|assertion|session"
+)
+# Under another name, a shorter value is taken for a word such as a team's name, which logs may show.
+_SHORTEST_TOKEN = 20
+_ENVIRONMENT = "MLflow's environment variables"
+_WORKSPACE_HEADER = "x-mlflow-workspace"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +27,7 @@ class Endpoint:
     password: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    origin: str = "MLflow's environment variables"
+    origin: str = _ENVIRONMENT
 
     def request_headers(self) -> dict[str, str]:
         """Return what to add to each request."""
@@ -32,9 +39,23 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self.token}"
         return headers
 
+    @property
+    def named_server(self) -> str | None:
+        """The server's address, unless it was left to MLflow's own settings."""
+        return address_of(self.tracking_uri) if self.tracking_uri and self.origin != _ENVIRONMENT else None
+
+    @property
+    def workspace(self) -> str | None:
+        return next(
+            (value for name, value in self.headers.items() if name.lower() == _WORKSPACE_HEADER), None
+        )
+
     def secrets(self) -> list[str]:
         """Return every spelling of the credentials, longest first."""
-        found = [self.password, self.token, *self.request_headers().values()]
+        found = [self.password, self.token]
+        for name, value in self.request_headers().items():
+            is_long = len(value) >= _SHORTEST_TOKEN and name.lower() != _WORKSPACE_HEADER
+            found.append(value if is_long or _SECRET_HEADER.search(name) else None)
         for uri in (self.tracking_uri, self.registry_uri):
             found.append(uri and unquote(urlsplit(uri).password or ""))
         spellings = {spelling for text in found if text for spelling in (text, quote(text, safe=""))}
@@ -51,6 +72,11 @@ class Endpoint:
 def without_credentials(text: str) -> str:
     """Drop the `user:password@` from each URI in `text`."""
     return _USERINFO.sub("", text)
+
+
+def address_of(uri: str) -> str:
+    """What tells one server from another, without anything that could be secret."""
+    return without_credentials(uri).partition("?")[0].rstrip("/")
 
 
 def is_http(uri: str) -> bool:

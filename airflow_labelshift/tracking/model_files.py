@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import yaml
 from mlflow.artifacts import download_artifacts, list_artifacts
@@ -13,9 +14,14 @@ from mlflow.exceptions import MlflowException
 from airflow_labelshift.errors import ModelError, TrackingError
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.endpoint import without_credentials
+from airflow_labelshift.tracking.failures import error_code
 from airflow_labelshift.tracking.registry import get_version, resolve
 from airflow_labelshift.tracking.session import Session, if_exists
 from airflow_labelshift.tracking.watch import parse_model_uri
+
+# How servers without logged models, such as MLflow 2 and Azure ML, answer.
+_NO_SUCH_CALL = ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "NOT_FOUND", "FEATURE_DISABLED")
+_IN_RUN = "candidate-"
 
 
 def download_model(session: Session, uri: str, folder: Path) -> Path:
@@ -61,7 +67,12 @@ def read_model_files(session: Session, uri: str, *paths: str) -> list[bytes | No
 def log_model(session: Session, run: BatchRun, folder: Path) -> str:
     """Log a model folder as an output of the run, and return its URI once all of it is stored."""
     client = session.client
-    logged = client.create_logged_model(run.experiment_id, name="candidate", source_run_id=run.run_id)
+    try:
+        logged = client.create_logged_model(run.experiment_id, name="candidate", source_run_id=run.run_id)
+    except MlflowException as error:
+        if error_code(error) not in _NO_SUCH_CALL:
+            raise
+        return _log_in_run(session, run, folder)
     # As text: MLflow would write a signature that the model's own, older MLflow may not read.
     description = yaml.safe_load((folder / "MLmodel").read_bytes())
     description |= {
@@ -82,6 +93,21 @@ def log_model(session: Session, run: BatchRun, folder: Path) -> str:
     return f"models:/{logged.model_id}"
 
 
+def _log_in_run(session: Session, run: BatchRun, folder: Path) -> str:
+    """As MLflow 2 does. Each attempt has its own folder, so that no model holds the files of two."""
+    path = f"{_IN_RUN}{uuid4().hex[:8]}"
+    description = Model.load(folder)
+    description.run_id, description.model_id, description.artifact_path = run.run_id, None, path
+    description.save(str(folder / "MLmodel"))
+    session.client.log_artifacts(run.run_id, str(folder), path)
+    return f"runs:/{run.run_id}/{path}"
+
+
+def is_logged_by(run: BatchRun, uri: str) -> bool:
+    """Whether `log_model` gave this URI, rather than its being a version's."""
+    return bool(logged_model_id(uri)) or uri.startswith(f"runs:/{run.run_id}/{_IN_RUN}")
+
+
 def logged_model_id(uri: str) -> str | None:
     match = re.fullmatch(r"models:/(m-[0-9a-f]+)/?", uri)
     return match[1] if match else None
@@ -96,8 +122,15 @@ def source_of(session: Session, uri: str) -> str:
                 f"The logged model {uri} does not exist, or was deleted. Log the model again."
             )
         return str(logged.artifact_location)
+    if in_run := re.fullmatch(r"runs:/+([^/]+)/(.+?)/?", uri):
+        # Left to MLflow, it also asks for a logged model of that name, which not every server can answer.
+        folder = f"{session.client.get_run(in_run[1]).info.artifact_uri.rstrip('/')}/{in_run[2]}"
+        return folder if list_artifacts(folder, tracking_uri=session.client.tracking_uri) else uri
     if not uri.startswith("models:/"):
         return uri
     watch = parse_model_uri(uri)
     version = get_version(session, watch.name, resolve(session, watch)).version
+    if session.is_unity_catalog:
+        # Only this URI fetches the storage's temporary credentials. The session has set the global server.
+        return f"models:/{watch.name}/{version}"
     return source_of(session, session.client.get_model_version_download_uri(watch.name, str(version)))

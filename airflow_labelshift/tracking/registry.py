@@ -2,9 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
@@ -17,6 +19,8 @@ from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 from airflow_labelshift.tracking.watch import Watch
 
 T = TypeVar("T")
+
+_ESCAPED = "escaped_"
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,45 @@ class RegistryAlias:
         return self.watch.handle
 
     def version(self, role: Role) -> str | None:
-        return version_in(registered_model(self.session, self.watch.name), self.watch, role)
+        model, watch = registered_model(self.session, self.watch.name), self.watch
+        if role != "serving" or watch.kind == "alias":
+            return self._aliased(model, watch.alias_of(role))[1]
+        if watch.kind == "version":
+            return watch.value
+        if self.session.is_unity_catalog:
+            raise TrackingError(
+                f"model_uri names the stage {watch.value}, but Unity Catalog has no stages. Give the serving "
+                f"version an alias: 'models:/{watch.name}@champion'."
+            )
+        return next(
+            (str(found.version) for found in model.latest_versions if found.current_stage == watch.value),
+            None,
+        )
+
+    def _aliased(self, model: RegisteredModel, alias: str) -> tuple[str, str | None]:
+        """The alias as the registry spells it, and its version."""
+        if not self.session.is_unity_catalog:
+            # A database that is used directly gives numbers where a server gives text.
+            return alias, str(model.aliases.get(alias, "")) or None
+        # It lists aliases in lower case, and may not allow their hyphens.
+        for spelling in dict.fromkeys((alias, _plain(alias))):
+            with _unless_invalid():
+                if found := if_exists(self.session.client.get_model_version_by_alias, model.name, spelling):
+                    return spelling, str(found.version)
+        return alias, None
 
     def point(self, role: Role, version: str | None) -> None:
         client, watch = self.session.client, self.watch
+        alias = watch.alias_of(role)
+        if self.session.is_unity_catalog:
+            alias, current = self._aliased(registered_model(self.session, watch.name), alias)
+            if version == current:
+                return
         if version is None:
-            client.delete_registered_model_alias(watch.name, watch.alias_of(role))
+            client.delete_registered_model_alias(watch.name, alias)
         elif role != "serving" or watch.kind == "alias":
-            client.set_registered_model_alias(watch.name, watch.alias_of(role), version)
+            spellings = (alias, _plain(alias)) if self.session.is_unity_catalog else (alias,)
+            _first_accepted(lambda it: client.set_registered_model_alias(watch.name, it, version), *spellings)
         else:
             # Stages are deprecated, but the user chose them.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -114,7 +149,8 @@ def list_versions(session: Session, name: str) -> list[ModelVersion]:
     # A filter has no escapes, so a name that cannot be quoted is looked for among all.
     quoted = "" if re.search(r"['\\]", name) else f"name = '{name}'"
     found = all_pages(session.client.search_model_versions, filter_string=quoted, max_results=1000)
-    return sorted((version for version in found if version.name == name), key=lambda each: int(each.version))
+    spellings = (name, name.lower()) if session.is_unity_catalog else (name,)
+    return sorted((each for each in found if each.name in spellings), key=lambda each: int(each.version))
 
 
 def tag_version(session: Session, name: str, version: str, tag: Tag, value: str) -> None:
@@ -123,18 +159,42 @@ def tag_version(session: Session, name: str, version: str, tag: Tag, value: str)
 
 
 def with_tags(tags: Mapping[Any, str], write: Callable[[dict[str, str]], T]) -> T:
-    """Write tags to the registry, with underscores in their keys if it refuses dots."""
-    try:
-        return write({str(key): value for key, value in tags.items()})
-    except MlflowException as error:
-        if error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
-            raise
-        return write({_plain(key): value for key, value in tags.items()})
+    """Write tags to the registry. If it refuses punctuation, spell their keys, then their values, without."""
+    return _first_accepted(
+        write,
+        {str(key): value for key, value in tags.items()},
+        {_plain(key): value for key, value in tags.items()},
+        {_plain(key): _escaped(value) for key, value in tags.items()},
+    )
 
 
 def tag_of(tagged: ModelVersion | RegisteredModel, key: str) -> str | None:
-    return tagged.tags.get(key) or tagged.tags.get(_plain(key))
+    if value := tagged.tags.get(key):
+        return str(value)
+    value = tagged.tags.get(_plain(key))
+    return unquote(value.removeprefix(_ESCAPED)) if value and value.startswith(_ESCAPED) else value
+
+
+def _first_accepted(write: Callable[[Any], T], *spellings: Any) -> T:
+    for spelling in spellings[:-1]:
+        with _unless_invalid():
+            return write(spelling)
+    return write(spellings[-1])
+
+
+@contextmanager
+def _unless_invalid() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
+            raise
 
 
 def _plain(key: str) -> str:
     return re.sub(r"\W", "_", key)
+
+
+def _escaped(value: str) -> str:
+    escaped = re.sub(r"[.,=/:%-]", lambda mark: f"%{ord(mark[0]):02X}", value)
+    return value if escaped == value else _ESCAPED + escaped

@@ -224,7 +224,7 @@ def links_to(
     page = f"{session.ui_url}/#/experiments/{experiment_id}/runs/{run_id}"
     model = f"{session.ui_url}/#/models/{quote(watch.name, safe='')}"
     return {
-        "run": page,
-        "report": f"{page}/artifacts/{FOLDER}/report.html",
-        "model_version": f"{model}/versions/{version}" if version else model,
+        "run": page + session.ui_query,
+        "report": f"{page}/artifacts/{FOLDER}/report.html{session.ui_query}",
+        "model_version": (f"{model}/versions/{version}" if version else model) + session.ui_query,
     }

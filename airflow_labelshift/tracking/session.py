@@ -1,11 +1,13 @@
 """A client for one MLflow installation that leaves no global state behind."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from traceback import walk_tb
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import mlflow
 from mlflow import MlflowClient
@@ -13,9 +15,10 @@ from mlflow.exceptions import MlflowException
 from requests import RequestException
 from sqlalchemy.exc import OperationalError
 
-from airflow_labelshift.errors import TrackingError, TrackingUnavailableError
+from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.tracking.auth import PROVIDER_NAME, signing
 from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
+from airflow_labelshift.tracking.failures import explain
 
 T = TypeVar("T")
 
@@ -27,7 +30,6 @@ _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _CREDENTIALS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
-_PASSING = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED"}
 
 
 @dataclass(frozen=True)
@@ -46,26 +48,47 @@ class Session:
         address = address or server
         return without_credentials(address).rstrip("/") if is_http(address) else None
 
+    @property
+    def ui_query(self) -> str:
+        """What ends the address of a page, so that it opens in the right workspace."""
+        workspace = self.endpoint.workspace or os.environ.get("MLFLOW_WORKSPACE", "").strip()
+        return f"?workspace={quote(workspace, safe='')}" if workspace else ""
+
+    @property
+    def is_unity_catalog(self) -> bool:
+        return (self.endpoint.registry_uri or "").partition(":")[0] == "databricks-uc"
+
 
 @contextmanager
 def connect(endpoint: Endpoint) -> Iterator[Session]:
     """Open a session. Inside it, MLflow's errors become ours, with a fix and without credentials."""
-    tracking_uri = endpoint.tracking_uri or _configured_tracking_uri()
+    tracking_uri = endpoint.tracking_uri or configured_tracking_uri()
+    if tracking_uri is None:
+        raise TrackingError(
+            "No MLflow server is configured. In Airflow, create the connection 'mlflow_default' or name "
+            "another with mlflow_conn_id; otherwise set MLFLOW_TRACKING_URI."
+        )
     if endpoint.tracking_uri is None:
         resolved = replace(endpoint, tracking_uri=tracking_uri, registry_uri=mlflow.get_registry_uri())
     else:
-        resolved = replace(endpoint, registry_uri=endpoint.registry_uri or tracking_uri)
+        # As in MLflow, the registry of a Databricks workspace is its Unity Catalog.
+        beside = re.sub(r"^databricks(?=$|://)", "databricks-uc", tracking_uri)
+        resolved = replace(endpoint, registry_uri=endpoint.registry_uri or beside)
     servers = (tracking_uri, resolved.registry_uri or tracking_uri)
     variables: dict[str, str | None] = {key: os.environ.get(key, value) for key, value in _DEFAULTS.items()}
     if endpoint.tracking_uri is not None:
         variables.update(_variables_of(resolved))
-    with _environment(variables), signing(endpoint.request_headers(), servers=servers):
+    with (
+        signing(endpoint.request_headers(), servers=servers),
+        _environment(variables),
+        _fluent_api_at(*servers),
+    ):
         try:
             yield Session(MlflowClient(*servers), resolved)
         except (MlflowException, RequestException, OperationalError) as error:
             if not _came_from_session(error):
                 raise
-            raise _explain(error, resolved) from None
+            raise explain(error, resolved) from None
 
 
 def if_exists(get: Callable[..., T], *args: Any) -> T | None:
@@ -73,7 +96,7 @@ def if_exists(get: Callable[..., T], *args: Any) -> T | None:
     try:
         return get(*args)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
             raise
         return None
 
@@ -94,14 +117,9 @@ def check_access(session: Session) -> None:
     session.client.search_registered_models(max_results=1)
 
 
-def _configured_tracking_uri() -> str:
+def configured_tracking_uri() -> str | None:
     # Left to itself, MLflow would start an empty database in the working directory.
-    if not mlflow.is_tracking_uri_set():
-        raise TrackingError(
-            "No MLflow server is configured. In Airflow, create the connection 'mlflow_default' or name "
-            "another with mlflow_conn_id; otherwise set MLFLOW_TRACKING_URI."
-        )
-    return mlflow.get_tracking_uri()
+    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
 
 
 def _variables_of(endpoint: Endpoint) -> dict[str, str | None]:
@@ -111,6 +129,20 @@ def _variables_of(endpoint: Endpoint) -> dict[str, str | None]:
     if endpoint.request_headers():
         variables.update(MLFLOW_TRACKING_AUTH=PROVIDER_NAME, MLFLOW_TRACKING_AWS_SIGV4=None)
     return variables
+
+
+@contextmanager
+def _fluent_api_at(tracking_uri: str, registry_uri: str) -> Iterator[None]:
+    """An earlier `set_tracking_uri` or `set_registry_uri` beats the environment."""
+    with ExitStack() as undo:
+        for uri, current, assign in (
+            (tracking_uri, mlflow.get_tracking_uri, mlflow.set_tracking_uri),
+            (registry_uri, mlflow.get_registry_uri, mlflow.set_registry_uri),
+        ):
+            if (before := current()) != uri:
+                assign(uri)
+                undo.callback(assign, before)
+        yield
 
 
 @contextmanager
@@ -137,42 +169,3 @@ def _came_from_session(error: Exception) -> bool:
     ours = [name for name in modules if name.startswith("airflow_labelshift.")]
     is_ours = ours[-1].startswith(("airflow_labelshift.tracking.", "airflow_labelshift.hooks.mlflow"))
     return is_ours and any(name.startswith("mlflow.") for name in modules)
-
-
-def _explain(error: Exception, endpoint: Endpoint) -> Exception:
-    addresses = dict.fromkeys(filter(None, (endpoint.tracking_uri, endpoint.registry_uri)))
-    server = without_credentials(f"MLflow at {' or '.join(addresses)}")
-    said = " ".join(endpoint.redact(str(error)).split())[:500]
-    code = _error_code(error)
-    if "Invalid Host header" in said:
-        return TrackingError(
-            f"{server} refuses that host name. Add it to MLFLOW_SERVER_ALLOWED_HOSTS on the server."
-        )
-    if code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
-        return TrackingError(
-            f"{server} refused the credentials. Correct the user name and password, or the token, in "
-            f"{endpoint.origin}."
-        )
-    if code == "PERMISSION_DENIED":
-        return TrackingError(
-            f"{server} denied a request. The user in {endpoint.origin} needs to manage the experiment and "
-            f"the registered model, and to read the experiment that holds the model's files. It said: {said}"
-        )
-    if code == "ENDPOINT_NOT_FOUND":
-        return TrackingError(
-            f"{server} lacks the API of MLflow 3. Check the address and its path in {endpoint.origin}."
-        )
-    if code in _PASSING:
-        return TrackingUnavailableError(
-            f"{server} could not be reached, or failed. Check that it is running and that the address in "
-            f"{endpoint.origin} is right; a retry is safe. The cause: {said}"
-        )
-    return TrackingError(f"{server} refused a request: {said}")
-
-
-def _error_code(error: Exception) -> str:
-    if isinstance(error, MlflowException):
-        return str(error.error_code)
-    # Artifact uploads raise the HTTP library's own errors.
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}.get(status or 0, "INTERNAL_ERROR")

@@ -1,13 +1,21 @@
 import json
 import os
+import threading
 from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import mlflow
 import pytest
 
 from airflow_labelshift import LabelShiftError
+from airflow_labelshift.errors import TrackingError, TrackingUnavailableError
 from airflow_labelshift.hooks import MlflowHook
 from airflow_labelshift.hooks.mlflow import find_endpoint
+from airflow_labelshift.tracking.endpoint import Endpoint
+from airflow_labelshift.tracking.model_files import download_model
+from airflow_labelshift.tracking.runs import page_links
+from airflow_labelshift.tracking.session import check_access, connect
 from tests.support.fraud import SHIFTED
 from tests.support.gate_dags import gate_dag
 from tests.support.mlflow_server import ADMIN, free_port, running_server
@@ -16,6 +24,7 @@ from tests.support.proxy import proxying
 pytestmark = pytest.mark.usefixtures("run_dag")
 
 SECRET = "planted/s3cret+pass"
+SAGEMAKER = "arn:aws:sagemaker:eu-west-1:000000000000:mlflow-tracking-server/risk"
 
 
 @pytest.fixture
@@ -37,6 +46,9 @@ def connection(monkeypatch):
         ({"uri": "https://mlflow.example.com:5871/prefix"}, "https://mlflow.example.com:5871/prefix"),
         ({"host": "http://me:pass@mlflow:5000"}, "http://mlflow:5000"),
         ({"host": "sqlite:////data/mlflow.db"}, "sqlite:////data/mlflow.db"),
+        ({"host": "databricks"}, "databricks"),
+        ({"host": "databricks", "port": 5000}, "http://databricks:5000"),
+        ({"host": SAGEMAKER}, SAGEMAKER),
     ],
 )
 def test_the_address_is_read_however_the_connection_spells_it(connection, fields, tracking_uri):
@@ -79,6 +91,122 @@ def test_the_connection_wins_over_the_environment_which_is_restored(fraud, run_d
     assert os.environ["MLFLOW_REGISTRY_URI"] == mlflow.get_registry_uri() == elsewhere
     assert not (tmp_path / "elsewhere.db").exists()
     assert fraud.aliases["champion"] == "2"
+
+
+@pytest.mark.versions
+def test_the_fluent_api_follows_the_hook_after_it_was_set_elsewhere(registry, monkeypatch, tmp_path):
+    elsewhere = f"sqlite:///{tmp_path}/elsewhere.db"
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", elsewhere)
+    monkeypatch.setattr("mlflow.tracking._model_registry.utils._registry_uri", elsewhere)
+    environment = dict(os.environ)
+
+    with MlflowHook().get_conn():
+        mlflow.create_experiment("mine")
+        mlflow.MlflowClient().create_registered_model("mine")
+
+    assert registry.client.get_experiment_by_name("mine")
+    assert registry.client.get_registered_model("mine")
+    assert (mlflow.get_tracking_uri(), mlflow.get_registry_uri()) == (elsewhere, elsewhere)
+    assert os.environ == environment
+
+
+def test_only_headers_that_could_be_secret_are_masked(connection):
+    token = "0123456789abcdefghijklmn"
+    headers = {"X-Team": "risk", "X-MLflow-Workspace": "fraud-detection-production", "X-Api-Key": "k3y"}
+    connection(host="http://127.0.0.1", extra={"headers": {**headers, "X-Gateway": token}})
+
+    assert find_endpoint("mlflow_default").secrets() == [token, "k3y"]
+
+
+@pytest.mark.parametrize("in_header", [True, False])
+def test_links_keep_the_workspace(connection, monkeypatch, in_header):
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "other" if in_header else "risk")
+    connection(
+        host="http://127.0.0.1", extra={"headers": {"X-MLFLOW-WORKSPACE": "risk"} if in_header else {}}
+    )
+    run = SimpleNamespace(experiment_id="1", run_id="r", model_version="3", watch=SimpleNamespace(name="m"))
+
+    with connect(find_endpoint("mlflow_default")) as session:
+        links = page_links(session, run)
+
+    assert links == {
+        "run": "http://127.0.0.1/#/experiments/1/runs/r?workspace=risk",
+        "report": "http://127.0.0.1/#/experiments/1/runs/r/artifacts/labelshift/report.html?workspace=risk",
+        "model_version": "http://127.0.0.1/#/models/m/versions/3?workspace=risk",
+    }
+
+
+@pytest.fixture
+def replying(monkeypatch):
+    """A server that gives every request one reply, and notes its headers."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            server.seen.append(self.headers)
+            self.send_response(server.status)
+            self.end_headers()
+            self.wfile.write(server.body)
+
+        do_GET = do_POST = reply
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.status, server.body = [], 200, b"{}"
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(("password", "signed_by"), [(None, "Plugin 1"), (SECRET, f"Bearer {SECRET}")])
+def test_a_header_leaves_the_workers_auth_plugin_on(connection, replying, monkeypatch, password, signed_by):
+    from mlflow.tracking.request_auth.registry import _request_auth_provider_registry as plugins
+
+    def sign(request):
+        request.headers["Authorization"] = "Plugin 1"
+        return request
+
+    plugin = SimpleNamespace(get_name=lambda: "own", get_auth=lambda: sign)
+    monkeypatch.setattr(plugins, "_registry", [*plugins, plugin])
+    monkeypatch.setenv("MLFLOW_TRACKING_AUTH", "own")
+    connection(host=replying.url, password=password, extra={"headers": {"X-Team": "risk"}})
+
+    with MlflowHook().get_conn():  # A `train_fn` may open a session inside the task's.
+        assert MlflowHook().test_connection()[0]
+
+    assert {(seen["Authorization"], seen["X-Team"]) for seen in replying.seen} == {(signed_by, "risk")}
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("status", "body", "is_outage"),
+    [
+        (503, b"<html>Bad gateway", True),
+        (500, b'{"error_code": "INTERNAL_ERROR"}', True),
+        (429, b"", True),
+        (413, b"<html>Too large", False),
+        (405, b"<html>Not allowed", False),
+        (200, b"<html>Sign in", False),
+    ],
+)
+def test_only_what_may_pass_is_an_outage(replying, status, body, is_outage):
+    replying.status, replying.body = status, body
+
+    with (
+        pytest.raises(TrackingUnavailableError if is_outage else TrackingError),
+        connect(Endpoint(tracking_uri=replying.url)) as session,
+    ):
+        check_access(session)
+
+
+def test_a_check_in_mlflows_client_is_no_outage(registry, tmp_path):
+    with (
+        pytest.raises(TrackingError, match="Could not find a registered artifact repository"),
+        connect(Endpoint(tracking_uri=registry.uri)) as session,
+    ):
+        download_model(session, "nosuch://models/1", tmp_path / "model")
 
 
 def test_an_unreachable_server_is_named(connection, monkeypatch):

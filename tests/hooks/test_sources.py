@@ -1,9 +1,11 @@
 import json
+from importlib import import_module
 
 import pandas as pd
 import pytest
 
 from airflow_labelshift import Files, LoggedPredictions, SparkTable, Sql
+from airflow_labelshift.compat import AIRFLOW_VERSION
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.hooks.sources import open_source
 from airflow_labelshift.sources import for_rendering
@@ -67,3 +69,20 @@ def test_a_bad_description_is_refused_without_its_secrets(monkeypatch, source, m
 def test_a_refit_cannot_use_logged_predictions():
     with pytest.raises(ConfigurationError, match="a refit needs features"):
         open_source(LoggedPredictions("a.csv", scores="p"), role="train")
+
+
+@pytest.mark.versions
+def test_an_attached_store_is_read():
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Archive(MemoryFileSystem):
+        protocol = "archive"
+        _strip_protocol = classmethod(lambda cls, path: "/" + path.removeprefix("archive://").strip("/"))
+
+    Archive().pipe("archive://days/a.csv", b"x\n1\n")
+    attach = import_module("airflow.sdk.io" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.store").attach
+    attach("archive", conn_id="cold", fs=Archive())
+
+    assert read("archive://cold@days/") == read(Files("archive://days/a.csv", conn_id="cold")) == [1]
+    with pytest.raises(ConfigurationError, match="or attach its file system"):
+        read("archive://other@days/")

@@ -1,9 +1,11 @@
 """Sources on a real PostgreSQL and an S3-compatible server, through Airflow's connections."""
 
 import gzip
+import json
 import logging
 import socket
 import traceback
+from importlib import import_module
 from uuid import uuid4
 
 import numpy as np
@@ -12,12 +14,14 @@ import pytest
 
 from airflow_labelshift import Files, LabelShiftTaskGroup, Sql
 from airflow_labelshift.data.source import Selection
+from airflow_labelshift.data.sql import SqlSource
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.hooks.sources import open_source
 from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import SHIFTED, SOURCE, draw
+from tests.support.mlflow_server import free_port
 from tests.support.postgres import PASSWORD, running_postgres
-from tests.support.s3 import ACCESS_KEY, running_s3
+from tests.support.s3 import ACCESS_KEY, SECRET_KEY, running_s3
 from tests.support.tables import read_table
 
 # run_dag gives Airflow the database in which it looks for a connection that no variable defines.
@@ -99,6 +103,41 @@ def test_postgres_errors_hold_no_secret(postgres, monkeypatch, caplog):
             assert PASSWORD not in shown
 
 
+def test_postgres_is_reached_with_the_connections_settings(postgres, monkeypatch):
+    postgres.execute(
+        "CREATE SCHEMA risk; CREATE TABLE risk.whose AS SELECT 'risk' AS x;"
+        "CREATE TABLE public.whose AS SELECT 'public' AS x"
+    )
+
+    def read(**extra):
+        monkeypatch.setenv("AIRFLOW_CONN_TUNED", postgres.airflow_connection(extra=extra))
+        return read_table(opened(Sql("SELECT x FROM whose", conn_id="tuned")))["x"].tolist()
+
+    assert read() == ["public"]
+    assert read(options="-c search_path=risk", cursor="dictcursor") == ["risk"]
+    with pytest.raises(ConnectionError, match="does not support SSL"):
+        read(sslmode="require")
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_both_postgres_drivers_stream_bind_and_tell_an_outage(postgres, driver):
+    def source(text, parameters=None):
+        address = postgres.url().replace("+psycopg2", "")
+        return SqlSource(
+            Sql(text, conn_id="db", parameters=parameters), lambda: import_module(driver).connect(address)
+        )
+
+    text = "SELECT 1 / (:last - n) AS x FROM generate_series(1, 100000) AS n WHERE n % 1 IN :rests"
+    chunks = source(text, {"last": 100_000, "rests": [0]}).chunks(Selection(columns=("x",)))
+    assert 0 < next(chunks).table.num_rows < 100_000
+    postgres.execute(
+        "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE query LIKE 'FETCH%'"
+    )
+    with pytest.raises(ConnectionError):
+        list(chunks)
+    assert read_table(source("SELECT 1 AS x WHERE 1 IN :none", {"none": []}), columns=["x"]).empty
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -142,6 +181,21 @@ def test_the_connection_supplies_the_keys_however_it_is_named(s3, monkeypatch):
     assert set(keys) == {ACCESS_KEY}
 
 
+def test_a_storage_path_keeps_its_options(s3, monkeypatch):
+    from airflow.sdk import ObjectStoragePath
+
+    s3.put("s3://options/rows.parquet", ROWS.to_parquet())
+    fields = json.loads(s3.airflow_connection())
+    endpoint = fields["extra"]["endpoint_url"]
+    fields["extra"]["endpoint_url"] = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setenv("AIRFLOW_CONN_ELSEWHERE", json.dumps(fields))
+    monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(fields))
+
+    for credentials in ({"conn_id": "elsewhere"}, {"key": ACCESS_KEY, "secret": SECRET_KEY}):
+        folder = ObjectStoragePath("s3://options/", endpoint_url=endpoint, **credentials)
+        pd.testing.assert_frame_equal(read_table(opened(folder / "rows.parquet")), ROWS)
+
+
 def test_what_is_missing_in_the_store_is_named(s3):
     s3.put("s3://faults/cut.parquet", ROWS.to_parquet()[:-9])
     for path, message in [
@@ -171,7 +225,9 @@ def test_a_gate_reads_objects_and_each_day_of_a_table(s3, postgres, fraud, run_d
     days = [draw(2000, SOURCE, 7).assign(day="2026-01-01"), draw(2000, SHIFTED, 8).assign(day="2026-01-02")]
     pd.concat(days).to_sql("payments", postgres.url(), index=False)
 
-    with new_dag() as dag:
+    (fraud.folder / "day.sql").write_text("SELECT * FROM {{ 'pay' ~ 'ments' }} WHERE day = :day;\n")
+
+    with new_dag(template_searchpath=str(fraud.folder)) as dag:
 
         @task
         def find_training_data():
@@ -180,9 +236,7 @@ def test_a_gate_reads_objects_and_each_day_of_a_table(s3, postgres, fraud, run_d
         sources = {
             "holdout": "s3://lake@ml-fraud/holdout.csv",
             "train": Files(find_training_data(), conn_id="lake"),
-            "target": Sql(
-                "SELECT * FROM payments WHERE day = :day", conn_id="warehouse", parameters={"day": "{{ ds }}"}
-            ),
+            "target": Sql("day.sql", conn_id="warehouse", parameters={"day": "{{ ds }}"}),
         }
         LabelShiftTaskGroup(**fraud.arguments(promote=True, **sources))
 

@@ -21,18 +21,18 @@ def free_port():
 
 
 @contextmanager
-def running_server(folder, *, port=None, password=None, environment=None):
+def running_server(folder, *, port=None, password=None, environment=None, python=sys.executable):
     """Yield the server's address. With a `password`, it asks for that of the user `admin`."""
     url = f"http://127.0.0.1:{port or free_port()}"
     command = [
-        *(sys.executable, "-m", "mlflow", "server", "--workers", "1"),
+        *(python, "-m", "mlflow", "server", "--workers", "1"),
         *("--host", "127.0.0.1", "--port", url.rpartition(":")[2]),
         *("--backend-store-uri", f"sqlite:///{folder}/server.db"),
         *("--artifacts-destination", str(folder / "artifacts")),
     ]
     variables = {
         **os.environ,
-        "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
+        "PATH": os.path.dirname(python) + os.pathsep + os.environ["PATH"],
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         **(environment or {}),
     }

@@ -40,18 +40,23 @@ class Registry:
             pip_requirements=mlflow.sklearn.get_default_pip_requirements(include_cloudpickle=True),
         )
         found = self.client.get_experiment_by_name("training")
-        logged = self.client.create_logged_model(
-            found.experiment_id if found else self.client.create_experiment("training"), name="model"
+        stored = self.store(
+            saved, found.experiment_id if found else self.client.create_experiment("training")
         )
-        with self._as_default():
-            self.client.log_model_artifacts(logged.model_id, str(saved))
-        self.client.finalize_logged_model(logged.model_id, "READY")
         if name not in {known.name for known in self.client.search_registered_models()}:
             self.client.create_registered_model(name)
-        version = self.client.create_model_version(name, logged.artifact_location, model_id=logged.model_id)
+        version = self.client.create_model_version(name, **stored)
         if alias:
             self.client.set_registered_model_alias(name, alias, version.version)
         return str(version.version)
+
+    def store(self, folder, experiment_id):
+        """Upload a model, and return the arguments that register it."""
+        logged = self.client.create_logged_model(experiment_id, name="model")
+        with self._as_default():
+            self.client.log_model_artifacts(logged.model_id, str(folder))
+        self.client.finalize_logged_model(logged.model_id, "READY")
+        return {"source": logged.artifact_location, "model_id": logged.model_id}
 
     def aliases(self, name):
         return {

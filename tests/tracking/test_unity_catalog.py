@@ -1,59 +1,84 @@
-"""The registry as Unity Catalog documents it, imposed on a real SQLite one."""
+"""The whole loop on a registry with Unity Catalog's rules."""
 
-import re
+import json
 
 import pytest
-from mlflow.exceptions import MlflowException
-from mlflow.store.entities import PagedList
+from mlflow import MlflowClient
 
-from tests.support.fraud import SHIFTED, SOURCE
-from tests.support.gate_steps import Gate
+from airflow_labelshift.errors import TrackingError
+from airflow_labelshift.hooks.mlflow import find_endpoint
+from airflow_labelshift.tracking.endpoint import Endpoint
+from airflow_labelshift.tracking.session import connect
+from tests.support.fraud import SHIFTED, SOURCE, Fraud
+from tests.support.gate_dags import gate_dag
+from tests.support.gate_steps import run_gate
+from tests.support.unity_catalog import UnityCatalog, install
 
-
-class Strict:
-    """Searches by name alone and without tags, and refuses `. , - = / :` in a tag's key."""
-
-    def __init__(self, client):
-        self.client = client
-
-    def __getattr__(self, name):
-        return getattr(self.client, name)
-
-    def search_model_versions(self, filter_string, **options):
-        assert re.fullmatch(r"name = '[^']*'", filter_string)
-        found = self.client.search_model_versions(filter_string, **options)
-        for version in found:
-            version.tags.clear()
-        return PagedList(found, found.token)
-
-    def create_model_version(self, *arguments, tags, **options):
-        return self.client.create_model_version(
-            *arguments, tags={checked(k): v for k, v in tags.items()}, **options
-        )
-
-    def set_model_version_tag(self, name, version, key, value):
-        self.client.set_model_version_tag(name, version, checked(key), value)
-
-    def set_registered_model_tag(self, name, key, value):
-        self.client.set_registered_model_tag(name, checked(key), value)
+NAME = "main.ml.fraud"
 
 
-def checked(key):
-    if re.search(r"[.,=/:-]", key):
-        raise MlflowException.invalid_parameter_value(f"The tag key {key} is not allowed.")
-    return key
+@pytest.fixture
+def catalog(request, registry, monkeypatch):
+    """A model in the catalog. The fixture's own client still sees the database as it is."""
+    store = UnityCatalog(registry.uri, registry.scratch(), strictest=getattr(request, "param", False))
+    fraud = Fraud(registry, name=NAME)
+    uri = install(store, monkeypatch)
+    connection = {"conn_type": "mlflow", "host": registry.uri, "extra": {"registry_uri": uri}}
+    monkeypatch.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", json.dumps(connection))
+    fraud.endpoint = Endpoint(tracking_uri=registry.uri, registry_uri=uri)
+    return fraud
 
 
 @pytest.mark.versions
-def test_a_promotion_an_owner_and_a_rollback_are_kept_within_its_rules(fraud):
+@pytest.mark.parametrize("catalog", [False, True], ids=["documented", "strictest"], indirect=True)
+def test_a_promotion_an_owner_and_a_rollback_are_kept_within_its_rules(catalog):
     def run(day, share, **options):
-        gate = Gate(fraud, fraud.batch(share), day=day, adjust=True, **options)
-        gate.wrap_client = Strict
-        return gate.run().result
+        return run_gate(catalog, share, day, adjust=True, endpoint=catalog.endpoint, **options).result
 
-    assert run(1, SHIFTED)["outcome"] == "promoted"
-    assert fraud.registry.client.get_model_version("fraud", "2").tags["labelshift_state"] == "promoted"
-    assert "'gate' owns the alias" in run(2, SOURCE, gate_id="other")["reason"]
-    fraud.move("1")
-    fraud.registry.experiment = "another"
-    assert "rolled back version 2" in run(3, SHIFTED)["reason"]
+    assert run(1, SHIFTED, gate_id="dag.gate")["outcome"] == "promoted"
+    assert catalog.registry.client.get_model_version(NAME, "2").tags["labelshift_state"] == "promoted"
+    assert run(2, SHIFTED, gate_id="dag.gate")["verdict"] == "stable"
+    assert "'dag.gate' owns the alias" in run(3, SOURCE, gate_id="other")["reason"]
+    catalog.move("1")
+    catalog.registry.experiment = "another"
+    assert "rolled back version 2" in run(4, SHIFTED, gate_id="dag.gate")["reason"]
+
+
+@pytest.mark.parametrize(("catalog", "joint"), [(False, "-"), (True, "_")], indirect=["catalog"])
+def test_a_dag_refits_and_leaves_a_challenger_whatever_the_case_of_the_alias(catalog, run_dag, joint):
+    uri = f"models:/{NAME}@Champion"
+
+    assert run_dag(gate_dag(catalog, catalog.batch(SHIFTED), model_uri=uri)).state == "success"
+
+    assert catalog.aliases == {"champion": "1", f"champion{joint}challenger": "2"}
+    assert catalog.true_loss("2", SHIFTED) < 0.85 * catalog.true_loss("1", SHIFTED)
+
+    catalog.move("2")
+    result = run_gate(
+        catalog,
+        SOURCE,
+        2,
+        model_uri=uri,
+        gate_id=catalog.registry.runs()[0].data.tags["labelshift.gate_id"],
+        endpoint=catalog.endpoint,
+    ).result
+
+    assert result["outcome"] == "promoted"
+    assert catalog.aliases == {"champion": "1", f"champion{joint}previous": "2"}
+
+
+def test_a_stage_is_refused(catalog):
+    with pytest.raises(TrackingError, match=f"has no stages.*models:/{NAME}@champion"):
+        run_gate(catalog, SOURCE, 1, model_uri=f"models:/{NAME}/Production", endpoint=catalog.endpoint)
+
+
+@pytest.mark.parametrize("profile", ["", "://risk"])
+def test_the_registry_of_a_databricks_workspace_is_its_catalog(profile, monkeypatch):
+    monkeypatch.setattr(MlflowClient, "__init__", lambda *_: None)  # It would look for the workspace.
+    monkeypatch.setenv(
+        "AIRFLOW_CONN_WORKSPACE", json.dumps({"conn_type": "mlflow", "host": f"databricks{profile}"})
+    )
+
+    with connect(find_endpoint("workspace")) as session:
+        assert session.endpoint.tracking_uri == f"databricks{profile}"
+        assert session.endpoint.registry_uri == f"databricks-uc{profile}"

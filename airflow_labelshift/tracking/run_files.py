@@ -1,0 +1,90 @@
+"""The files of MLflow runs as a file system, on the server of the open session."""
+
+from pathlib import PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import IO, Any
+
+from fsspec import AbstractFileSystem
+from mlflow import MlflowClient
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.tracking.session import configured_tracking_uri, if_exists
+
+
+class RunFiles(AbstractFileSystem):  # type: ignore[misc]
+    """Reads ``runs:/<run id>/<path>``. MLflow keeps no version of a file, so none has a fingerprint."""
+
+    protocol = "runs"
+    cachable = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        if (uri := configured_tracking_uri()) is None:
+            raise ConfigurationError("A runs:/ path needs an MLflow server, and none is configured.")
+        self._client = MlflowClient(uri)
+        self._repositories: dict[str, Any] = {}
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path.removeprefix("runs:").strip("/")
+
+    def unstrip_protocol(self, name: str) -> str:
+        return f"runs:/{self._strip_protocol(name)}"
+
+    def ls(self, path: str, detail: bool = True, **options: Any) -> list[Any]:
+        folder = self._strip_protocol(path)
+        repository, within = self._locate(folder)
+        entries = [
+            {
+                "name": f"{folder}/{PurePosixPath(entry.path).name}",
+                "size": entry.file_size,
+                "type": "directory" if entry.is_dir else "file",
+            }
+            for entry in repository.list_artifacts(within or None)
+        ]
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def info(self, path: str, **options: Any) -> dict[str, Any]:
+        name = self._strip_protocol(path)
+        if "/" not in name:
+            return {"name": name, "size": 0, "type": "directory"}
+        for entry in self.ls(name.rpartition("/")[0]):
+            if entry["name"] == name:
+                return dict(entry)
+        raise FileNotFoundError(path)
+
+    # fsspec's own would take any error, an outage too, for "no".
+    def isfile(self, path: str) -> bool:
+        return self._kind(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._kind(path) == "directory"
+
+    def exists(self, path: str, **options: Any) -> bool:
+        return self._kind(path) is not None
+
+    def walk(self, *args: Any, **options: Any) -> Any:
+        return super().walk(*args, **options | {"on_error": "raise"})
+
+    def _kind(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
+        """MLflow cannot stream, so one file at a time lies on the disk, until it is closed."""
+        repository, within = self._locate(self._strip_protocol(path))
+        with TemporaryDirectory(prefix="labelshift-") as folder:
+            return open(repository.download_artifacts(within, folder), "rb")
+
+    def _locate(self, path: str) -> tuple[Any, str]:
+        run_id, _, within = path.partition("/")
+        if run_id not in self._repositories:
+            if (run := if_exists(self._client.get_run, run_id) if run_id else None) is None:
+                raise FileNotFoundError(path)
+            self._repositories[run_id] = get_artifact_repository(
+                run.info.artifact_uri, tracking_uri=self._client.tracking_uri
+            )
+        return self._repositories[run_id], within
