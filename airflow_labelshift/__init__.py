@@ -8,14 +8,24 @@ if TYPE_CHECKING:
     from airflow_labelshift.errors import LabelShiftError
     from airflow_labelshift.gate.monitor import Monitor
     from airflow_labelshift.policy import Action, Policy, Verdict
-    from airflow_labelshift.sources import Files, LateLabels, LoggedPredictions, SparkTable, Sql
+    from airflow_labelshift.sources import (
+        DeltaTable,
+        Files,
+        IcebergTable,
+        LateLabels,
+        LoggedPredictions,
+        SparkTable,
+        Sql,
+    )
     from airflow_labelshift.stats.detect import detect_shift
     from airflow_labelshift.stats.estimate import estimate_shift
     from airflow_labelshift.task_group import LabelShiftTaskGroup
 
 __all__ = [
     "Action",
+    "DeltaTable",
     "Files",
+    "IcebergTable",
     "LabelShiftError",
     "LabelShiftTaskGroup",
     "LateLabels",
@@ -33,7 +43,9 @@ __all__ = [
 # Loaded on first use: a DAG file must not pay for NumPy, nor a notebook for Airflow.
 _MODULES = {
     "Action": "policy",
+    "DeltaTable": "sources",
     "Files": "sources",
+    "IcebergTable": "sources",
     "LabelShiftError": "errors",
     "LabelShiftTaskGroup": "task_group",
     "LateLabels": "sources",

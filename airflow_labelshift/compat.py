@@ -78,6 +78,7 @@ __all__ = [
     "connection_lookups",
     "human_in_the_loop_operator",
     "mask_secret",
+    "numbers_its_users",
     "object_storage",
     "redact",
     "response_time_limit",
@@ -137,6 +138,12 @@ def human_in_the_loop_operator() -> Any:
     from airflow.providers.standard.operators.hitl import HITLOperator
 
     return HITLOperator
+
+
+def numbers_its_users() -> bool:
+    """Whether a user's id is a row's number, as under the FAB auth manager, and so never their name."""
+    module = "airflow.sdk.configuration" if AIRFLOW_VERSION >= (3, 2) else "airflow.configuration"
+    return str(import_module(module).conf.get("core", "auth_manager")).endswith("FabAuthManager")
 
 
 def response_time_limit(limit: timedelta) -> dict[str, timedelta]:

@@ -24,7 +24,8 @@ Location: TypeAlias = str | PathLike[str]
 class Files:
     """Parquet, CSV or JSON Lines files. A bare path is short for ``Files(path)``.
 
-    :param path: A file, folder or glob, or a list of them; local, or a URL such as ``s3://bucket/key``.
+    :param path: A file, folder or glob, or a list of them; local, a URL such as ``s3://bucket/key``, or
+        ``runs:/<run id>/<path>`` in the gate's MLflow.
     :param conn_id: The Airflow connection of the object store.
     :param format: ``"parquet"``, ``"csv"`` or ``"jsonl"``, where the files' names do not tell.
     :param options: Reader options, such as ``{"encoding": "cp1252", "decimal_separator": ","}``.
@@ -61,6 +62,68 @@ class Sql:
 
     def __repr__(self) -> str:
         return f"Sql(conn_id={self.conn_id!r})"
+
+
+@dataclass(eq=False, repr=False)
+class DeltaTable:
+    """A Delta table, read without Spark.
+
+    :param path: The table's folder: local, or a URL such as ``s3://bucket/key``.
+    :param filters: Keeps the rows where each named column equals the value, or is in the list.
+    :param where: A further condition in SQL, such as ``"amount > 0"``. Put templates in ``filters``.
+    :param version: The version to read. By default the latest when the task starts to read.
+    :param conn_id: The Airflow connection of S3.
+    :param options: deltalake's storage options.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("path", "filters", "where", "version", "conn_id", "options")
+
+    path: Location
+    _: KW_ONLY
+    filters: Mapping[str, Any] | None = None
+    where: str | None = None
+    version: int | str | None = None
+    conn_id: str | None = None
+    options: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"DeltaTable({hide_credentials(str(self.path))!r})"
+
+
+@dataclass(eq=False, repr=False)
+class IcebergTable:
+    """An Iceberg table, read without Spark.
+
+    :param table: Its name in the catalog, such as ``"risk.payments"``.
+    :param catalog: The catalog's name, under which pyiceberg's own configuration may describe it.
+    :param filters: Keeps the rows where each named column equals the value, or is in the list.
+    :param where: A further row filter of pyiceberg's, such as ``"amount > 0"``. Put templates in ``filters``.
+    :param snapshot_id: The snapshot to read. By default the latest when the task starts to read.
+    :param conn_id: An Airflow connection with the catalog's address and credentials.
+    :param options: The catalog's properties, as pyiceberg names them.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = (
+        "table",
+        "catalog",
+        "filters",
+        "where",
+        "snapshot_id",
+        "conn_id",
+        "options",
+    )
+
+    table: str
+    _: KW_ONLY
+    catalog: str = "default"
+    filters: Mapping[str, Any] | None = None
+    where: str | None = None
+    snapshot_id: int | str | None = None
+    conn_id: str | None = None
+    options: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"IcebergTable({hide_credentials(str(self.table))!r})"
 
 
 @dataclass(eq=False, repr=False)
@@ -165,6 +228,8 @@ Source: TypeAlias = (
     | Sequence[Location]
     | Files
     | Sql
+    | DeltaTable
+    | IcebergTable
     | SparkTable
     | LoggedPredictions
     | Deferred
@@ -181,7 +246,7 @@ def for_rendering(source: Any) -> Any:
     if isinstance(source, Sql) and isinstance(source.query, str) and re.fullmatch(r"\S+\.sql", source.query):
         # As `template_ext` would, without loading every other argument that ends so.
         return replace(source, query=f"{{% include {source.query!r} %}}")
-    if isinstance(source, Files | Sql | SparkTable):
+    if isinstance(source, Files | Sql | DeltaTable | IcebergTable | SparkTable):
         return copy.copy(source)
     return Deferred(source) if callable(source) else source
 

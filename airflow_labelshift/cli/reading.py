@@ -17,10 +17,11 @@ from scipy.optimize import linear_sum_assignment
 from airflow_labelshift.cli.options import Inputs, parse_reader_options, parse_shares, split
 from airflow_labelshift.cli.terminal import Say, warn
 from airflow_labelshift.data import Readable, open_files
+from airflow_labelshift.data.delta import DeltaSource
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.errors import ConfigurationError, ModelError
 from airflow_labelshift.models.opening import open_scorer
-from airflow_labelshift.sources import LoggedPredictions
+from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
@@ -49,7 +50,11 @@ class _Followed(Readable):
 
 
 def open_source(path: str, inputs: Inputs, say: Say, *, not_features: tuple[str, ...] = ()) -> Readable:
-    files = open_files(path, format=inputs.format, options=parse_reader_options(inputs.options))
+    files: Readable
+    if os.path.isdir(os.path.join(path, "_delta_log")):
+        files = DeltaSource(DeltaTable(path), path, {}, None)
+    else:
+        files = open_files(path, format=inputs.format, options=parse_reader_options(inputs.options))
     files.fingerprint()  # Lists the files, so that a wrong path is refused before a model is loaded.
     source = _Followed(files, say, not_features)
     if inputs.model is not None:

@@ -41,23 +41,18 @@ class DeltaSource(TableSource):
         return f"{digits} BETWEEN '{low:0{_HASH_DIGITS}x}' AND '{high - 1:0{_HASH_DIGITS}x}'"
 
     def _conditions(self) -> list[str]:
-        listed = [
+        return [*self._listed(), *([f"({self._where})"] if self._where else [])]
+
+    def _listed(self) -> list[str]:
+        return [
             f"{_name(name)} IN ({', '.join(map(_literal, values))})" if values else "false"
             for name, values in self.wanted_values().items()
         ]
-        return [*listed, *([f"({self._where})"] if self._where else [])]
 
     def _state(self) -> object:
-        partitions = self.table.metadata().partition_columns
-        pruning = [
-            (name, "in", values) for name, values in self.wanted_values().items() if name in partitions
-        ]
-        usable = [
-            each for each in pruning if each[2] and all(isinstance(v, str | int | date) for v in each[2])
-        ]
-        files = {
-            uri.rpartition("/")[2] for uri in self.table.file_uris(file_pruning_predicate=usable or None)
-        }
+        # Not by `where`, since files are pruned by simple comparisons only.
+        uris = self.table.file_uris(file_pruning_predicate=" AND ".join(self._listed()) or None)
+        files = {uri.rpartition("/")[2] for uri in uris}
         # Deleting by vector changes no file's name.
         actions = pa.table(self.table.get_add_actions())
         described = actions.select(

@@ -101,7 +101,7 @@ def _visible(
         if "_delta_log" in parts or ".hoodie" in parts or path.endswith(".metadata.json"):
             raise DataError(
                 f"{_place(filesystem, root)} is a Delta, Hudi or Iceberg table, whose files include deleted "
-                "rows. Read it with SparkTable, Sql or a callable."
+                "rows. Read it with DeltaTable, IcebergTable, SparkTable or Sql."
             )
         is_hidden = any(part.startswith((".", "_")) and "=" not in part for part in parts)
         if details["type"] != "directory" and not is_hidden and not path.endswith(("/", "_$folder$")):

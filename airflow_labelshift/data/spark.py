@@ -1,9 +1,14 @@
 """A Spark table or DataFrame, reduced on the executors. Rows travel as Arrow, never through pandas UDFs."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 import pyarrow as pa
 
@@ -16,6 +21,8 @@ from airflow_labelshift.sources import SparkTable, hide_credentials
 
 # However many partitions a table has, the driver receives at most this many results.
 _RESULTS = 4
+# Half of what Spark Connect allows by default. Not every service takes files, so smaller models stay inline.
+_LARGEST_MESSAGE = 64 * 2**20
 _OUTCOME = "result binary, error string, message string"
 _WITHOUT_NAN = ("tinyint", "smallint", "int", "bigint", "boolean")
 
@@ -43,6 +50,7 @@ class SparkSource(Readable):
         frame, names = self._select(selection)
         with_gaps = [names[frame.columns.index(column)] for column in _columns_with_gaps(frame)]
         place = f"a partition of {self.description}"
+        summarize = _sent_ahead(summarize, frame.sparkSession)
 
         def summarize_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             chunks = _chunks(batches, names, place)
@@ -120,6 +128,28 @@ def _reported(description: str) -> Iterator[None]:
     except AnalysisException as error:
         reason = hide_credentials(str(error).strip().partition("\n")[0])
         raise DataError(f"{description} cannot be read: {reason}") from None
+
+
+def _sent_ahead(function: Callable[[Stream], bytes], session: Any) -> Callable[[Stream], bytes]:
+    """Spark Connect takes a function in one message, so one that holds a large model goes as a file."""
+    from pyspark import cloudpickle
+
+    if ".connect." not in type(session).__module__:
+        return function
+    if len(pickled := cloudpickle.dumps(function)) < _LARGEST_MESSAGE:
+        return function
+    name = f"labelshift-{uuid4().hex}.pickle"
+    with TemporaryDirectory() as folder:
+        Path(folder, name).write_bytes(pickled)
+        session.addArtifacts(str(Path(folder, name)), file=True)
+    return partial(_call_sent, name)
+
+
+def _call_sent(name: str, stream: Stream) -> bytes:
+    from pyspark import SparkFiles
+
+    summary: bytes = pickle.loads(Path(SparkFiles.get(name)).read_bytes())(stream)
+    return summary
 
 
 def _columns_with_gaps(frame: Any) -> list[str]:

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
 from airflow_labelshift.hooks.connections import required_connection
 from airflow_labelshift.hooks.databases import sql_hook
+from airflow_labelshift.hooks.mlflow import find_endpoint
 from airflow_labelshift.hooks.stores import is_path, is_run_path, locate
 from airflow_labelshift.sources import (
     DeltaTable,
@@ -19,23 +20,26 @@ from airflow_labelshift.sources import (
     Sql,
 )
 from airflow_labelshift.tracking.endpoint import address_of
+from airflow_labelshift.tracking.session import configured_tracking_uri
+
+_READ = ("holdout", "target", "train", "labels", "labelled")
 
 Name = tuple[str, str]
 """A namespace, and a name in it."""
 
 
-def operator_lineage(
-    read: Iterable[Any], written: Iterable[Any], gate: Mapping[str, Any], server: str
-) -> Any:
-    """`gate` is the gate's value after the task, if the task has one."""
-    mlflow = "mlflow://" + re.sub(r"^\w+://", "", address_of(server))
-    inputs = [name for source in read for name in _names(source, mlflow)]
-    outputs = [name for source in written for name in _names(source, mlflow)]
+def operator_lineage(arguments: Mapping[str, Any], added: Mapping[str, Any]) -> Any:
+    """From a task's rendered arguments, and what it added to the gate's value."""
+    gate = {**arguments, **arguments.get("gate", {}), **added}
+    server = find_endpoint(gate["mlflow_conn_id"]).tracking_uri or configured_tracking_uri() or ""
+    mlflow = "mlflow://" + re.sub(r"^[\w+-]+://", "", address_of(server))
+    inputs = [name for role in _READ for name in _names(arguments.get(role), mlflow)]
+    outputs = list(_names(arguments.get("destination"), mlflow))
     if "run_id" in gate:
         inputs.append((mlflow, f"models/{gate['model_name']}/{gate['model_version']}"))
         outputs.append((mlflow, f"runs/{gate['run_id']}"))
-    if gate.get("new_version"):
-        outputs.append((mlflow, f"models/{gate['model_name']}/{gate['new_version']}"))
+    if added.get("new_version"):
+        outputs.append((mlflow, f"models/{gate['model_name']}/{added['new_version']}"))
     dataset = import_module("openlineage.client.event_v2").Dataset
     return import_module("airflow.providers.openlineage.extractors").OperatorLineage(
         inputs=[dataset(*name) for name in dict.fromkeys(inputs)],

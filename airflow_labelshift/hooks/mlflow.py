@@ -121,7 +121,7 @@ def _tracking_uri(connection: Any) -> str:
             f"The connection {connection.conn_id!r} has no host. Set it to MLflow's tracking URI, such as "
             "https://mlflow.example.com."
         )
-    # Databricks' and SageMaker's tracking URIs have no "://". With a port, "databricks" is a host like others.
+    # Databricks' and SageMaker's tracking URIs have no "://". With a port, "databricks" is just a host.
     is_web = connection.port or schema or connection.conn_type != MlflowHook.conn_type
     if re.match(r"arn:aws[\w-]*:", host) or (host == "databricks" and not is_web):
         return host

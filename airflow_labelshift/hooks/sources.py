@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.hooks.connections import required_connection
 from airflow_labelshift.hooks.databases import connector
-from airflow_labelshift.hooks.stores import is_path, mask_secrets, resolve
+from airflow_labelshift.hooks.stores import is_path, is_run_path, mask_secrets, resolve
+from airflow_labelshift.hooks.tables import open_delta, open_iceberg
 from airflow_labelshift.sources import (
     Deferred,
+    DeltaTable,
     Files,
+    IcebergTable,
     LateLabels,
     Location,
     LoggedPredictions,
@@ -38,6 +41,10 @@ def open_source(source: Source, *, role: str, context: Mapping[str, Any] | None 
         return open_source(source.source, role=role, context=context).with_logged(source)
     if isinstance(source, Sql):
         return _open_sql(source, role)
+    if isinstance(source, DeltaTable):
+        return open_delta(source, role)
+    if isinstance(source, IcebergTable):
+        return open_iceberg(source, role)
     if isinstance(source, SparkTable):
         return _open_spark(source, role)
     if isinstance(source, Deferred) or callable(source):
@@ -66,6 +73,8 @@ def open_destination(destination: Location | Files, *, role: str) -> tuple[Any, 
     files = destination if isinstance(destination, Files) else Files(destination)
     if not is_path(files.path):
         raise ConfigurationError(f"{role} is a {type(files.path).__name__}. Give the path of one file.")
+    if is_run_path(str(files.path)):
+        raise ConfigurationError(f"{role} is in an MLflow run, where no rows are written. Give another path.")
     if files.format or files.options:
         raise ConfigurationError(f"{role} has a format or options. Leave them out: its suffix is its format.")
     filesystem, (path,) = resolve(files, role)

@@ -37,6 +37,10 @@ def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike) or _is_storage_path(value)
 
 
+def is_run_path(text: str) -> bool:
+    return text.startswith("runs:/")
+
+
 def resolve(files: Files, role: str) -> tuple[Any, list[str]]:
     """The file system of the paths, and the paths without their connection."""
     paths = list(files.path) if isinstance(files.path, list | tuple) else [files.path]
@@ -62,6 +66,13 @@ def locate(path: object, conn_id: str | None, role: str) -> tuple[Store, str]:
             f"{role} has credentials in its URL, {hide_credentials(text)}. Put them in an Airflow connection "
             "and pass Files(..., conn_id=...)."
         )
+    if is_run_path(text):
+        if conn_id:
+            raise ConfigurationError(
+                f"{role} has the connection {conn_id!r}, but runs:/ is read from the gate's own MLflow. "
+                "Leave conn_id out."
+            )
+        return Store("runs"), text
     scheme, is_url, rest = text.partition("://")
     if not is_url:
         if conn_id:
@@ -106,6 +117,10 @@ def _filesystem(store: Store, role: str) -> Any:
 
     if not store.scheme:
         return LocalFiles()
+    if store.scheme == "runs":
+        from airflow_labelshift.tracking.run_files import RunFiles
+
+        return RunFiles()
     try:
         filesystem = _attached(store) or _new_filesystem(store, role)
     except ImportError as error:

@@ -20,6 +20,8 @@ def open_delta(table: DeltaTable, role: str) -> Readable:
 
     _check(table, role)
     store, url = locate(table.path, table.conn_id, role)
+    if store.scheme == "runs":
+        raise ConfigurationError(f"{role} is a Delta table in an MLflow run. Give its folder or its URL.")
     options = {**_storage_options(store, role), **store.options, **(table.options or {})}
     mask_secrets(options)
     return DeltaSource(table, url, options, _number("version", table.version, role))

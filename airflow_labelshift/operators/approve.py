@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_labelshift.compat import Context, human_in_the_loop_operator, response_time_limit
+from airflow_labelshift.compat import (
+    Context,
+    human_in_the_loop_operator,
+    numbers_its_users,
+    response_time_limit,
+)
 from airflow_labelshift.operators.base import push_links
 from airflow_labelshift.operators.promote import ChallengeOperator
 
@@ -25,7 +30,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
     :param gate: The task that made the candidate; with ``candidate``, the ``ShiftBranchOperator``.
     :param holdout: The gate's holdout.
     :param candidate: The MLflow URI of a model that your own task logged, or that task.
-    :param approvers: Who may answer: user ids, or ``{"id": ..., "name": ...}``. By default anyone.
+    :param approvers: Who may answer: user names or ids, or ``{"id": ..., "name": ...}``. By default anyone.
     :param approval_timeout: How long to wait. After that the winner stays the challenger.
     :param notifiers: Who is told that a challenger waits.
     """
@@ -52,6 +57,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             assigned_users=users or None,
         )
         self.notifiers = [own] if callable(own) else list(own or ())
+        self._users = users
         self.approvers = approvers
         self.approval_timeout = approval_timeout
 
@@ -76,6 +82,8 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             comparison=progress.comparison,
             report=self.gate["links"].get("report"),
         )
+        if self._names():  # Airflow compares ids alone, and would refuse these people.
+            self.assigned_users = None
         return HITLOperator.execute(self, context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
@@ -90,6 +98,11 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         else:
             answer = super().execute_complete(context, event)
             user, at = answer["responded_by_user"] or {}, answer["responded_at"].isoformat()
+            if not self._may_answer(user):
+                self.log.warning(
+                    "%r is not among the approvers, so the question is put again.", user.get("name")
+                )
+                return self.execute(context)
             is_approved = answer["chosen_options"] == [APPROVE]
             decision = Approval(
                 "approved" if is_approved else "rejected", at, user.get("name"), user.get("id")
@@ -98,6 +111,15 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             progress = record_decision(session, run, decision)
             push_links(context, page_links(session, run, version=progress.version))
         return {**self.gate, "approval": asdict(decision)}
+
+    def _names(self) -> set[str]:
+        """The approvers whom only this task can recognise."""
+        ids = {str(user["id"]) for user in self._users}
+        return {name for name in ids if not name.isdecimal()} if numbers_its_users() else set()
+
+    def _may_answer(self, user: Mapping[str, Any]) -> bool:
+        names, ids = self._names(), {str(user["id"]) for user in self._users}
+        return not names or user.get("name") in names or user.get("id") in ids
 
 
 def _approval_link(context: Context) -> dict[str, str]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from airflow_labelshift.compat import (
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SERVER_KEY = "mlflow_server"
+# In the task's context: the sources that it has opened, by role.
+_OPENED = "labelshift_sources"
 
 
 class MlflowOperator(BaseOperator):
@@ -44,6 +47,8 @@ class MlflowOperator(BaseOperator):
 
     operator_extra_links = (MlflowRunLink(), ReportLink(), ModelVersionLink())
     ui_color = "#dcebf7"
+    # What the task has added to the gate's value.
+    added: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, *, environment: str | PathLike[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -63,6 +68,11 @@ class MlflowOperator(BaseOperator):
         # Airflow leaves templates in mapped values alone, so each day of a backfill would read the same path.
         for name in written:
             setattr(self, name, self.render_template(for_rendering(getattr(self, name)), context, jinja_env))
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        from airflow_labelshift.hooks.lineage import operator_lineage
+
+        return operator_lineage({name: getattr(self, name) for name in self.template_fields}, self.added)
 
 
 class GateOperator(MlflowOperator):
@@ -85,8 +95,8 @@ class GateOperator(MlflowOperator):
 
     def execute(self, context: Context) -> Any:
         with self.step(context) as (session, run):
-            result = self.run_step(session, run, context)
-        return {**self.gate, **result}
+            self.added = self.run_step(session, run, context)
+        return {**self.gate, **self.added}
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         """Do the task's work, and return what to add to the gate's XCom value."""
@@ -113,6 +123,7 @@ class GateOperator(MlflowOperator):
     @contextmanager
     def step(self, context: Context) -> Iterator[tuple[Session, BatchRun]]:
         run = self.enter(context)
+        from airflow_labelshift.tracking.inputs import log_inputs
         from airflow_labelshift.tracking.runs import running
 
         with (
@@ -121,6 +132,7 @@ class GateOperator(MlflowOperator):
             running(session, run.run_id, task_id=self.task_id),
         ):
             yield session, run
+            log_inputs(session, run.run_id, _origins(context))
 
     def chosen_action(self) -> Action:
         if "action" not in self.gate:
@@ -190,13 +202,15 @@ def last_output(context: Context) -> Any:
 def open_data(source: Source, role: str, context: Context) -> Readable:
     from airflow_labelshift.hooks.sources import open_source
 
-    return open_source(source, role=role, context=context)
+    return _noted(context, role, open_source(source, role=role, context=context))
 
 
 def open_late(labels: LateLabels | None, context: Context) -> LateSource | None:
     from airflow_labelshift.hooks.sources import open_labels
 
-    return open_labels(labels, context)
+    if late := open_labels(labels, context):
+        _noted(context, "labels", late.readable)
+    return late
 
 
 def name_mapped_task(context: Any, model_name: str, gate_id: str) -> None:
@@ -216,6 +230,20 @@ def required_text(name: str, value: object) -> str:
     if not isinstance(value, str | int) or not str(value).strip():
         raise ConfigurationError(f"{name} is {value!r} after rendering, but must be text that is not empty.")
     return str(value)
+
+
+def _noted(context: Any, role: str, source: Readable) -> Readable:
+    context.setdefault(_OPENED, {})[role] = source
+    return source
+
+
+def _origins(context: Any) -> dict[str, tuple[str, str | None]]:
+    """The description and fingerprint of each source that the task opened, if it is there."""
+    origins = {}
+    for role, source in context.get(_OPENED, {}).items():
+        with suppress(LabelShiftError, OSError):  # such as labels, before any have arrived
+            origins[role] = source.description, source.fingerprint()
+    return origins
 
 
 @contextmanager

@@ -112,7 +112,8 @@ class FetchModelOperator(MlflowOperator):
             links = page_links(session, run)
         push_links(context, links)
         connection = {"mlflow_conn_id": self.mlflow_conn_id, SERVER_KEY: session.endpoint.named_server}
-        return {**run.to_xcom(), **connection, "links": links, "dry_run": run.is_dry}
+        self.added = {**run.to_xcom(), **connection, "links": links, "dry_run": run.is_dry}
+        return dict(self.added)
 
 
 def model_settings(

@@ -18,6 +18,8 @@ _CONTEXT = "mlflow.data.context"
 
 def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, str | None]]) -> None:
     """`sources` has a description and a fingerprint for each role, such as `holdout`."""
+    if not sources:
+        return
     run = get_run(session, run_id)
     logged = {tag.value for each in run.inputs.dataset_inputs for tag in each.tags if tag.key == _CONTEXT}
     # A run that has changed the registry keeps its result, so a repeated task has read nothing.

@@ -73,14 +73,7 @@ def log_model(session: Session, run: BatchRun, folder: Path) -> str:
         if error_code(error) not in _NO_SUCH_CALL:
             raise
         return _log_in_run(session, run, folder)
-    # As text: MLflow would write a signature that the model's own, older MLflow may not read.
-    description = yaml.safe_load((folder / "MLmodel").read_bytes())
-    description |= {
-        "run_id": run.run_id,
-        "model_id": logged.model_id,
-        "artifact_path": logged.artifact_location,
-    }
-    (folder / "MLmodel").write_text(yaml.safe_dump(description), encoding="utf-8")
+    _describe(folder, run_id=run.run_id, model_id=logged.model_id, artifact_path=logged.artifact_location)
     client.log_model_artifacts(logged.model_id, str(folder))
     client.finalize_logged_model(logged.model_id, "READY")
     try:
@@ -96,11 +89,16 @@ def log_model(session: Session, run: BatchRun, folder: Path) -> str:
 def _log_in_run(session: Session, run: BatchRun, folder: Path) -> str:
     """As MLflow 2 does. Each attempt has its own folder, so that no model holds the files of two."""
     path = f"{_IN_RUN}{uuid4().hex[:8]}"
-    description = Model.load(folder)
-    description.run_id, description.model_id, description.artifact_path = run.run_id, None, path
-    description.save(str(folder / "MLmodel"))
+    _describe(folder, run_id=run.run_id, model_id=None, artifact_path=path)
     session.client.log_artifacts(run.run_id, str(folder), path)
     return f"runs:/{run.run_id}/{path}"
+
+
+def _describe(folder: Path, **fields: str | None) -> None:
+    """As text: MLflow would write a signature that the model's own, older MLflow may not read."""
+    description = yaml.safe_load((folder / "MLmodel").read_bytes()) | fields
+    known = {name: value for name, value in description.items() if value is not None or name not in fields}
+    (folder / "MLmodel").write_text(yaml.safe_dump(known), encoding="utf-8")
 
 
 def is_logged_by(run: BatchRun, uri: str) -> bool:

@@ -2,10 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
@@ -23,6 +22,33 @@ T = TypeVar("T")
 _ESCAPED = "escaped_"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Registered:
+    """A registered model, as one request found it."""
+
+    creation_timestamp: int
+    tags: Mapping[str, str]
+    aliases: Mapping[str, str]
+    stages: Mapping[str, str]
+    is_in_unity_catalog: bool
+
+    @classmethod
+    def of(cls, session: Session, model: RegisteredModel) -> Self:
+        # A database that is used directly gives numbers where a server gives text.
+        return cls(
+            creation_timestamp=model.creation_timestamp,
+            tags=model.tags,
+            aliases={alias: str(version) for alias, version in model.aliases.items()},
+            stages={found.current_stage: str(found.version) for found in model.latest_versions or ()},
+            is_in_unity_catalog=session.is_unity_catalog,
+        )
+
+    def spelling_of(self, alias: str) -> str:
+        """Unity Catalog lists an alias in lower case, and may have refused its hyphens."""
+        spellings = (alias.lower(), _plain(alias).lower()) if self.is_in_unity_catalog else ()
+        return next((spelling for spelling in spellings if spelling in self.aliases), alias)
+
+
 @dataclass(frozen=True)
 class RegistryAlias:
     """The `Alias` of a gate in MLflow."""
@@ -35,39 +61,15 @@ class RegistryAlias:
         return self.watch.handle
 
     def version(self, role: Role) -> str | None:
-        model, watch = registered_model(self.session, self.watch.name), self.watch
-        if role != "serving" or watch.kind == "alias":
-            return self._aliased(model, watch.alias_of(role))[1]
-        if watch.kind == "version":
-            return watch.value
-        if self.session.is_unity_catalog:
-            raise TrackingError(
-                f"model_uri names the stage {watch.value}, but Unity Catalog has no stages. Give the serving "
-                f"version an alias: 'models:/{watch.name}@champion'."
-            )
-        return next(
-            (str(found.version) for found in model.latest_versions if found.current_stage == watch.value),
-            None,
-        )
-
-    def _aliased(self, model: RegisteredModel, alias: str) -> tuple[str, str | None]:
-        """The alias as the registry spells it, and its version."""
-        if not self.session.is_unity_catalog:
-            # A database that is used directly gives numbers where a server gives text.
-            return alias, str(model.aliases.get(alias, "")) or None
-        # It lists aliases in lower case, and may not allow their hyphens.
-        for spelling in dict.fromkeys((alias, _plain(alias))):
-            with _unless_invalid():
-                if found := if_exists(self.session.client.get_model_version_by_alias, model.name, spelling):
-                    return spelling, str(found.version)
-        return alias, None
+        return version_in(registered_model(self.session, self.watch.name), self.watch, role)
 
     def point(self, role: Role, version: str | None) -> None:
         client, watch = self.session.client, self.watch
         alias = watch.alias_of(role)
         if self.session.is_unity_catalog:
-            alias, current = self._aliased(registered_model(self.session, watch.name), alias)
-            if version == current:
+            model = registered_model(self.session, watch.name)
+            alias = model.spelling_of(alias)
+            if version == model.aliases.get(alias):
                 return
         if version is None:
             client.delete_registered_model_alias(watch.name, alias)
@@ -93,18 +95,20 @@ class RegistryAlias:
             with_tags({key: gate_id}, lambda tags: client.set_registered_model_tag(name, *tags.popitem()))
 
 
-def version_in(model: RegisteredModel, watch: Watch, role: Role) -> str | None:
+def version_in(model: Registered, watch: Watch, role: Role) -> str | None:
     if role != "serving" or watch.kind == "alias":
-        # A database that is used directly gives numbers where a server gives text.
-        return str(model.aliases.get(watch.alias_of(role), "")) or None
+        return model.aliases.get(model.spelling_of(watch.alias_of(role)))
     if watch.kind == "version":
         return watch.value
-    return next(
-        (str(found.version) for found in model.latest_versions if found.current_stage == watch.value), None
-    )
+    if model.is_in_unity_catalog:
+        raise TrackingError(
+            f"model_uri names the stage {watch.value}, but Unity Catalog has no stages. Give the serving "
+            f"version an alias: 'models:/{watch.name}@champion'."
+        )
+    return model.stages.get(watch.value)
 
 
-def owner_in(model: RegisteredModel, watch: Watch) -> str | None:
+def owner_in(model: Registered, watch: Watch) -> str | None:
     return tag_of(model, f"{Tag.OWNER}.{watch.handle}")
 
 
@@ -124,14 +128,14 @@ def resolve(session: Session, watch: Watch) -> str:
     )
 
 
-def registered_model(session: Session, name: str) -> RegisteredModel:
+def registered_model(session: Session, name: str) -> Registered:
     model = if_exists(session.client.get_registered_model, name)
     if model is None:
         raise TrackingError(
             f"The registry at {without_credentials(str(session.endpoint.registry_uri))} has no model named "
             f"{name!r}. Register the model, or correct model_uri or {session.endpoint.origin}."
         )
-    return model
+    return Registered.of(session, model)
 
 
 def get_version(session: Session, name: str, version: str) -> ModelVersion:
@@ -168,7 +172,7 @@ def with_tags(tags: Mapping[Any, str], write: Callable[[dict[str, str]], T]) -> 
     )
 
 
-def tag_of(tagged: ModelVersion | RegisteredModel, key: str) -> str | None:
+def tag_of(tagged: ModelVersion | Registered, key: str) -> str | None:
     if value := tagged.tags.get(key):
         return str(value)
     value = tagged.tags.get(_plain(key))
@@ -177,18 +181,12 @@ def tag_of(tagged: ModelVersion | RegisteredModel, key: str) -> str | None:
 
 def _first_accepted(write: Callable[[Any], T], *spellings: Any) -> T:
     for spelling in spellings[:-1]:
-        with _unless_invalid():
+        try:
             return write(spelling)
+        except MlflowException as error:
+            if error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
+                raise
     return write(spellings[-1])
-
-
-@contextmanager
-def _unless_invalid() -> Iterator[None]:
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
-            raise
 
 
 def _plain(key: str) -> str:

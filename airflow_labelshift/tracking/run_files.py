@@ -24,6 +24,7 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
             raise ConfigurationError("A runs:/ path needs an MLflow server, and none is configured.")
         self._client = MlflowClient(uri)
         self._repositories: dict[str, Any] = {}
+        self._latest: tuple[str, str, TemporaryDirectory[str]] | None = None
 
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
@@ -74,10 +75,12 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
             return None
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
-        """MLflow cannot stream, so one file at a time lies on the disk, until it is closed."""
-        repository, within = self._locate(self._strip_protocol(path))
-        with TemporaryDirectory(prefix="labelshift-") as folder:
-            return open(repository.download_artifacts(within, folder), "rb")
+        """MLflow cannot stream, so the latest file lies on the disk. A reader may open it several times."""
+        if self._latest is None or self._latest[0] != path:
+            repository, within = self._locate(self._strip_protocol(path))
+            folder = TemporaryDirectory(prefix="labelshift-")
+            self._latest = path, repository.download_artifacts(within, folder.name), folder
+        return open(self._latest[1], "rb")
 
     def _locate(self, path: str) -> tuple[Any, str]:
         run_id, _, within = path.partition("/")

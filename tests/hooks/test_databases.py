@@ -1,6 +1,6 @@
 """`Sql` through the real hooks and drivers. MariaDB is a real server; the rest are cut off inside the driver.
 
-Their providers are large and pin other libraries, so `make test-databases` gives them an environment.
+Their providers are large and pin other libraries, so `make test-providers` gives them an environment.
 """
 
 import json
@@ -19,7 +19,7 @@ from airflow_labelshift.hooks.sources import open_source
 from tests.support.mariadb import PASSWORD, running_mariadb
 from tests.support.tables import read_table
 
-pytest.importorskip("airflow.providers.mysql", reason="run by `make test-databases`")
+pytest.importorskip("airflow.providers.mysql", reason="run by `make test-providers`")
 pytestmark = pytest.mark.slow
 
 HOSTILE = "x' OR '1'='1 \\ 100% :day"

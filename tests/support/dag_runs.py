@@ -96,7 +96,7 @@ class DagResult:
 
 def run_dag(dag, day=1, **arguments):
     current["dag"] = dag
-    # `dag.test()` expects a DAG processor to have stored the DAG (Airflow 3.0 and 3.1) or its asset aliases (2).
+    # `dag.test()` expects a processor to have stored the DAG (Airflow 3.0, 3.1) or its asset aliases (2).
     if AIRFLOW_VERSION in ((3, 0), (3, 1)):
         import_module("airflow.cli.commands.dag_command").dag_reserialize(
             Namespace(bundle_name=None, verbose=False)

@@ -1,4 +1,4 @@
-"""A registry over SQLite that imposes Unity Catalog's documented rules, behind MLflow's `databricks-uc` URI."""
+"""A registry over SQLite with Unity Catalog's documented rules, behind MLflow's `databricks-uc` URI."""
 
 import re
 import shutil
@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
+from mlflow.entities.model_registry.registered_model_search import RegisteredModelSearch
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
@@ -39,7 +40,7 @@ class UnityCatalog(SqlAlchemyStore):
         _require(not (self.strictest and "-" in alias), f"Invalid alias {alias}.")
         return alias.lower()
 
-    def create_model_version(self, name, source, run_id=None, tags=None, **options):
+    def create_model_version(self, name, source, run_id=None, tags=None, *arguments, **options):
         self._check_tags(tags)
         _require(len(tags or ()) <= 50, "Too many tags.")
         files = download_artifacts(source, tracking_uri=self.tracking_uri)
@@ -47,7 +48,7 @@ class UnityCatalog(SqlAlchemyStore):
         if signature is None or signature.outputs is None:
             raise MlflowException("All models in the Unity Catalog must be logged with a model signature.")
         copy = shutil.copytree(files, self.storage / uuid4().hex)
-        created = super().create_model_version(name, str(copy), run_id, tags, **options)
+        created = super().create_model_version(name, str(copy), run_id, tags, *arguments, **options)
         return self.get_model_version(name, created.version)
 
     def get_model_version(self, name, version):
@@ -71,6 +72,10 @@ class UnityCatalog(SqlAlchemyStore):
             for each in found
         ]
         return PagedList(results, found.token)
+
+    def search_registered_models(self, filter_string=None, max_results=None, order_by=None, page_token=None):
+        found = super().search_registered_models(None, max_results, None, page_token)
+        return PagedList([RegisteredModelSearch(each.name) for each in found], found.token)
 
     def get_registered_model(self, name):
         found = super().get_registered_model(name)

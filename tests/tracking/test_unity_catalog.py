@@ -7,8 +7,10 @@ from mlflow import MlflowClient
 
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.hooks.mlflow import find_endpoint
+from airflow_labelshift.steps.status import read_gates
 from airflow_labelshift.tracking.endpoint import Endpoint
 from airflow_labelshift.tracking.session import connect
+from airflow_labelshift.tracking.watched_models import watched_models
 from tests.support.fraud import SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import gate_dag
 from tests.support.gate_steps import run_gate
@@ -53,6 +55,10 @@ def test_a_dag_refits_and_leaves_a_challenger_whatever_the_case_of_the_alias(cat
     assert catalog.aliases == {"champion": "1", f"champion{joint}challenger": "2"}
     assert catalog.true_loss("2", SHIFTED) < 0.85 * catalog.true_loss("1", SHIFTED)
 
+    with connect(catalog.endpoint) as session:
+        (gate,) = read_gates(session)
+    assert (gate.serving_version, gate.challenger_version) == ("1", "2")
+
     catalog.move("2")
     result = run_gate(
         catalog,
@@ -65,6 +71,13 @@ def test_a_dag_refits_and_leaves_a_challenger_whatever_the_case_of_the_alias(cat
 
     assert result["outcome"] == "promoted"
     assert catalog.aliases == {"champion": "1", f"champion{joint}previous": "2"}
+
+
+def test_the_aliases_of_many_models_are_found_though_its_listing_has_none(catalog):
+    with connect(catalog.endpoint) as session:
+        models = watched_models(session, {NAME, *(f"main.ml.gone_{number}" for number in range(9))})
+
+    assert {name: model.aliases for name, model in models.items()} == {NAME: {"champion": "1"}}
 
 
 def test_a_stage_is_refused(catalog):
