@@ -8,6 +8,7 @@ import os
 from datetime import datetime
 
 from airflow.sdk import DAG, task
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift.operators import LabelAuditOperator
 
@@ -15,7 +16,7 @@ DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
 
 with DAG(
     "label_audit",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 2, 1),
     catchup=False,
     max_active_runs=1,
@@ -24,9 +25,8 @@ with DAG(
     audit = LabelAuditOperator(
         task_id="audit",
         experiment="fraud-label-shift",
-        # That gate names a batch after its run, which reads the rows of the day before.
         batch_id="{{ macros.ds_add(ds, -30) }}",
-        labelled=DATA + "/labelled/{{ macros.ds_add(ds, -31) }}/*.parquet",
+        labelled=DATA + "/labelled/{{ macros.ds_add(ds, -30) }}/*.parquet",
         follow_task_ids_if_not="train_afresh",
         follow_task_ids_if_inconclusive="label_more",
     )

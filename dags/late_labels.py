@@ -4,15 +4,15 @@ import os
 from datetime import datetime, timedelta
 
 from airflow.sdk import DAG
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift import LabelShiftTaskGroup, LateLabels
 
 DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
-YESTERDAY = "{{ macros.ds_add(ds, -1) }}"
 
 with DAG(
     "late_labels",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     max_active_runs=1,
@@ -23,14 +23,11 @@ with DAG(
         group_id="fraud",
         model_uri="models:/fraud@champion",
         holdout=f"{DATA}/holdout.parquet",
-        target=f"{DATA}/incoming/{YESTERDAY}/*.parquet",
+        target=DATA + "/incoming/{{ ds }}/*.parquet",
         train=f"{DATA}/train.parquet",
         label="is_fraud",
         experiment="fraud-label-shift",
-        # Labels find their batch by `day`, so the batch is named and dated after its rows, not after the run.
-        batch_id=YESTERDAY,
-        batch_time=YESTERDAY,
-        # Every labelled row so far, with its features, `is_fraud` and `day`.
+        # Every labelled row so far, with its features, `is_fraud`, and the `day` that names its batch.
         labels=LateLabels(f"{DATA}/labelled/", batch="day", settled_after=timedelta(days=30)),
         # A correction made from scores alone waits as the challenger until labels bear it out.
         promote="confirmed",

@@ -4,6 +4,7 @@ import os
 from datetime import datetime
 
 from airflow.sdk import DAG, task_group
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift import LabelShiftTaskGroup
 
@@ -12,7 +13,7 @@ REGIONS = ["north", "south"]
 
 with DAG(
     "mapped_models",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     max_active_runs=1,
@@ -38,7 +39,7 @@ with DAG(
             {
                 "model_uri": f"models:/fraud-{name}@champion",
                 "holdout": f"{DATA}/{name}/holdout.parquet",
-                "target": f"{DATA}/{name}/incoming/" + "{{ macros.ds_add(ds, -1) }}/*.parquet",
+                "target": f"{DATA}/{name}/incoming/" + "{{ ds }}/*.parquet",
             }
             for name in REGIONS
         ]

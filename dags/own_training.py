@@ -4,6 +4,7 @@ import os
 from datetime import datetime
 
 from airflow.sdk import DAG, task
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift.hooks import MlflowHook
 from airflow_labelshift.operators import (
@@ -21,7 +22,7 @@ HOLDOUT = f"{DATA}/holdout.parquet"
 
 with DAG(
     "own_training",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     max_active_runs=1,
@@ -33,9 +34,7 @@ with DAG(
     measure = ConfusionMatrixOperator(
         task_id="confusion_matrix", gate=fetch, holdout=HOLDOUT, label="is_fraud"
     )
-    test = ShiftTestOperator(
-        task_id="test_shift", gate=measure, target=DATA + "/incoming/{{ macros.ds_add(ds, -1) }}/*.parquet"
-    )
+    test = ShiftTestOperator(task_id="test_shift", gate=measure, target=DATA + "/incoming/{{ ds }}/*.parquet")
     branch = ShiftBranchOperator(
         task_id="branch",
         gate=test,

@@ -4,6 +4,7 @@ import os
 from datetime import datetime, timedelta
 
 from airflow.sdk import DAG, task
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift import LabelShiftTaskGroup
 
@@ -11,7 +12,7 @@ DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
 
 with DAG(
     "scheduled_retraining",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     # Batches should be assessed in order, and one correction built at a time.
@@ -23,7 +24,7 @@ with DAG(
         group_id="fraud",
         model_uri="models:/fraud@champion",
         holdout=f"{DATA}/holdout.parquet",
-        target=DATA + "/incoming/{{ macros.ds_add(ds, -1) }}/*.parquet",
+        target=DATA + "/incoming/{{ ds }}/*.parquet",
         train=f"{DATA}/train.parquet",
         label="is_fraud",
         experiment="fraud-label-shift",

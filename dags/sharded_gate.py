@@ -4,6 +4,7 @@ import os
 from datetime import datetime, timedelta
 
 from airflow.sdk import DAG
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift import LabelShiftTaskGroup
 
@@ -11,7 +12,7 @@ DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
 
 with DAG(
     "sharded_gate",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     max_active_runs=1,
@@ -23,7 +24,7 @@ with DAG(
         model_uri="models:/fraud@champion",
         holdout=f"{DATA}/holdout.parquet",
         # Each shard takes a share of the files or, where there are few, of their row groups.
-        target=DATA + "/incoming/{{ macros.ds_add(ds, -1) }}/",
+        target=DATA + "/incoming/{{ ds }}/",
         shards=4,
         label="is_fraud",
         experiment="fraud-label-shift",

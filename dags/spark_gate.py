@@ -4,6 +4,7 @@ import os
 from datetime import datetime, timedelta
 
 from airflow.sdk import DAG
+from airflow.timetables.interval import CronDataIntervalTimetable
 
 from airflow_labelshift import LabelShiftTaskGroup, SparkTable
 
@@ -11,7 +12,7 @@ DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
 
 with DAG(
     "spark_gate",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2026, 1, 1),
     catchup=False,
     max_active_runs=1,
@@ -25,7 +26,7 @@ with DAG(
         # The task is the driver. The cluster and the catalog come from spark-defaults.conf, or from config.
         target=SparkTable(
             "transactions",
-            filters={"day": "{{ macros.ds_add(ds, -1) }}"},
+            filters={"day": "{{ ds }}"},
             config={"spark.app.name": "fraud label shift {{ ds }}"},
         ),
         label="is_fraud",

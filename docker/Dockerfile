@@ -1,8 +1,10 @@
 # Slim, because the full image's providers pin other versions than those that requirements.lock tests.
 FROM apache/airflow:slim-3.3.2-python3.11
 
-# A new volume takes the owner of the folder that it is mounted on.
 USER root
+# LightGBM's wheel leaves OpenMP to the system.
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+# A new volume takes the owner of the folder that it is mounted on.
 RUN install --directory --owner airflow --group root /opt/stack /opt/stack/mlflow /opt/labelshift
 USER airflow
 

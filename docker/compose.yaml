@@ -132,12 +132,15 @@ services:
   worker-1: &worker
     <<: *service
     command: [bash, docker/service.sh, start, worker-1]
+    # A worker finishes its tasks before it stops, and Compose would kill it after ten seconds.
+    stop_grace_period: 15m
     healthcheck:
       <<: *check
       test: [CMD, bash, docker/service.sh, check, worker-1]
     depends_on:
       api-server: {condition: service_healthy}
       examples: {condition: service_completed_successfully}
+      mlflow: {condition: service_healthy}
       redis: {condition: service_healthy}
 
   worker-2:

@@ -20,12 +20,12 @@ def test_the_scheduled_gate_corrects_and_its_batch_is_audited_a_month_on(fraud, 
     incoming.mkdir(parents=True)
     (incoming / "part.parquet").symlink_to(batch)
 
-    result = run_dag(example_dag("scheduled_retraining"), day=2)
+    result = run_dag(example_dag("scheduled_retraining"), day=1)
 
     assert result.succeeded() == MEASURING | {"retrain", "promote", "done", "after_the_gate"}
     assert fraud.aliases["champion"] == "2"
 
-    result = run_dag(example_dag("label_audit"), day=32)
+    result = run_dag(example_dag("label_audit"), day=31)
 
     assert result.states == {"audit": "success", "train_afresh": "skipped", "label_more": "skipped"}
     (run,) = fraud.registry.runs()
@@ -43,11 +43,11 @@ def test_settled_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag)
     days.label(30, quiet(2000, 7).assign(is_fraud=0))
     fraud.batch(SOURCE, path=f"incoming/{day_of(34)}/part.parquet")
 
-    result = run_dag(example_dag("late_labels"), day=35)
+    result = run_dag(example_dag("late_labels"), day=34)
 
     assert result.succeeded() == MEASURING | {"retrain", "promote", "done"}
     gate = result.xcom("promote")
-    assert (gate["batch_id"], gate["verdict"], gate["basis"]) == (str(day_of(34)), "stable", "labels")
+    assert (gate["batch_id"][:10], gate["verdict"], gate["basis"]) == (str(day_of(34)), "stable", "labels")
     assert gate["best_prevalence"][1] > SOURCE + 0.1
     assert days.true_loss(unseen_fraud) < 0.9 * days.true_loss(unseen_fraud, "1")
 
@@ -56,13 +56,13 @@ def test_a_model_from_the_users_own_task_is_promoted_and_remembered(fraud, run_d
     for day in (1, 2):
         fraud.batch(SHIFTED, path=f"incoming/2026-01-0{day}/part.parquet")
 
-    first = run_dag(example_dag("own_training"), day=2)
+    first = run_dag(example_dag("own_training"), day=1)
 
     assert first.succeeded() == MEASURING | {"train", "promote"}
     assert fraud.aliases == {"champion": "2", "champion-previous": "1"}
     assert fraud.true_loss("2", SHIFTED) < 0.85 * fraud.true_loss("1", SHIFTED)
 
-    second = run_dag(example_dag("own_training"), day=3)
+    second = run_dag(example_dag("own_training"), day=2)
 
     assert second.succeeded() == MEASURING
     assert second.xcom("test_shift")["verdict"] == "stable"
@@ -76,7 +76,7 @@ def test_a_backfill_of_a_gate_mapped_over_two_models_corrects_the_one_that_shift
         models[region].batch(SOURCE, path="incoming/2026-01-01/part.parquet")
         models[region].batch(share, path="incoming/2026-01-02/part.parquet")
 
-    quiet, result = (run_dag(example_dag("mapped_models"), day=day) for day in (2, 3))
+    quiet, result = (run_dag(example_dag("mapped_models"), day=day) for day in (1, 2))
 
     assert [quiet.xcom(("done", index))["verdict"] for index in (0, 1)] == ["stable", "stable"]
     assert result.state == "success"

@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
+from airflow.timetables.interval import CronDataIntervalTimetable
+
 from airflow_labelshift import LabelShiftTaskGroup, LateLabels
 from airflow_labelshift.compat import DAG
 
@@ -10,8 +12,9 @@ DATA = Path(__file__).parents[2] / "data"
 
 with DAG(
     "late_arrivals",
-    schedule="@daily",
+    schedule=CronDataIntervalTimetable("@daily", "UTC"),
     start_date=datetime(2024, 1, 1, tzinfo=UTC),
+    catchup=False,
     max_active_runs=1,
     doc_md=__doc__,
 ) as dag:

@@ -12,7 +12,7 @@ def test_the_sharded_example_gives_the_in_memory_estimate(fraud, run_dag, monkey
     monkeypatch.setenv("FRAUD_DATA", str(fraud.folder))
     files = [fraud.batch(SHIFTED, rows=800, path=f"incoming/2026-01-01/{part}.parquet") for part in range(5)]
 
-    result = run_dag(example_dag("sharded_gate"), day=2)
+    result = run_dag(example_dag("sharded_gate"), day=1)
 
     assert result.state == "success"
     assert {("score_shard", index) for index in range(4)} <= result.succeeded()

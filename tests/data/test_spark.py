@@ -131,7 +131,7 @@ def test_the_spark_example_finds_the_day_that_shifted(spark, fraud, run_dag, mon
     fraud.batch(SOURCE, path="transactions/day=2026-01-02/0.parquet")
     spark.read.parquet(str(fraud.folder / "transactions")).createOrReplaceTempView("transactions")
 
-    assert run_dag(example_dag("spark_gate"), day=2).state == "success"
+    assert run_dag(example_dag("spark_gate"), day=1).state == "success"
 
     (run,) = fraud.registry.runs()
     assert fraud.registry.document(run, "weights")["prevalence"][1] == pytest.approx(SHIFTED, abs=0.06)

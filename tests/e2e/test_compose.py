@@ -94,3 +94,16 @@ def test_the_image_holds_the_versions_that_are_tested():
     assert f"\napache-airflow=={version}\n" in locked
     for name in re.findall(r"^[\w-]+", (DOCKER / "requirements.txt").read_text(), re.M):
         assert f"\n{name}==" in locked
+
+
+def test_workers_have_time_to_finish_while_what_they_need_still_runs(services):
+    for name in ("worker-1", "worker-2"):
+        assert services[name]["stop_grace_period"] == "15m0s"
+        # Compose stops a service before those that it depends on.
+        assert {"api-server", "mlflow", "redis"} <= services[name]["depends_on"].keys()
+
+
+def test_the_image_has_the_boosters_and_the_system_library_that_one_needs():
+    asked = re.findall(r"^[\w-]+", (DOCKER / "requirements.txt").read_text(), re.M)
+    assert {"catboost", "lightgbm", "xgboost-cpu"} <= set(asked)
+    assert re.search(r"apt-get install .*\blibgomp1\b", (DOCKER / "Dockerfile").read_text())

@@ -203,9 +203,11 @@ def test_bigquery_gets_its_impersonation_location_and_true_parameters(
     requests = []
 
     def call_api(client, retry, **request):
-        requests.append((client, request["data"]))
+        """One reply serves for a job, its status and its rows."""
+        if request["method"] == "POST":
+            requests.append((client, json.loads(json.dumps(request["data"]))))
         schema = {"fields": [{"name": "x", "type": "INTEGER"}]}
-        job = {"jobReference": {"projectId": "risk", "jobId": "1"}, "jobComplete": True}
+        job = {**requests[0][1], "status": {"state": "DONE"}, "jobComplete": True}
         return {**job, "schema": schema, "totalRows": "1", "rows": [{"f": [{"v": "7"}]}]}
 
     monkeypatch.setattr(bigquery.Client, "_call_api", call_api)
@@ -224,6 +226,7 @@ def test_bigquery_gets_its_impersonation_location_and_true_parameters(
         "keyfile_dict": account,
         "impersonation_chain": reader,
         "location": "EU",
+        "priority": "BATCH",
         "labels": {"team": "risk"},
     }
     opened = source({"conn_type": conn_type, "extra": extra})
@@ -232,12 +235,13 @@ def test_bigquery_gets_its_impersonation_location_and_true_parameters(
 
     ((client, body),) = requests
     assert (client.project, client._credentials.service_account_email) == ("risk", reader)
-    assert (body["location"], body["labels"], body["useLegacySql"]) == ("EU", {"team": "risk"}, False)
-    assert (
-        body["query"]
-        == "SELECT doc:day, n % 2 FROM t WHERE day = @`day` AND shop IN (@`shops__0`, @`shops__1`)"
+    assert (body["jobReference"]["location"], body["configuration"]["labels"]) == ("EU", {"team": "risk"})
+    query = body["configuration"]["query"]
+    assert (query["priority"], query["useLegacySql"]) == ("BATCH", False)
+    assert query["query"].endswith(
+        "doc:day, n % 2 FROM t WHERE day = @`day` AND shop IN (@`shops__0`, @`shops__1`)"
     )
-    assert body["queryParameters"][0]["parameterValue"] == {"value": HOSTILE}
+    assert query["queryParameters"][0]["parameterValue"] == {"value": HOSTILE}
     for failure, error in (
         (BadRequest("no such table"), DataError),
         (ServiceUnavailable("busy"), ConnectionError),

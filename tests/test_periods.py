@@ -1,0 +1,67 @@
+"""On every Airflow, each example's `ds` is the day that has just ended."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import pendulum
+import pytest
+from airflow.timetables.base import TimeRestriction
+
+from airflow_labelshift.compat import AIRFLOW_VERSION, DAG
+from tests.support.fraud import SHIFTED
+
+pytestmark = pytest.mark.versions
+
+ROOT = Path(__file__).parents[1]
+FILES = [*sorted(ROOT.glob("dags/*.py")), ROOT / "airflow_labelshift" / "demo" / "dag.py"]
+EXAMPLES = {file.name: file.read_text() for file in FILES} | {
+    f"{page.name} {number}": code
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+    if re.search(r"schedule=(?!None)", code) and "{{ ds }}" in code
+}
+
+
+def built(code):
+    """The example's DAG, with the imports that the manual gives for Airflow 2."""
+    if AIRFLOW_VERSION < (3, 0):
+        code = re.sub(
+            r"from airflow.sdk import DAG, ", "from airflow import DAG; from airflow.decorators import ", code
+        )
+        code = code.replace("from airflow.sdk import DAG", "from airflow import DAG")
+    names = {"__file__": str(FILES[-1])}
+    exec(re.sub(r"(?m)^(with DAG\(.*\)):$", r"\1 as dag:", code), names)
+    assert isinstance(names["dag"], DAG)
+    return names["dag"]
+
+
+def scheduled_run(dag):
+    """The run that the scheduler would create on unpausing the DAG."""
+    timetable = dag.timetable
+    if AIRFLOW_VERSION >= (3, 2):
+        from airflow.serialization.encoders import coerce_to_core_timetable
+
+        timetable = coerce_to_core_timetable(timetable)
+    limits = TimeRestriction(earliest=dag.start_date, latest=None, catchup=dag.catchup)
+    return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=limits)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_run_starts_when_the_day_that_it_reads_has_ended(name):
+    run = scheduled_run(built(EXAMPLES[name]))
+
+    assert run.logical_date + timedelta(days=1) == run.run_after
+    assert timedelta(0) <= pendulum.now("UTC") - run.run_after < timedelta(days=1)
+    assert not re.search(r"target=.*ds_add", EXAMPLES[name])
+
+
+def test_the_readmes_dag_corrects_yesterdays_shift(fraud, run_dag):
+    dag = built(EXAMPLES["README.md 0"].replace("s3://ml/fraud", str(fraud.folder)))
+    run = scheduled_run(dag)
+    fraud.batch(SHIFTED, path=f"incoming/{run.run_after.date() - timedelta(days=1)}/part.parquet")
+
+    result = run_dag(dag, day=(run.logical_date.date() - pendulum.date(2025, 12, 31)).days)
+
+    assert result.state == "success"
+    assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
