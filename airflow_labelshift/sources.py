@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from os import PathLike
+from pathlib import PosixPath, WindowsPath
 from typing import Any, ClassVar, TypeAlias
 
 from airflow_labelshift.errors import ConfigurationError
@@ -246,9 +247,18 @@ def for_rendering(source: Any) -> Any:
     if isinstance(source, Sql) and isinstance(source.query, str) and re.fullmatch(r"\S+\.sql", source.query):
         # As `template_ext` would, without loading every other argument that ends so.
         return replace(source, query=f"{{% include {source.query!r} %}}")
-    if isinstance(source, Files | Sql | DeltaTable | IcebergTable | SparkTable):
+    if isinstance(source, Files | DeltaTable):
+        return replace(source, path=_without_paths(source.path))
+    if isinstance(source, Sql | IcebergTable | SparkTable):
         return copy.copy(source)
-    return Deferred(source) if callable(source) else source
+    return Deferred(source) if callable(source) else _without_paths(source)
+
+
+def _without_paths(value: Any) -> Any:
+    """Airflow 3.0 calls `resolve` on whatever has that method, which fails on a `Path` to nothing."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_paths, value))
+    return str(value) if type(value) in (PosixPath, WindowsPath) else value
 
 
 def checked_labels(labels: LateLabels | None, *, renew: bool = False) -> LateLabels | None:

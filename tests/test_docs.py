@@ -95,7 +95,15 @@ def test_every_argument_is_in_the_manual():
     classes = [getattr(operators, name) for name in (*operators.__all__, "ApproveModelOperator")]
     classes += [
         getattr(airflow_labelshift, name)
-        for name in ("LabelShiftTaskGroup", "Policy", "Files", "Sql", "LateLabels")
+        for name in (
+            "LabelShiftTaskGroup",
+            "Policy",
+            "Files",
+            "Sql",
+            "LateLabels",
+            "DeltaTable",
+            "IcebergTable",
+        )
     ]
     names = {
         name

@@ -31,7 +31,8 @@ def built(code):
         )
         code = code.replace("from airflow.sdk import DAG", "from airflow import DAG")
     names = {"__file__": str(FILES[-1])}
-    exec(re.sub(r"(?m)^(with DAG\(.*\)):$", r"\1 as dag:", code), names)
+    code = re.sub(r"(?m)^(with DAG\(.*\)):$", r"\1 as dag:", code)
+    exec(compile(code, __file__, "exec"), names)  # Airflow 2 stores the file that a DAG came from.
     assert isinstance(names["dag"], DAG)
     return names["dag"]
 

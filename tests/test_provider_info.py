@@ -16,7 +16,7 @@ def test_airflow_discovers_the_connection_type_its_form_and_the_links():
     assert manager.hooks["mlflow"].hook_class_name == f"{MlflowHook.__module__}.MlflowHook"
     assert manager.hooks["mlflow"].connection_testable
     assert "airflow_labelshift.links.ReportLink" in manager.extra_links_class_names
-    if AIRFLOW_VERSION != (3, 1):  # Without the FAB provider, 3.1.0 loads no provider's form.
+    if AIRFLOW_VERSION not in ((3, 0), (3, 1)):  # Without the FAB provider, these load no provider's form.
         assert manager.field_behaviours["mlflow"]["relabeling"]["host"] == "Tracking URI"
 
 

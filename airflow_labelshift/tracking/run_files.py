@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 from mlflow import MlflowClient
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.artifacts import download_artifacts, list_artifacts
 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.tracking.session import configured_tracking_uri, if_exists
@@ -23,7 +23,7 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
         if (uri := configured_tracking_uri()) is None:
             raise ConfigurationError("A runs:/ path needs an MLflow server, and none is configured.")
         self._client = MlflowClient(uri)
-        self._repositories: dict[str, Any] = {}
+        self._roots: dict[str, str] = {}
         self._latest: tuple[str, str, TemporaryDirectory[str]] | None = None
 
     @classmethod
@@ -35,14 +35,13 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = True, **options: Any) -> list[Any]:
         folder = self._strip_protocol(path)
-        repository, within = self._locate(folder)
         entries = [
             {
                 "name": f"{folder}/{PurePosixPath(entry.path).name}",
                 "size": entry.file_size,
                 "type": "directory" if entry.is_dir else "file",
             }
-            for entry in repository.list_artifacts(within or None)
+            for entry in list_artifacts(self._location(folder), tracking_uri=self._client.tracking_uri)
         ]
         return entries if detail else [entry["name"] for entry in entries]
 
@@ -77,17 +76,16 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
         """MLflow cannot stream, so the latest file lies on the disk. A reader may open it several times."""
         if self._latest is None or self._latest[0] != path:
-            repository, within = self._locate(self._strip_protocol(path))
-            folder = TemporaryDirectory(prefix="labelshift-")
-            self._latest = path, repository.download_artifacts(within, folder.name), folder
+            location, folder = self._location(path), TemporaryDirectory(prefix="labelshift-")
+            file = download_artifacts(location, dst_path=folder.name, tracking_uri=self._client.tracking_uri)
+            self._latest = path, file, folder
         return open(self._latest[1], "rb")
 
-    def _locate(self, path: str) -> tuple[Any, str]:
-        run_id, _, within = path.partition("/")
-        if run_id not in self._repositories:
+    def _location(self, path: str) -> str:
+        """Given `runs:/`, MLflow would also ask for logged models, which not every server has."""
+        run_id, slash, within = self._strip_protocol(path).partition("/")
+        if run_id not in self._roots:
             if (run := if_exists(self._client.get_run, run_id) if run_id else None) is None:
                 raise FileNotFoundError(path)
-            self._repositories[run_id] = get_artifact_repository(
-                run.info.artifact_uri, tracking_uri=self._client.tracking_uri
-            )
-        return self._repositories[run_id], within
+            self._roots[run_id] = run.info.artifact_uri.rstrip("/")
+        return self._roots[run_id] + slash + within

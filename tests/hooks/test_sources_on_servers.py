@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift import Files, LabelShiftTaskGroup, Sql
+from airflow_labelshift.compat import EmptyOperator
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.sql import SqlSource
 from airflow_labelshift.errors import ConfigurationError, DataError
@@ -193,7 +194,8 @@ def test_a_storage_path_keeps_its_options(s3, monkeypatch):
 
     for credentials in ({"conn_id": "elsewhere"}, {"key": ACCESS_KEY, "secret": SECRET_KEY}):
         folder = ObjectStoragePath("s3://options/", endpoint_url=endpoint, **credentials)
-        pd.testing.assert_frame_equal(read_table(opened(folder / "rows.parquet")), ROWS)
+        path = EmptyOperator(task_id="task").render_template(folder / "{{ name }}.parquet", {"name": "rows"})
+        pd.testing.assert_frame_equal(read_table(opened(path)), ROWS)
 
 
 def test_what_is_missing_in_the_store_is_named(s3):

@@ -15,10 +15,13 @@ LAYER_SAMPLE := \
 	tests/report/test_page.py \
 	tests/cli/test_check.py \
 	tests/cli/test_app.py::test_help_loads_no_large_library
-# For a version that lies between two on which all the tests marked `versions` run.
+# A DAG run is slow on Airflow 3.0, so 3.0 and 2.11 get one whole loop, and what differs between versions.
 AIRFLOW_SAMPLE := \
 	tests/test_provider_info.py \
-	tests/test_periods.py
+	tests/test_periods.py \
+	tests/hooks/test_connections.py \
+	tests/hooks/test_sources.py \
+	tests/tracking/test_run_files.py
 # uv fetches Python 3.13 where it finds none, but does not see the versions that pyenv has not activated.
 PYTHON_3_13 ?= $(or $(lastword $(wildcard $(HOME)/.pyenv/versions/3.13.*/bin/python)),3.13)
 
