@@ -181,8 +181,8 @@ WORDS = {
     "batch_id the same.",
     "note_source": "Class {label!r} is {held:percent} of the holdout, and the base is taken to be made for "
     "{source:percent}. If that is wrong, state source_prevalence.",
-    "note_log_the_base": "Once a refitted version serves, its scores cannot stand in for the base's. Serving must "
-    "then also run version {version} and log its scores, declared with model_version={version}. "
+    "note_log_the_base": "Once a refitted version serves, its scores cannot stand in for the base's. Serving "
+    "must then also run version {version} and log its scores, declared with model_version={version}. "
     "correction='adjust' needs no such thing.",
     "train_fn_stays": "train_fn runs on the worker, so what it returns would not load in the model's own "
     "environment. Leave it out, use correction='adjust', or train in a task of your own and pass that to "

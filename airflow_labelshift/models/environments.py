@@ -133,8 +133,8 @@ def _build(directory: Path, folder: Path, python: str, extras: list[str]) -> Non
         directory,
         f"Install Python {python} on this worker, or pass as environment a Python that can load the model.",
     )
-    install = ["pip", "install", "--python", folder / "bin" / "python", "--requirements", "requirements.txt"]
-    _uv([*install, *extras], directory, _WAYS_OUT)
+    wanted = ["--requirements", "requirements.txt", *extras]
+    _uv(["pip", "install", "--python", folder / "bin" / "python", *wanted], directory, _WAYS_OUT)
 
 
 def _base_python(version: str) -> str:

@@ -71,7 +71,8 @@ class LoadedModel:
             return inputs.cast(self._stored(frame), self._schema)
         if self.raw is not None:
             return self.features(frame)
-        return inputs.as_graph_input(frame, self._inner) if is_a(self._inner, "InferenceSession") else frame
+        graph = getattr(self._inner, "unadjusted", self._inner)
+        return inputs.as_graph_input(frame, graph) if is_a(graph, "InferenceSession") else frame
 
     def features(self, frame: pd.DataFrame) -> Any:
         """``frame`` as the estimator inside takes it."""
@@ -104,7 +105,7 @@ class LoadedModel:
             except (MemoryError, ConnectionError, TimeoutError):
                 raise
             except Exception as error:
-                failure, columns = error, list(self._names or getattr(data, "columns", ()))
+                failure, columns = error, list(self._names or getattr(data, "columns", []))
         assert failure is not None
         if isinstance(failure, LabelShiftError):
             raise failure
@@ -172,7 +173,7 @@ class LoadedModel:
             signature.inputs = self._schema
 
     def _ask_text_classifier(self, data: Any, scored: bool | None) -> Answer:
-        inner = self.text_classifier
+        inner: Any = self.text_classifier
         is_adjusted = is_a(inner, "_AdjustedTextClassifier")
         pipeline = inner.pipeline if is_adjusted else inner
         config = {**(self.pyfunc.model_config or {}), **self.default_params}

@@ -94,8 +94,7 @@ def _trials(base: LoadedModel, request: Any) -> Iterator[tuple[dict[str, Any], A
     for name, default in base.default_params.items():
         for value in _other_values(default, words):
             for params, output in tried({name: value}):
-                # A number may matter only beside another param, as a threshold does when labels are asked
-                # for.
+                # A number may matter only beside another param, as a threshold does beside "labels".
                 if _digest(output) not in outputs or not isinstance(value, str):
                     outputs.add(_digest(output))
                     heeded.append(params)
@@ -131,7 +130,7 @@ def _words(base: LoadedModel) -> list[str]:
     while waiting:
         found = waiting.pop(0)
         if isinstance(found, (CodeType, tuple, frozenset, list, dict)):
-            waiting += islice(getattr(found, "co_consts", found), 4 * _MOST_WORDS)
+            waiting += islice(found.co_consts if isinstance(found, CodeType) else found, 4 * _MOST_WORDS)
         elif isinstance(found, str) and found.replace("-", "_").isidentifier():
             words.append(found)
     return list(dict.fromkeys(words))[:_MOST_WORDS]

@@ -86,16 +86,7 @@ class RemoteScorer(Scorer):
         self._stream = cast(BinaryIO, self._socket.makefile("rwb"))
         resources.callback(_close, self._stream)
         # Isolated from the worker's PYTHONPATH, and unbuffered so that a crash loses no output.
-        command = [
-            self._python,
-            "-I",
-            "-u",
-            "-X",
-            "faulthandler",
-            child.__file__,
-            str(theirs.fileno()),
-            self.directory,
-        ]
+        command = [str(self._python), "-I", "-u", child.__file__, str(theirs.fileno()), str(self.directory)]
         with theirs:
             try:
                 self._program = Program(

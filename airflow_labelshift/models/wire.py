@@ -58,7 +58,7 @@ class _Writer(pickle.Pickler):
             if value.dtype == object:
                 return _objects, (value.ravel().tolist(), value.shape)
             flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            return _array, (pickle.PickleBuffer(flat), value.dtype.str, value.shape)
+            return _array, (pickle.PickleBuffer(flat.data), value.dtype.str, value.shape)
         if isinstance(value, np.generic):
             return _same, (value.item(),)
         if isinstance(value, pd.Timestamp) or value is pd.NaT:

@@ -238,6 +238,10 @@ class _AdjustedOutput:
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
         self._base = base
         self._settings = settings
+        self.unadjusted = raw_model(base)
+
+    def get_raw_model(self) -> _AdjustedOutput:
+        return self
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         # An older MLflow knows no params.

@@ -21,7 +21,7 @@ from airflow_labelshift.stats.entities import (
 )
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, count_decimals, parse_predictions
+from airflow_labelshift.stats.predictions import Predictions, count_decimals, parse_predictions, round_scores
 from airflow_labelshift.stats.separation import Separation, measure_separations
 from airflow_labelshift.stats.summary import Moments, measure_moments
 
@@ -209,16 +209,12 @@ class Holdout:
 
     def rounded(self, decimals: int | None) -> "Holdout":
         """As it would have been logged beside a batch whose probabilities have that many decimals."""
-        scores, predicted = self.predictions.scores, self.predictions.predicted
-        if decimals is None or scores is None or (self.decimals or np.inf) <= decimals:
+        if decimals is None or self.predictions.scores is None or (self.decimals or np.inf) <= decimals:
             return self
-
-        def build() -> Holdout:
-            rounded, decide = scores.round(decimals), self.measurement.decide
-            decided = np.where(predicted == decide(scores), decide(rounded), predicted)
-            return replace(self, predictions=Predictions(decided, rounded, len(self.classes)))
-
-        return self.derived(("rounded", decimals), build)
+        return self.derived(
+            ("rounded", decimals),
+            lambda: replace(self, predictions=round_scores(self.predictions, self.measurement, decimals)),
+        )
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` makes of this holdout, made once: every batch would otherwise calibrate it again."""

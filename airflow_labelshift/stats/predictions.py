@@ -173,6 +173,15 @@ def count_decimals(scores: Floats) -> int | None:
     return next((each for each in likely if have(scores, each)), None)
 
 
+def round_scores(predictions: Predictions, measurement: Measurement, decimals: int) -> Predictions:
+    """As a log with that many decimals has them. A label that followed from the scores still does."""
+    scores, predicted, decide = predictions.scores, predictions.predicted, measurement.decide
+    assert scores is not None
+    rounded = scores.round(decimals)
+    decided = np.where(predicted == decide(scores), decide(rounded), predicted)
+    return Predictions(decided, rounded, predictions.n_classes)
+
+
 def _check_sums(scores: Floats) -> None:
     sums, k = row_sums(scores), scores.shape[1]
     # Wide enough for half precision, and for a few probabilities that were logged with two decimals.

@@ -17,8 +17,7 @@ from airflow_labelshift.tracking import corrections, registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.session import Session
 
-# Scores are plainly another version's if they surely misfit as declared, and that version explains most of
-# it.
+# Scores are plainly another version's if they surely misfit as declared, and that one explains most of it.
 _SURE_MISFIT, _MOST_LEFT = 1e-4, 0.25
 
 
@@ -60,8 +59,10 @@ def check_log(
         return notes
     serving = corrections.read_correction(session, run, run.model_version)
     stated = None if version_column(logged) else as_version(logged.model_version)
-    suspects = {run.model_version: serving and Weighting(run.model_version, serving.classes, serving.weights)}
-    for version, weighting in {**suspects, run.base_version: None}.items():
+    suspects: dict[str, Weighting | None] = {run.base_version: None}
+    if serving:
+        suspects[run.model_version] = Weighting(run.model_version, serving.classes, serving.weights)
+    for version, weighting in suspects.items():
         if version != stated and _explains(weighting, version, target, holdout, declared):
             made_by = "the base" if weighting is None else "the correction that serves"
             raise DataError(
@@ -76,7 +77,7 @@ def _explains(
     weighting: Weighting | None, version: str, target: Readable, holdout: Holdout, declared: MixtureFit
 ) -> bool:
     assert target.logged is not None
-    arguments = {**_arguments(target.logged), "model_version": version, "prediction": None}
+    arguments: dict[str, Any] = {**_arguments(target.logged), "model_version": version, "prediction": None}
     source = target.with_logged(VersionedLog(**arguments, look_up=lambda _: weighting, is_exact=False))
     try:
         fit = _fit(holdout, summarize_batch(source, None, holdout.measurement))

@@ -13,12 +13,13 @@ from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, order_by_name, show
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, count_decimals
+from airflow_labelshift.stats.predictions import Predictions, count_decimals, round_scores
 
 _VERSION = re.compile(r"\s*v?(\d+)(\.0*)?\s*")
 # Rounding moves a few rows across a cut.
 _MOST_OFF_RULE = 0.01
-_FEWEST_DECIMALS = 4
+# Taking weights out stretches a logged step by up to their ratio. Past this, too little is left of a score.
+_WIDEST_STEP = 0.1
 # Fewer distinct scores may all be round by chance, as those of a small tree can.
 _ROUNDED_VALUES = 10
 
@@ -146,17 +147,17 @@ def as_the_bases(
         base = served.take(np.arange(len(served))) if base is served else base
         assert base.scores is not None
         base.predicted[rows], base.scores[rows] = part.predicted, part.scores
-    return base
+    # The log's steps are uneven now. Wider ones hide that, and the holdout is then rounded to them as well.
+    decimals = None if served.scores is None else count_decimals(served.scores)
+    return round_scores(base, measurement, max(decimals - 1, 2)) if decimals else base
 
 
 def _check_precision(served: Predictions, weighting: Weighting) -> None:
-    decimals = None if served.scores is None else count_decimals(served.scores)
-    if (
-        decimals
-        and decimals < _FEWEST_DECIMALS
-        and len(np.unique(np.asarray(served.scores))) > _ROUNDED_VALUES
-    ):
+    if served.scores is None or not (decimals := count_decimals(served.scores)):
+        return
+    needed = int(np.ceil(np.log10(max(weighting.weights) / min(weighting.weights) / _WIDEST_STEP)))
+    if decimals < needed and len(np.unique(served.scores)) > _ROUNDED_VALUES:
         raise DataError(
             f"The scores of version {weighting.version} were logged with {decimals} decimals, too few to "
-            f"take its weights out of them. Log at least {_FEWEST_DECIMALS}, or the base's scores."
+            f"take its weights out of them. Log at least {needed}, or the base's scores."
         )

@@ -43,7 +43,9 @@ def through_registry(tmp_path_factory):
     return register_and_reload
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, id=kind.name, marks=[pytest.mark.slow] * kind.is_slow) for kind in KINDS]
+)
 def test_a_registered_model_is_corrected_or_refused_with_its_cause(kind, through_registry, tmp_path):
     source, target = SOURCE[kind.n_classes], TARGET[kind.n_classes]
     train = draw(2000, source, seed=1, text=kind.text)
@@ -68,15 +70,24 @@ def test_a_registered_model_is_corrected_or_refused_with_its_cause(kind, through
         child = through_registry(candidate.directory)
         after = child.predict(X).to_predictions(Measurement(bench.holdout.classes))
 
-        assert getattr(built, detail) == expected
+        assert (getattr(built, detail), built.fault) == (expected, None)
         assert_same_packaging(base, child, same_flavors=expected != "pyfunc")
-        assert np.shape(child.pyfunc.predict(X[:7])) == np.shape(base.pyfunc.predict(X[:7]))
+        assert shapes_served(child, X[:7]) == shapes_served(base, X[:7])
         assert_odds_moved(before, after, list(weights.values()), exactly=detail == "form")
         comparison = bench.judge(child, weights)
         assert comparison.odds_moved, comparison.reason
         if kind.calibrated:
             assert log_loss(y, y_proba=after.scores) < log_loss(y, y_proba=before.scores)
             assert comparison.wins, comparison.reason
+
+
+def shapes_served(model, rows):
+    output = model.pyfunc.predict(model.request(rows))
+    return (
+        {name: np.shape(part) for name, part in output.items()}
+        if isinstance(output, dict)
+        else np.shape(output)
+    )
 
 
 def assert_same_packaging(base, child, *, same_flavors):

@@ -1,4 +1,6 @@
-"""Real PyTorch networks. PyTorch is too large to be a test dependency, so these run where it is installed."""
+"""Real PyTorch networks. Only `make test-slow` installs PyTorch, so it is imported late."""
+
+from importlib import import_module
 
 import mlflow.pytorch
 import numpy as np
@@ -10,34 +12,18 @@ from airflow_labelshift.models.local import LocalScorer
 from tests.support.classifiers import HOLDOUT, TRAIN, TRIPLE, Bench, python_model, save_function
 
 pytestmark = pytest.mark.slow
-torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 EXAMPLE = TRAIN[0].to_numpy(dtype=np.float32)[:5]
 
 
-class Network(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.logits = torch.nn.Sequential(
-            torch.nn.Linear(2, 16), torch.nn.Dropout(0.1), torch.nn.Tanh(), torch.nn.Linear(16, 2)
-        )
-
-    def forward(self, inputs):
-        return self.logits(inputs).softmax(dim=1)
+@pytest.fixture
+def torch():
+    return import_module("torch")
 
 
-def train(X, y, weights):
-    """Returns the network still in training mode, as a user's function easily does."""
-    torch.manual_seed(0)
-    network = Network()
-    inputs, labels = torch.tensor(X.to_numpy(dtype=np.float32)), torch.tensor(np.asarray(y))
-    optimizer = torch.optim.Adam(network.parameters(), lr=0.05)
-    for _ in range(150):
-        optimizer.zero_grad()
-        losses = torch.nn.functional.cross_entropy(network.logits(inputs), labels, reduction="none")
-        (losses * torch.tensor(weights)).mean().backward()
-        optimizer.step()
-    return network
+@pytest.fixture
+def train():
+    return import_module("tests.support.networks").train
 
 
 @pytest.mark.parametrize(
@@ -49,7 +35,7 @@ def train(X, y, weights):
     ],
     ids=["pt2", "pickle with named columns", "pickle without a signature"],
 )
-def test_a_network_is_retrained_in_its_parents_format_and_adjusted(options, tmp_path):
+def test_a_network_is_retrained_in_its_parents_format_and_adjusted(options, train, tmp_path):
     network = train(*TRAIN, 1.0).eval()
     mlflow.pytorch.save_model(network, tmp_path / "base", pip_requirements=["torch"], **options)
     bench = Bench(LocalScorer(tmp_path / "base"), tmp_path, HOLDOUT)
@@ -69,7 +55,7 @@ def test_a_network_is_retrained_in_its_parents_format_and_adjusted(options, tmp_
         assert bench.judge(candidate, TRIPLE).wins
 
 
-def test_a_network_inside_a_python_model_is_retrained(tmp_path):
+def test_a_network_inside_a_python_model_is_retrained(torch, train, tmp_path):
     def answer(*data):
         network = train(*data).eval()
         return lambda frame: network(torch.tensor(frame.to_numpy(dtype=np.float32))).detach().numpy()
@@ -80,7 +66,7 @@ def test_a_network_inside_a_python_model_is_retrained(tmp_path):
     assert bench.judge(candidate, TRIPLE).wins
 
 
-def test_another_minor_version_of_pytorch_is_refused(tmp_path):
+def test_another_minor_version_of_pytorch_is_refused(torch, train, tmp_path):
     options = {"serialization_format": "pickle", "pip_requirements": ["torch"]}
     mlflow.pytorch.save_model(train(*TRAIN, 1.0), tmp_path / "base", **options)
     file = tmp_path / "base" / "MLmodel"

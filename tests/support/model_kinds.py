@@ -53,11 +53,19 @@ class Kind:
     calibrated: bool = True
     text: bool = False
     n_classes: int = 2
+    is_slow: bool = False
 
     def save(self, model, path, X):
         options = {"path": str(path), "pip_requirements": REQUIREMENTS, "signature": infer_signature(X)}
         if self.format == "pyfunc":
             mlflow.pyfunc.save_model(python_model=model, **options)
+        elif self.format == "code":
+            script = path.with_name("model_code.py")
+            script.write_text(model)
+            mlflow.pyfunc.save_model(python_model=str(script), **options)
+        elif self.format in ("onnx", "pytorch"):
+            options |= {"serialization_format": "pickle"} if self.format == "pytorch" else {"signature": None}
+            getattr(mlflow, self.format).save_model(model, **options)
         elif self.format in ("lightgbm", "xgboost", "catboost"):
             getattr(mlflow, self.format).save_model(model, **options)
         else:
@@ -140,6 +148,45 @@ def custom_pyfunc(X, y):
     return python_model(LogisticRegression().fit(X, y).predict_proba)
 
 
+def from_code(X, y):
+    fitted = LogisticRegression().fit(X, y)
+    return f"""
+import mlflow.pyfunc
+from scipy.special import expit
+
+class Linear(mlflow.pyfunc.PythonModel):
+    def predict(self, context, model_input, params=None):
+        return expit(model_input.to_numpy() @ {fitted.coef_[0].tolist()} + {fitted.intercept_[0]})
+
+mlflow.models.set_model(Linear())
+"""
+
+
+def onnx_graph(**options):
+    def convert(X, y):
+        from skl2onnx import to_onnx
+
+        return to_onnx(LogisticRegression().fit(X.to_numpy(), y), X.to_numpy("float32")[:1], **options)
+
+    return convert
+
+
+def network(X, y):
+    import torch
+
+    fitted, layer = LogisticRegression().fit(X, y), torch.nn.Linear(2, 3)
+    layer.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
+    return torch.nn.Sequential(layer, torch.nn.Softmax(dim=1))
+
+
+def oversampled(X, y):
+    from imblearn.over_sampling import SMOTE
+    from imblearn.pipeline import make_pipeline
+
+    return make_pipeline(StandardScaler(), SMOTE(random_state=0), LogisticRegression()).fit(X, y)
+
+
+OWN_TRAINING = {"retrain": "refused: Pass train_fn", "adjust": "pyfunc"}
 MEMBERS = [("linear", scaled()), ("bayes", GaussianNB())]
 KINDS = [
     Kind("LogisticRegression", LogisticRegression().fit, format="skops"),
@@ -223,5 +270,17 @@ KINDS = [
         calibrated=False,
         n_classes=3,
     ),
-    Kind("Custom PythonModel", custom_pyfunc, "refused: Pass train_fn", "pyfunc", format="pyfunc"),
+    Kind("imbalanced-learn Pipeline with SMOTE", oversampled, calibrated=False, is_slow=True),
+    Kind("Custom PythonModel", custom_pyfunc, **OWN_TRAINING, format="pyfunc"),
+    Kind("Model from code", from_code, **OWN_TRAINING, format="code"),
+    Kind("ONNX, with a map of probabilities", onnx_graph(), **OWN_TRAINING, format="onnx", is_slow=True),
+    Kind(
+        "ONNX, with a matrix of them",
+        onnx_graph(options={"zipmap": False}),
+        **OWN_TRAINING,
+        format="onnx",
+        n_classes=3,
+        is_slow=True,
+    ),
+    Kind("PyTorch network", network, **OWN_TRAINING, format="pytorch", n_classes=3, is_slow=True),
 ]

@@ -31,10 +31,13 @@ SCORED = {
     "label and vector": lambda p: pd.DataFrame({"label": name(p), "probabilities": np.c_[1 - p, p].tolist()}),
     "dict of arrays": lambda p: {"label": name(p), "probabilities": np.c_[1 - p, p]},
     "records": lambda p: pd.DataFrame({"label": name(p), "probability": p}).to_dict("records"),
+    "label and its own confidence": lambda p: pd.DataFrame({"label": name(p), "score": np.maximum(p, 1 - p)}),
+    "column of dicts": lambda p: pd.DataFrame(
+        {"output_label": name(p), "output_probability": [{"dog": each, "cat": 1 - each} for each in p]}
+    ),
 }
 LABEL_ONLY = {
     "array": name,
     "list": lambda p: name(p).tolist(),
     "frame": lambda p: pd.DataFrame({"animal": name(p)}),
-    "label and its own confidence": lambda p: pd.DataFrame({"label": name(p), "score": np.maximum(p, 1 - p)}),
 }

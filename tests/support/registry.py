@@ -39,6 +39,9 @@ class Registry:
             serialization_format="cloudpickle",
             pip_requirements=mlflow.sklearn.get_default_pip_requirements(include_cloudpickle=True),
         )
+        return self.register_folder(name, saved, alias=alias)
+
+    def register_folder(self, name, saved, *, alias="champion"):
         found = self.client.get_experiment_by_name("training")
         stored = self.store(
             saved, found.experiment_id if found else self.client.create_experiment("training")

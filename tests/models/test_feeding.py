@@ -1,0 +1,151 @@
+"""A model must see its rows as it saw them in training, and its answer be read as it meant it."""
+
+import mlflow.xgboost
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline, make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer
+
+from airflow_labelshift import estimate_shift, fit_weighted
+from airflow_labelshift.errors import DataError, ModelError
+from airflow_labelshift.models import inputs
+from airflow_labelshift.models.local import LocalScorer
+from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, draw, save_sklearn
+from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
+
+X, y = TRAIN
+
+
+def at_night(frame):
+    return pd.DataFrame({"a": frame["a"], "night": frame["at"].dt.hour < 5})
+
+
+def timed():
+    hours = np.where(np.random.default_rng(0).random(len(y)) < 0.1 + 0.6 * y, 2, 14)
+    return X[["a"]].assign(at=pd.Timestamp("2026-01-05", tz="America/New_York") + pd.to_timedelta(hours, "h"))
+
+
+def by_code(frame):
+    return pd.DataFrame({"a": frame["a"], "grade": frame["grade"].cat.codes})
+
+
+def graded():
+    grades = np.where(X["b"] > 1, "high", np.where(X["b"] > 0, "mid", "low"))
+    return X[["a"]].assign(grade=pd.Categorical(grades, ["low", "mid", "high"], ordered=True))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "rows"), [(at_night, timed), (by_code, graded)], ids=["zones", "categories"]
+)
+def test_no_cast_changes_what_a_model_sees(prepare, rows, tmp_path):
+    frame = rows()
+    fitted = make_pipeline(FunctionTransformer(prepare), LogisticRegression()).fit(frame, y)
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y))
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
+    refitted, _ = bench.refit((frame, y), {0: 1, 1: 1})
+    np.testing.assert_allclose(refitted.predict(frame).scores, fitted.predict_proba(frame))
+
+
+def test_a_way_of_feeding_that_changes_the_predictions_is_caught(tmp_path, monkeypatch):
+    frame = timed()
+    fitted = make_pipeline(FunctionTransformer(at_night), LogisticRegression()).fit(frame, y)
+    model = save_sklearn(fitted, tmp_path, frame)
+    # The fault to catch: a cast that nobody knows to be lossy.
+    monkeypatch.setattr(inputs, "lossy_columns", lambda frame: ([], []))
+
+    with pytest.raises(ModelError, match=r"predicts otherwise for \d+ of 500 rows"):
+        model.predict(frame)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        make_union(TfidfVectorizer(), TfidfVectorizer(analyzer="char")),
+        make_pipeline(FunctionTransformer(lambda texts: [text.upper() for text in texts]), TfidfVectorizer()),
+    ],
+    ids=["union", "function"],
+)
+def test_any_pipeline_that_takes_one_column_of_text_works(first, tmp_path):
+    texts = pd.Series(np.where(X["a"] > 0.6, "win cash", "see you") + np.where(X["b"] > 0.6, " now", " soon"))
+    fitted, frame = make_pipeline(first, LogisticRegression()).fit(texts, y), texts.to_frame("text")
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", texts, signature=False), tmp_path, (frame, y))
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(texts))
+    for corrected, _ in (bench.adjust(TRIPLE), bench.refit((frame, y), TRIPLE)):
+        assert corrected.predict(frame).scores[:, 1].mean() > fitted.predict_proba(texts)[:, 1].mean() + 0.1
+
+
+def test_classes_name_the_codes_that_a_model_was_trained_on(tmp_path):
+    names = ["low", "mid", "high"]
+    rows, codes = draw(900, [0.5, 0.3, 0.2], seed=1)
+    fitted, labelled = xgboost_classifier().fit(rows, codes), (rows, np.array(names)[codes])
+    mlflow.xgboost.save_model(fitted, tmp_path / "base", pip_requirements=REQUIREMENTS)
+    base = LocalScorer(tmp_path / "base")
+
+    with pytest.raises(DataError, match="pass classes in the order of their codes"):
+        Bench(base, tmp_path, labelled)
+    bench = Bench(base, tmp_path, labelled, classes=names)
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(rows))
+    weights = {"low": 0.5, "mid": 0.5, "high": 3}
+    for corrected, _ in (bench.adjust(weights), bench.refit(labelled, weights)):
+        assert corrected.classes == (0, 1, 2)
+        assert corrected.predict(rows).scores[:, 2].mean() > 0.3
+
+
+def test_the_array_functions_read_one_column_as_the_positive_score():
+    fitted = LogisticRegression().fit(X, y)
+    known, new = (
+        fitted.predict_proba(rows)[:, 1] for rows in (HOLDOUT[0], draw(2000, [0.5, 0.5], seed=3)[0])
+    )
+    true_rate, false_rate = ((known[HOLDOUT[1] == label] >= 0.3).mean() for label in (1, 0))
+
+    estimate = estimate_shift(HOLDOUT[1], known, new, threshold=0.3, method="bbse")
+
+    assert estimate.prevalence[1] == pytest.approx(
+        ((new >= 0.3).mean() - false_rate) / (true_rate - false_rate)
+    )
+
+
+WRAPPERS = {
+    "calibrator": lambda booster: CalibratedClassifierCV(booster, cv=2),
+    "search": lambda booster: GridSearchCV(booster, {"learning_rate": [0.2]}, cv=2),
+    "pipeline": lambda booster: Pipeline([("trees", booster)]),
+    "calibrated pipeline": lambda booster: CalibratedClassifierCV(Pipeline([("trees", booster)]), cv=2),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("booster", "option"),
+    [(lightgbm_classifier, "categorical_feature"), (catboost_classifier, "cat_features")],
+)
+def test_a_wrapped_booster_keeps_the_categories_that_its_fit_was_told_of(wrapper, booster, option):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": random.integers(40, size=1500), "amount": random.normal(size=1500)})
+    labels = (random.logistic(size=1500) < random.normal(0, 2, 40)[frame["shop"]]).astype(int)
+    told = {"trees__" * ("pipeline" in wrapper) + option: [0]}
+    base = WRAPPERS[wrapper](booster()).fit(frame, labels, **told)
+
+    refitted = fit_weighted(base, frame, labels, {0: 1, 1: 1})
+
+    np.testing.assert_allclose(refitted.predict_proba(frame), base.predict_proba(frame), atol=1e-6)
+
+
+def test_a_model_whose_library_has_moved_on_names_both_versions_and_the_way_out(tmp_path):
+    save_sklearn(make_pipeline(LogisticRegression()).fit(X, y), tmp_path, X)
+    description = tmp_path / "MLmodel"
+    description.write_text(description.read_text().replace(sklearn.__version__, "1.5.2"))
+    (tmp_path / "model.pkl").write_bytes(b"csklearn.compose._column_transformer\n_Gone\n.")
+
+    with pytest.raises(
+        ModelError, match=f"scikit-learn 1.5.2, but this worker has {sklearn.__version__}.*environment="
+    ):
+        LocalScorer(tmp_path)
