@@ -21,7 +21,8 @@ def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, s
     if not sources:
         return
     run = get_run(session, run_id)
-    logged = {tag.value for each in run.inputs.dataset_inputs for tag in each.tags if tag.key == _CONTEXT}
+    earlier = run.inputs.dataset_inputs if run.inputs else []
+    logged = {tag.value for each in earlier for tag in each.tags if tag.key == _CONTEXT}
     # A run that has changed the registry keeps its result, so a repeated task has read nothing.
     is_sealed = not run.data.tags.keys().isdisjoint({Tag.SEALED, Tag.NEW_VERSION})
     inputs = [

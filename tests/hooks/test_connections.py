@@ -116,6 +116,17 @@ def test_a_gate_whose_connection_vanishes_stays_on_its_server(fraud, elsewhere, 
     assert len(fraud.registry.runs()) == 2
 
 
+@pytest.mark.skipif(AIRFLOW_VERSION < (3, 0), reason="every run has a logical date")
+def test_so_does_a_gate_in_a_run_without_a_logical_date(fraud, elsewhere, run_dag, monkeypatch):
+    with retrying_dag() as dag:
+        fetching(fraud)
+    assert run_dag(dag, day=1).state == "success"  # `dag.test()` would delete an earlier run without a date.
+    monkeypatch.delenv("AIRFLOW_CONN_MLFLOW_DEFAULT")
+
+    assert run_dag(dag, day=None).state == "failed"
+    assert elsewhere.client.get_experiment_by_name(elsewhere.experiment) is None
+
+
 def test_a_later_task_whose_connection_vanishes_is_retried(fraud, elsewhere, run_dag, monkeypatch):
     vanish = {"on_success_callback": lambda _: monkeypatch.delenv("AIRFLOW_CONN_MLFLOW_DEFAULT")}
 

@@ -20,7 +20,9 @@ ROWS = pd.DataFrame({"x": [0.5, 2.0]})
 
 def logged(registry, folder):
     """Log a folder as `data` in a new run, and return its path there."""
-    run_id = registry.client.create_run("0").info.run_id
+    run_id = registry.client.create_run(
+        registry.client.get_experiment_by_name("training").experiment_id
+    ).info.run_id
     with connect(Endpoint(tracking_uri=registry.uri)) as session:
         session.client.log_artifacts(run_id, str(folder), "data")
     return f"runs:/{run_id}/data"
