@@ -17,7 +17,7 @@ DATA = os.environ.get("FRAUD_DATA", "s3://ml/fraud")
 with DAG(
     "label_audit",
     schedule=CronDataIntervalTimetable("@daily", "UTC"),
-    start_date=datetime(2026, 2, 1),
+    start_date=datetime(2026, 1, 31),
     catchup=False,
     max_active_runs=1,
     doc_md=__doc__,
