@@ -30,7 +30,9 @@ def built(code):
             r"from airflow.sdk import DAG, ", "from airflow import DAG; from airflow.decorators import ", code
         )
         code = code.replace("from airflow.sdk import DAG", "from airflow import DAG")
-    names = {"__file__": str(FILES[-1])}
+    # The SMTP provider that came with Airflow 3.1.0 cannot be imported, and has no part in a schedule.
+    code = re.sub(r"from airflow.providers.smtp.*", "", code)
+    names = {"__file__": str(FILES[-1]), "SmtpNotifier": lambda **_: print}
     code = re.sub(r"(?m)^(with DAG\(.*\)):$", r"\1 as dag:", code)
     exec(compile(code, __file__, "exec"), names)  # Airflow 2 stores the file that a DAG came from.
     assert isinstance(names["dag"], DAG)
