@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -10,10 +11,13 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from airflow_labelshift.data.delimited import read_delimited
+from airflow_labelshift.data.jsonlines import read_json_lines
 from airflow_labelshift.data.listing import File, LocalFiles, list_files
 from airflow_labelshift.data.options import parse_options
 from airflow_labelshift.data.parquet import read_parquet
 from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
+from airflow_labelshift.data.text import EmptyFileError
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.sources import hide_credentials
 
@@ -66,7 +70,8 @@ class FileSource(Readable):
         index, count = shard or (0, 1)
         if count > 1 and selection.others:
             # The model goes by position, so every shard must follow the columns of the same file.
-            for chunk in islice(self._read(files[0], format, selection, (0, 1)), 1):
+            start = (chunk for file in files for chunk in self._read(file, format, selection, (0, 1)))
+            for chunk in islice(start, 1):
                 yield replace(chunk, table=chunk.table.slice(0, 0))
         by_row_group = format == "parquet" and len(files) < _FILES_PER_SHARD * count
         for position, file in enumerate(files):
@@ -76,21 +81,24 @@ class FileSource(Readable):
                 yield from self._read(file, format, selection, share)
 
     def _read(self, file: File, format: str, selection: Selection, share: Shard) -> Iterator[Chunk]:
-        if file.size == 0 and format != "jsonl":
-            raise DataError(
-                f"{file.place} is empty (0 bytes). It may still be being written; if not, remove it."
-            )
         try:
+            if file.size == 0:
+                raise EmptyFileError
             if format == "parquet":
                 chunks = read_parquet(file, selection, share)
             else:
-                # Here, so that a reader of Parquet does not pay for DuckDB.
-                from airflow_labelshift.data import delimited, jsonlines
-
-                read = delimited.read_delimited if format == "csv" else jsonlines.read_json_lines
-                chunks = read(file, selection, self._options)
+                chunks = (read_delimited if format == "csv" else read_json_lines)(
+                    file, selection, self._options
+                )
             for chunk in chunks:
                 yield replace(chunk, types=self._options.types)
+        except EmptyFileError:
+            # Spark and Hadoop write an empty part for a task without rows, and then mark the folder as whole.
+            if not file.filesystem.exists(posixpath.join(posixpath.dirname(file.path), "_SUCCESS")):
+                size = "no text" if file.size else "0 bytes"
+                raise DataError(
+                    f"{file.place} is empty ({size}). It may still be being written; if not, remove it."
+                ) from None
         except (FileNotFoundError, PermissionError) as error:
             cause = "is gone" if isinstance(error, FileNotFoundError) else "may not be read with these rights"
             raise DataError(f"{file.place} was listed, but {cause}.") from None

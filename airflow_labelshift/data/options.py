@@ -1,4 +1,4 @@
-"""Reader options for files. They have the names that DuckDB gives them."""
+"""Reader options for files."""
 
 import codecs
 from collections.abc import Mapping, Sequence

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_labelshift.data.source import Chunk, fold, show_names
-from airflow_labelshift.data.values import holds_codes, infer_type, learn_decimal_separator, parse
+from airflow_labelshift.data.values import infer_type, learn_decimal_separators, parse
 from airflow_labelshift.errors import DataError
 
 _NUMERIC = ("float", "integer", "number")
@@ -20,7 +20,8 @@ class Schema:
         self.widened: set[str] = set()
         """Columns whose type differs from the one that earlier chunks were given."""
         self.untyped: set[str] = set()
-        self._kinds = dict(declared)
+        self._declared = set(declared)
+        self._kinds: dict[str, str | None] = dict(declared)
         self._with_gaps = with_gaps
         self._types: dict[str, pa.DataType] = {}
         self._names: list[str] = []
@@ -35,8 +36,8 @@ class Schema:
         chunk = Chunk(table, chunk.place, chunk.locate, untyped, chunk.notation, chunk.types)
 
         kinds = {name: self._kind(name, chunk) for name in names}
-        numbers_as_text = [name for name in names if kinds[name] in _NUMERIC and _is_text(table[name].type)]
-        learn_decimal_separator(chunk, numbers_as_text)
+        texts = [name for name in names if _is_text(table[name].type)]
+        learn_decimal_separators(chunk, {name: kinds[name] for name in texts if kinds[name] in _NUMERIC})
         return pa.table(
             {name: self._settle(name, _as_kind(name, kinds[name], chunk), chunk) for name in names}
         )
@@ -57,15 +58,17 @@ class Schema:
         return {name: by_fold[fold(name)] for name in self._names}
 
     def _kind(self, name: str, chunk: Chunk) -> str | None:
-        for given, kind in chunk.types.items():
+        for given, stated in chunk.types.items():
             if fold(given) == fold(name):
-                return kind
-        if name not in self._kinds and name in chunk.untyped and (inferred := infer_type(name, chunk)):
-            self._kinds[name] = inferred
-        elif self._kinds.get(name) == "number" and name in chunk.untyped and holds_codes(chunk.table[name]):
+                return stated
+        so_far = self._kinds.get(name)
+        if name in self._declared or name not in chunk.untyped or so_far == "text":
+            return so_far
+        kind = self._kinds[name] = infer_type(name, chunk, so_far)
+        if so_far not in (None, kind) or (kind == "text" and self._types.get(name) == pa.int64()):
             self._kinds[name], self._types[name] = "text", pa.string()
             self.widened.add(name)
-        return self._kinds.get(name)
+        return self._kinds[name]
 
     def _settle(self, name: str, values: pa.ChunkedArray, chunk: Chunk) -> pa.ChunkedArray:
         before = self._types.get(name)

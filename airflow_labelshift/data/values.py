@@ -1,7 +1,9 @@
 """Turn text into numbers, booleans and times, naming the first value that does not fit."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 import pandas as pd
@@ -11,12 +13,14 @@ import pyarrow.compute as pc
 from airflow_labelshift.data.source import Chunk
 from airflow_labelshift.errors import DataError
 
+log = logging.getLogger(__name__)
+
 GAPS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"])
 _TRUE = pa.array(["true", "t", "yes", "1", "1.0"])
 _FALSE = pa.array(["false", "f", "no", "0", "0.0"])
-_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
-_NUMBER_IN_ANY_NOTATION = r"(?i)^[-+]?([\d.,]*\d[.,]?(e[-+]?\d+)?|inf|infinity)$"
-_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_OTHER = {".": ",", ",": "."}
+_SAY_WHICH = "Set the reader option decimal_separator to '.' or ','"
+_UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
 _NUMERIC_DAYS = [f"{mark.join(order)}{mark}%Y" for mark in "/.-" for order in (("%d", "%m"), ("%m", "%d"))]
 _NAMED_DAYS = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"]
@@ -25,51 +29,59 @@ _MONTHS = ["%b %Y", "%B %Y", "%m/%Y"]
 _FORMATS = [day + time for day in _NUMERIC_DAYS + _NAMED_DAYS for time in _TIMES] + _MONTHS
 
 
-def infer_type(name: str, chunk: Chunk) -> str | None:
-    """The type of a text column that nobody declared, or None if it has only gaps."""
-    values = _cleaned(chunk.table[name]).drop_null()
-    if len(values) == 0:
-        return None
-    if pc.all(pc.is_in(pc.ascii_lower(values), pa.array(["true", "false"]))).as_py():
+def infer_type(name: str, chunk: Chunk, so_far: str | None) -> str | None:
+    """The type of a text column that nobody declared, or None while it has only gaps."""
+    values = _in_ascii(_cleaned(chunk.table[name]))
+    if len(filled := values.drop_null()) == 0:
+        return so_far
+    if _all(filled, "(?i)^(true|false)$"):
         return "boolean"
-    if holds_codes(values):
+    # As numbers, 007 would lose digits, and 10.100.200.100 would be ten billion.
+    if _any(filled, r"^0\d+$") or _all(filled, r"^\d+(\.\d+){3}$"):
         return "text"
-    numbers = pc.sum(pc.match_substring_regex(values, _NUMBER_IN_ANY_NOTATION)).as_py()
-    # A column of mostly numbers counts as numeric, so that the odd text in it is reported.
-    return "number" if 2 * numbers >= len(values) else "text"
+    either = "|".join(_number_pattern(mark, chunk.notation.thousands) for mark in _OTHER)
+    is_other = pc.invert(pc.match_substring_regex(values, either))
+    if so_far != "number" and 2 * pc.sum(is_other).as_py() > len(filled):
+        return "text"
+    # Among numbers, 3+ or 12b is a category. A bare word, ? or #DIV/0! is a fault, which parsing will name.
+    if not _any(values.filter(is_other), r"^([^#].*)?\d"):
+        return "number"
+    advice = "If it holds numbers, correct the value and set the reader option types"
+    log.warning("%s, so it is read as text. %s.", _finding(chunk, name, _first(is_other) or 0), advice)
+    return "text"
 
 
-def holds_codes(values: pa.ChunkedArray) -> bool:
-    """Whether some value, such as 007, would lose a digit as a number."""
-    return _first(pc.match_substring_regex(values, r"^\s*0\d+\s*$")) is not None
+def learn_decimal_separators(chunk: Chunk, kinds: Mapping[str, str | None]) -> None:
+    """Settle each column's separator from the first of its own numbers that can be read only one way.
 
-
-def learn_decimal_separator(chunk: Chunk, names: Iterable[str]) -> None:
-    """Settle the file's decimal separator from the first of its numbers that can be read only one way."""
-    notation = chunk.notation
-    if notation.decimal_separator is None and notation.thousands in (".", ","):
-        notation.decimal_separator = "," if notation.thousands == "." else "."
-    if notation.decimal_separator is not None:
-        return
-    doubtful = None
-    for name in names:
+    A column that has only numbers such as 1.234 gets its likely reading or is refused. Other columns can
+    vouch for that reading or cast doubt on it, but never give it another.
+    """
+    notation, learned = chunk.notation, chunk.notation.learned_separators
+    if given := notation.decimal_separator or _OTHER.get(notation.thousands or ""):
+        learned |= dict.fromkeys(kinds, given)
+    doubtful = []
+    for name in [name for name in kinds if name not in learned]:
         values = _in_ascii(_cleaned(chunk.table[name]))
-        either_way = pc.match_substring_regex(values, _EITHER_WAY)
-        fraction = pc.match_substring_regex(values, r"^[-+]?([\d.]*,|[\d,]*\.)\d+([eE][-+]?\d+)?$")
-        if (row := _first(pc.and_not(fraction, either_way))) is not None:
-            text = values[row].as_py()
-            notation.decimal_separator = "," if text.rfind(",") > text.rfind(".") else "."
-            return
-        if notation.expects_point:
-            either_way = pc.and_(either_way, pc.match_substring(values, ","))
-        if doubtful is None and (row := _first(either_way)) is not None:
-            doubtful = name, row
-    if doubtful is not None:
-        _refuse(
-            chunk,
-            *doubtful,
-            "which may be a fraction or thousands. Set the reader option decimal_separator to '.' or ','",
-        )
+        if (row := _first_other(values, _UNTELLING)) is not None:
+            is_comma = re.match(_number_pattern(",", notation.thousands), values[row].as_py())
+            learned[name] = "," if is_comma else "."
+        elif (row := _first_other(values, "^[^.,]*$")) is not None:
+            doubtful.append((name, row, values))
+    shown = set(learned.values())
+    for name, row, values in doubtful:
+        mark = values[row].as_py()[-4]
+        # No writer puts 15 beside 1.200 and means a fraction.
+        is_whole = kinds[name] == "integer" or (_any(values, r"^\d+$") and _any(values, r"[.,]\d\d0$"))
+        if notation.delimiter == ",":
+            likely, stands_alone = ".", not (is_whole and "," in shown)
+        else:
+            likely, stands_alone = _OTHER[mark] if is_whole else mark, notation.delimiter != ";" and not shown
+        if shown != {likely} and not (stands_alone and likely == mark == "."):
+            _refuse(chunk, name, row, f"which may be a fraction or thousands. {_SAY_WHICH}")
+        if shown == {_OTHER[likely]}:
+            log.warning("%s, which is read as a fraction. %s.", _finding(chunk, name, row), _SAY_WHICH)
+        learned[name] = likely
 
 
 def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
@@ -79,14 +91,32 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
         return _booleans(values, name, chunk)
     if kind in ("datetime", "clock"):
         return _times(values, name, chunk, as_written=kind == "clock")
-    plain = _in_plain_notation(_in_ascii(values), name, chunk)
-    if kind != "float" and pc.all(pc.match_substring_regex(plain, r"^-?\d{1,18}$")).as_py():
-        return plain.cast(pa.int64())
-    try:
-        numbers = plain.cast(pa.float64())
-    except pa.ArrowInvalid:
-        _refuse_number(chunk, name, _first(pc.invert(pc.match_substring_regex(plain, _NUMBER))) or 0)
-    return _whole_if_possible(numbers) if kind == "integer" else numbers
+    numbers = _numbers(_in_ascii(values), name, chunk, may_be_whole=kind != "float")
+    return _whole_if_possible(numbers) if kind == "integer" and numbers.type != pa.int64() else numbers
+
+
+def _numbers(values: pa.ChunkedArray, name: str, chunk: Chunk, *, may_be_whole: bool) -> pa.ChunkedArray:
+    decimal = chunk.notation.learned_separators.get(name, ".")
+    thousands = chunk.notation.thousands or _OTHER[decimal]
+    has_groups = pc.any(pc.match_substring(values, thousands)).as_py()
+    pattern = _number_pattern(decimal, thousands)
+    if not has_groups or _all(values, pattern):
+        plain = pc.replace_substring(values, thousands, "") if has_groups else values
+        plain = plain if decimal == "." else pc.replace_substring(plain, decimal, ".")
+        is_whole = may_be_whole and plain.null_count < len(plain) and _all(plain, r"^-?\d{1,18}$")
+        with suppress(pa.ArrowInvalid):
+            return plain.cast(pa.int64() if is_whole else pa.float64())
+    raise DataError(
+        f"{_finding(chunk, name, _first_other(values, pattern) or 0)}, but a number such as 1234{decimal}5 "
+        "is needed. Correct the value, or remove the row if it is not data. In a file, the reader option "
+        "nullstr marks a value as missing, and types marks a column as text."
+    )
+
+
+def _number_pattern(decimal: str, thousands: str | None) -> str:
+    point, mark = re.escape(decimal), re.escape(thousands or _OTHER[decimal])
+    digits = rf"(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)({point}\d*)?|{point}\d+"
+    return rf"^[-+]?(({digits})([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
 
 
 def _whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -102,18 +132,6 @@ def _in_ascii(values: pa.ChunkedArray) -> pa.ChunkedArray:
         return values
     values = pc.replace_substring(values, "\N{MINUS SIGN}", "-")
     return pc.replace_substring_regex(values, "[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](\\d{3})", r"\1")
-
-
-def _in_plain_notation(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:
-    decimal = chunk.notation.decimal_separator or "."
-    thousands = chunk.notation.thousands or ("." if decimal == "," else ",")
-    has_groups = pc.match_substring(values, thousands)
-    if _first(has_groups) is not None:
-        grouped = rf"^[-+]?[1-9]\d{{0,2}}({re.escape(thousands)}\d{{3}})+({re.escape(decimal)}\d*)?$"
-        if (row := _first(pc.and_not(has_groups, pc.match_substring_regex(values, grouped)))) is not None:
-            _refuse_number(chunk, name, row)
-        values = pc.replace_substring(values, thousands, "")
-    return values if decimal == "." else pc.replace_substring(values, decimal, ".")
 
 
 def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArray:
@@ -151,20 +169,26 @@ def _first(mask: pa.ChunkedArray) -> int | None:
     return None if row < 0 else row
 
 
-def _refuse_number(chunk: Chunk, name: str, row: int) -> NoReturn:
-    example = f"1234{chunk.notation.decimal_separator or '.'}5"
-    _refuse(
-        chunk,
-        name,
-        row,
-        f"but a number such as {example} is needed. Correct the value, or remove the row if it is not data. "
-        "In a file, the reader option nullstr marks a value as missing, and types marks a column as text",
-    )
+def _first_other(values: pa.ChunkedArray, pattern: str) -> int | None:
+    """The first row that does not match. The first rows usually have one, if any row does."""
+    row = _first(pc.invert(pc.match_substring_regex(values[:100], pattern)))
+    return _first(pc.invert(pc.match_substring_regex(values, pattern))) if row is None else row
+
+
+def _all(values: pa.ChunkedArray, pattern: str) -> bool:
+    return _first_other(values, pattern) is None
+
+
+def _any(values: pa.ChunkedArray, pattern: str) -> bool:
+    return _first(pc.match_substring_regex(values, pattern)) is not None
+
+
+def _finding(chunk: Chunk, name: str, row: int) -> str:
+    return f"{chunk.where(row)}: column {name!r} holds {chunk.table[name][row].as_py()[:60]!r}"
 
 
 def _refuse(chunk: Chunk, name: str, row: int, advice: str) -> NoReturn:
-    value = chunk.table[name][row].as_py()
-    raise DataError(f"{chunk.where(row)}: column {name!r} holds {value[:60]!r}, {advice}.")
+    raise DataError(f"{_finding(chunk, name, row)}, {advice}.")
 
 
 def only_format(dates: pd.Series) -> str | None:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_labelshift.data import open_files, text
+from airflow_labelshift.data import delimited, open_files, text
 from airflow_labelshift.errors import ConfigurationError, DataError
 from tests.support.tables import read_table
 
@@ -52,6 +52,12 @@ SAVED_AS = {
     "spaces after delimiters": CLEAN.replace(",", ", "),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing delimiters below the header": HEADER + "".join(ROWS).replace("\n", ",\n"),
+    "a trailing delimiter in one row": CLEAN.replace("101", "101,"),
+    "spaces around one quoted value": CLEAN.replace("Oslo", ' "Oslo" '),
+    "quoted headings over padded values": '"id", "amount", "city", "code"\n'
+    + "".join(ROWS).replace(",", ", "),
+    "commas in a heading": SEMICOLONS.replace("id", "id, as in a, b, c or d"),
+    "end-of-file mark": CLEAN + "\x1a",
     "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "other order": "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines()),
     "an id like a comment": CLEAN.replace("\n2,", "\n#2,"),
@@ -117,7 +123,10 @@ REFUSED = {
     "repeated column": (CLEAN.replace("id", "city"), r"'city' more than once \(columns 1 and 3\)"),
     "no header": ("".join(ROWS), "has no column 'amount'"),
     "no bytes": ("", r"is empty \(0 bytes\)"),
-    "only blank lines": ("\n\n", "has no header row"),
+    "only blank lines": ("\n\n", r"is empty \(no text\)"),
+    "only delimiters": (",,\n", "has no header row"),
+    "two stray quotes": (CLEAN.replace("007", '"007').replace("101", '"101'), "line 2: a quoted value"),
+    "zeros in place of the end": (CLEAN[:-2] + "\0" * 9, "line 4: this is not text"),
 }
 
 
@@ -254,10 +263,159 @@ def test_whatever_python_writes_is_read_back_wherever_it_is_cut(tmp_path_factory
     assert list(frame.itertuples(index=False, name=None)) == rows
 
 
-def test_duckdb_may_not_fetch_extensions():
-    with text.open_parser() as parser:
-        found = parser.query(
-            "SELECT $file, current_setting('autoinstall_known_extensions') AS install, "
-            "current_setting('autoload_known_extensions') AS load"
-        )
-    assert found.select(["install", "load"]).to_pylist() == [{"install": False, "load": False}]
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(body=st.lists(st.sampled_from(["a", " ", ",", '"', "\n", ",b\n", '"c,\n""",']), max_size=10))
+def test_arrow_and_python_read_any_text_alike(tmp_path_factory, body):
+    folder = tmp_path_factory.mktemp("csv")
+
+    def outcome():
+        try:
+            frame = read(folder, "city,code\nx,y\n" + "".join(body), columns=["city", "code"])
+        except DataError as error:
+            return str(error)
+        return frame.fillna("").to_dict("list")
+
+    with_arrow = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_parse_with_arrow", lambda *_: None)
+        assert outcome() == with_arrow
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", ", "])
+@pytest.mark.parametrize("columns", [None, ["a"]])
+def test_a_file_cut_anywhere_inside_a_quoted_row_is_refused(tmp_path, delimiter, columns):
+    whole, last = f'a{delimiter}b\n"x"{delimiter}"y"\n', f'"one"{delimiter}"two,\nlines"'
+    for kept in set(range(1, len(last))) - {len(f'"one"{delimiter.strip(" ")}'), len(f'"one"{delimiter}')}:
+        with pytest.raises(DataError, match=r"line 3.*may be truncated"):
+            read(tmp_path, whole + last[:kept], columns=columns)
+
+
+def test_an_escape_or_a_comment_sign_counts_only_where_it_should(tmp_path):
+    content = '# a "note\ncity,code\n"say \\"#1\\", \\\\",C:\\temp# why\n#x,y\n'
+    frame = read(tmp_path, content, columns=["city", "code"], escape="\\", comment="#")
+    assert frame.to_dict("list") == {"city": ['say "#1", \\'], "code": ["C:\\temp"]}
+
+
+def test_a_long_cell_is_read_where_rows_differ_in_length(tmp_path):
+    content = CLEAN.replace("Oslo", "x" * 200_000).replace("042", "042,")
+    assert len(read(tmp_path, content)["city"][1]) == 200_000
+
+
+@pytest.mark.parametrize("name", ["b.csv.gz", "b.csv.bz2", "b.csv.xz"])
+def test_a_file_that_is_not_compressed_as_its_name_says_is_refused(tmp_path, name):
+    with pytest.raises(DataError, match="is truncated or damaged"):
+        read(tmp_path, CLEAN, name=name)
+
+
+@pytest.mark.parametrize("odd", ["a; b", "a|b", "a\tb"])
+def test_a_delimiter_inside_the_only_column_is_text(tmp_path, odd):
+    for texts in (["one", odd, "two", "three"], ["one", odd]):
+        frame = read(tmp_path, "\n".join(["text", *texts]), columns=None, types=None)
+        assert frame["text"].tolist() == texts
+
+
+@pytest.mark.parametrize("types", [None, {"a": "float", "b": "float"}])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "column", [("1.234", "2.345"), ("1,234", "2,345"), ("1.200", "15"), ("1,200", "15"), ("0.125", "1.234")]
+)
+def test_other_columns_never_give_a_number_another_value(tmp_path, types, delimiter, column):
+    readings = set()
+    for neighbour in ("1", "1,2", "1.2", "1.234,5", "1,234.5"):
+        content = f"a{delimiter}b\n" + "".join(f'"{neighbour}"{delimiter}"{cell}"\n' for cell in column)
+        try:
+            readings.add(tuple(read(tmp_path, content, columns=["a", "b"], types=types)["b"]))
+        except DataError as error:
+            refusal = str(error)
+            assert "may be a fraction or thousands" in refusal
+    assert len(readings) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('a,b\n"1,2",1.234\n', [1.234]),
+        ('a,b\n0.5,"1,234"\n', [1234]),
+        ('a,b\n0.5,"0,25"\n', [0.25]),
+        ('a,b\n1,"1,234,567"\n1,"1,200"\n', [1234567, 1200]),
+        ("a;b\n0,5;1,234\n", [1.234]),
+        ("a;b\n0.5;1.234\n", [1.234]),
+        ("a;b\n0,5;1.200\n1;15\n", [1200, 15]),
+        ("a\tb\n1\t1.234\n", [1.234]),
+    ],
+)
+def test_a_number_that_could_be_thousands_gets_its_likely_reading(tmp_path, content, expected):
+    assert read(tmp_path, content, columns=None, types=None)["b"].tolist() == expected
+
+
+def test_a_point_beside_decimal_commas_is_never_read_in_silence(tmp_path, caplog):
+    read(tmp_path, 'a,b\n"1,2",1.234\n', columns=None, types=None)
+    assert "line 2: column 'b' holds '1.234', which is read as a fraction" in caplog.text
+    for content in ("a\tb\n0,5\t1.234\n", "a;b\n0,5;1.234\n", 'a,b\n"0,5",1.200\n1,15\n'):
+        with pytest.raises(DataError, match=r"column 'b' holds .* may be a fraction or thousands"):
+            read(tmp_path, content, columns=None, types=None)
+
+
+def test_a_signature_of_whole_numbers_makes_a_point_thousands(tmp_path):
+    frame = read(tmp_path, "a;b\n0,5;1.234\n", columns=["a", "b"], types={"b": "integer"})
+    assert frame["b"].tolist() == [1234]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["10.0.0.1", "10.0.0.2"],
+        ["192.168.100.200", "10.100.100.101"],
+        ["25.12.2024", "26.12.2024"],
+        ["1.2", "1.3", "1.3.1"],
+        *(["0", "1", "2", odd] for odd in ("3+", "<5", "12b", "10-20", "1,2,3")),
+    ],
+)
+def test_what_only_resembles_numbers_is_text(tmp_path, values):
+    content = "a;b\n" + "".join(f"1;{value}\n" for value in values)
+    assert read(tmp_path, content, columns=None, types=None)["b"].tolist() == values
+
+
+def test_a_declared_number_is_refused_where_an_undeclared_one_becomes_text_with_a_warning(tmp_path, caplog):
+    content = CLEAN.replace("-7", "(7)")
+    assert read(tmp_path, content, types=None)["amount"].tolist() == ["0.5", "1234.25", "(7)"]
+    assert "line 4: column 'amount' holds '(7)', so it is read as text" in caplog.text
+    with pytest.raises(DataError, match=r"line 4: column 'amount' holds '\(7\)', but a number"):
+        read(tmp_path, content)
+    with pytest.raises(DataError, match="line 4: column 'amount' holds '#DIV/0!', but a number"):
+        read(tmp_path, CLEAN.replace("-7", "#DIV/0!"), types=None)
+
+
+TOTALS = {
+    "in any language": "id,amount,city\n1,5,a\n2,7,b\n合計,12,\n",
+    "with every cell filled": "shop,amount\na,1\nb,2.5\nc,4\nAll shops,7.5\n",
+    "of a column that is not read": "shop,amount,n\na,1,2\nb,,3\nc,4,6\nTotal,,11\n",
+    "with decimal commas": "id;shop;amount\n1;a;1.000,5\n2;b;2,5\n3;c;1\n;Summe;1.004\n",
+    "of rounded figures": "shop,amount\na,10.33\nb,10.33\nc,10.33\nTotal,31\n",
+    "of averages": "id,amount,city\n1,5,a\n2,7,b\nMean,6,\n",
+    "below more rows than are compared": "shop,amount\n" + "a,2.5\n" * 1500 + "Total,3750\n",
+}
+
+
+@pytest.mark.parametrize("content", TOTALS.values(), ids=TOTALS)
+@pytest.mark.parametrize("is_alone_in_its_piece", [False, True])
+def test_a_totals_row_is_known_by_its_figures(tmp_path, monkeypatch, content, is_alone_in_its_piece):
+    if is_alone_in_its_piece:
+        monkeypatch.setattr(text, "PIECE_CHARACTERS", content.rindex("\n", 0, -1))
+    with pytest.raises(DataError, match=f"line {content.count(chr(10)):,} is a totals row"):
+        read(tmp_path, content, columns=["amount"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "op,amount\nadd,1\nmul,2\nsum,3\n",
+        "loss,amount,note\npartial,1,a\nnone,2,b\nminor,4,c\nTotal,9,\n",
+        "name,amount\nann,1\nbo,-1\ncy,1\ndi,1\n",
+        "id,amount\nc1,1\nc2,2\nc3,3\nc4,6\n",
+        "word,amount\n" + "a,2.5\n" * 1500 + "sum,90\n",
+    ],
+    ids=range(5),
+)
+def test_a_last_row_that_only_resembles_a_total_is_data(tmp_path, content):
+    assert len(read(tmp_path, content, columns=["amount"])) == content.count("\n") - 1

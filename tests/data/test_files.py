@@ -1,3 +1,4 @@
+import gzip
 import os
 from decimal import Decimal
 
@@ -16,6 +17,8 @@ def write(path, row_group_size=None, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".csv":
         pd.DataFrame(columns).to_csv(path, index=False)
+    elif path.suffix == ".jsonl":
+        pd.DataFrame(columns).to_json(path, orient="records", lines=True)
     else:
         pq.write_table(pa.table(columns), path, row_group_size=row_group_size, compression="none")
     return path
@@ -114,6 +117,26 @@ def test_files_whose_types_differ_are_named(tmp_path):
         read(tmp_path)
     with pytest.raises(DataError, match=r"b.parquet, row 1: column 'x' holds 'one'"):
         read(tmp_path, types={"x": "float"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((f"0.{suffix}", b"") for suffix in ("parquet", "csv", "jsonl")),
+        *((f"0.{suffix}", b"\xef\xbb\xbf \r\n") for suffix in ("csv", "jsonl")),
+        *((f"0.{suffix}.gz", gzip.compress(b"", mtime=0)) for suffix in ("csv", "jsonl")),
+    ],
+)
+def test_an_empty_file_is_refused_in_every_format_unless_its_writer_finished(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    write(tmp_path / f"1.{name.split('.')[1]}", x=[1])
+    with pytest.raises(DataError, match=f"{name} is empty"):
+        read(tmp_path)
+    (tmp_path / "_SUCCESS").touch()
+    assert read(tmp_path) == {"x": [1]}
+    # A shard without a file of its own still learns the columns.
+    (chunk,) = open_files(tmp_path).chunks(Selection(others=True), (2, 3))
+    assert (chunk.table.column_names, chunk.table.num_rows) == (["x"], 0)
 
 
 def test_a_truncated_parquet_file_is_named(tmp_path):

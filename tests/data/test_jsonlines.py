@@ -24,6 +24,8 @@ def read(tmp_path, content, name="batch.jsonl", **options):
         CLEAN.rstrip(),
         CLEAN.replace("\n", "\r\n  \r\n").encode("utf-8-sig"),
         CLEAN.replace('"x"', '" X "'),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("}", ', "unused": [nan, -inf, NaN,], }'),
         CLEAN.replace('{"n": 2, "x": 3,', '{"extra": {"x": [9]}, "x": 3, "n": 2,'),
     ],
 )
@@ -48,6 +50,10 @@ def test_a_number_is_not_taken_for_a_time(tmp_path):
         read(tmp_path, '{"at": 1714521600000}\n', types={"at": "datetime"})
 
 
+def test_mending_a_line_leaves_its_strings_alone(tmp_path):
+    assert read(tmp_path, '{"t": "banana \\" inf,]",}')["t"].tolist() == ['banana " inf,]']
+
+
 def test_lists_are_kept(tmp_path):
     assert np.stack(read(tmp_path, '{"p": [0.25, 0.75]}\n{"p": [1, 0]}\n')["p"]).tolist() == [
         [0.25, 0.75],
@@ -64,6 +70,7 @@ def test_lists_are_kept(tmp_path):
         ('[\n{"n": 1}\n]\n', "line 1 is not valid JSON.*plain JSON"),
         (CLEAN + '\n{"n": 3, "x": "many"}\n', "line 4: column 'x' holds 'many'"),
         (CLEAN + '{"n": 3, "X": 1}\n', "both the keys 'x' and 'X'"),
+        (CLEAN + '{"n": 3, "x": "\\ud83d"}\n', "line 3 is not valid JSON"),
         ('{"n": 1}\n', "has no column 'x'"),
         ("{}\n", "has no column 'n', 'x'"),
     ],

@@ -40,6 +40,15 @@ def test_what_only_the_last_row_shows_sets_the_type_of_every_chunk(tmp_path, suf
     pd.testing.assert_frame_equal(pd.concat(frames, ignore_index=True), expected)
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_late_category_among_numbers_makes_the_whole_column_text(tmp_path, suffix):
+    saved, path = pd.DataFrame({"children": [1] * 200 + ["3+", 2], "x": 1}), tmp_path / f"rows{suffix}"
+    path.write_text(
+        saved.to_csv(index=False) if suffix == ".csv" else saved.to_json(orient="records", lines=True)
+    )
+    assert read_table(open_files(path))["children"].tolist() == ["1"] * 200 + ["3+", "2"]
+
+
 def test_parquet_files_of_days_with_and_without_gaps_agree(tmp_path):
     pd.DataFrame({"n": np.arange(30, dtype="int32")}).to_parquet(tmp_path / "1.parquet")
     pd.DataFrame({"n": [np.nan, 1]}).to_parquet(tmp_path / "2.parquet")
