@@ -52,36 +52,32 @@ def _used_keys(keys: list[str], selection: Selection, file: File) -> dict[str, s
 
 
 def _objects(piece: Piece, file: File) -> list[dict[str, Any]]:
-    rows = []
-    for number, line in _lines(piece):
+    rows, decode = [], msgspec.json.Decoder(dict).decode
+    for line in filter(str.strip, piece.text.split("\n")):
         try:
-            rows.append(_decode(line))
-            fault = None if isinstance(rows[-1], dict) else "an object"
-        except (ValueError, RecursionError):
-            fault = "valid JSON"
-        if fault:
-            raise DataError(
-                f"{file.place}, line {number:,} is not {fault}. JSON Lines needs one complete object on each "
-                "line. The file may be truncated, or be plain JSON."
-            )
+            rows.append(decode(line))
+        except (msgspec.DecodeError, RecursionError):
+            if isinstance(row := _leniently(line), str):
+                raise DataError(
+                    f"{file.place}, {_locate(piece, len(rows))} is not {row}. JSON Lines needs one complete "
+                    "object on each line. The file may be truncated, or be plain JSON."
+                ) from None
+            rows.append(row)
     return rows
 
 
-def _decode(line: str) -> Any:
+def _leniently(line: str) -> dict[str, Any] | str:
+    """The object, or else what the line fails to be. Writers leave NaN, and a comma after the last item."""
+    if re.search(_SLIP, line):
+        line = _STRING_OR_SLIP.sub(lambda found: _MENDED.get(found[0], found[0]), line)
     try:
-        return msgspec.json.decode(line)
-    except msgspec.DecodeError:
-        # msgspec is fast but strict. Writers also leave NaN, and a comma after the last item.
-        if re.search(_SLIP, line):
-            line = _STRING_OR_SLIP.sub(lambda found: _MENDED.get(found[0], found[0]), line)
         row = json.loads(line)
         msgspec.json.encode(row)  # refuses half of a surrogate pair, which Arrow cannot hold
-        return row
-
-
-def _lines(piece: Piece) -> Iterator[tuple[int, str]]:
-    return (line for line in enumerate(piece.text.split("\n"), piece.first_line) if line[1].strip())
+    except (ValueError, RecursionError):
+        return "valid JSON"
+    return row if isinstance(row, dict) else "an object"
 
 
 def _locate(piece: Piece, row: int) -> str:
-    return f"line {next(islice(_lines(piece), row, None))[0]:,}"
+    filled = (number for number, line in enumerate(piece.lines(), piece.first_line) if line.strip())
+    return f"line {next(islice(filled, row, None)):,}"
