@@ -76,8 +76,10 @@ class Notation:
     decimal_separator: str | None = None
     thousands: str | None = None
     dateformat: str | None = None
-    expects_point: bool = True
-    """Whether ``1.234`` can be taken for a fraction without further evidence."""
+    delimiter: str = ","
+    """Writers that put commas between values write fractions with a point."""
+    learned_separators: dict[str, str] = field(default_factory=dict)
+    """The decimal separator, by column."""
     learned_dateformats: dict[str, str | None] = field(default_factory=dict)
     """By column, as its first dates show. None stands for ISO 8601."""
 

@@ -41,14 +41,17 @@ def resolve_classes(y_true: Any, classes: Iterable[Any] | None = None) -> tuple[
     return _checked(sort_labels(values))
 
 
-def classes_from_text(texts: Iterable[str]) -> tuple[Label, ...]:
-    """The classes behind labels read as text, in the order that a model trained on them would use."""
+def classes_from_text(texts: Iterable[str], *, may_be_numbers: bool = True) -> tuple[Label, ...]:
+    """The classes behind labels read as text, in the order that a model trained on them would use.
+
+    Of several spellings of a class, the first is kept.
+    """
     spellings: dict[str, str] = {}
-    for text in sorted(set(texts)):
+    for text in texts:
         spellings.setdefault(_fold(text), text.strip())
     parsed = [_parse(text) for text in spellings.values()]
     numbers = {value for value in parsed if value is not None}
-    if None in parsed:
+    if None in parsed or not may_be_numbers:
         return tuple(sorted(spellings.values()))
     return tuple(sorted(numbers))
 

@@ -56,8 +56,9 @@ def score_holdout(source: Readable, model: Scorer | None, measurement: Measureme
     kept, outputs, is_text, sample = _read_labelled(source, model, measurement, needed=[label, entity])
     labels = kept[label].to_numpy()
     classes = measurement.classes or (model.classes if model else None)
-    if classes is None and is_text:
-        classes = classes_from_text(kept[label].unique())
+    if classes is None and pd.api.types.infer_dtype(labels) == "string":
+        # The usual spelling goes first: a stray capital would change the order of the classes.
+        classes = classes_from_text(pd.Series(labels).value_counts().index, may_be_numbers=is_text)
         classes = classes if len(classes) > 1 else None  # left for resolve_classes to explain
     if not measurement.classes and classes and are_codes(classes):
         _require_codes(labels, classes, source)

@@ -111,6 +111,18 @@ def test_streaming_gives_what_scikit_learn_gives_in_memory(tmp_path, suffix, mod
     np.testing.assert_allclose(summary.moments.covariance, np.cov(scores.T, bias=True), rtol=1e-8)
 
 
+@pytest.mark.parametrize("suffix", [".parquet", ".csv", ".jsonl"])
+def test_a_class_has_its_usual_spelling_in_every_format(tmp_path, suffix):
+    labels = ["fraudé"] * 40 + ["FRAUDÉ", "fraude\u0301"] + ["genuine"] * 40 + [" genuine ", "GENUINE"]
+    rows = pd.DataFrame({"label": labels, "p": [0.25] * 42 + [0.75] * 42})
+    source = write(rows, tmp_path / f"holdout{suffix}").with_logged(LoggedPredictions("", scores="p"))
+
+    holdout = score_holdout(source, None, Measurement(label="label"))
+
+    assert holdout.classes == ("fraudé", "genuine")
+    assert holdout.counts.tolist() == [[42, 0], [0, 42]]
+
+
 @pytest.mark.parametrize("count", [2, 5, 20])
 def test_shards_merge_to_the_in_memory_estimate(tmp_path, count, model, holdout, estimator):
     source = write(BATCH, tmp_path / "batch.parquet")
