@@ -73,7 +73,7 @@ class LabelShiftTaskGroup(TaskGroup):
 
     The other arguments go to the operators that document them: ``gate_id``, ``batch_id`` and ``batch_time``
     to ``FetchModelOperator``; ``classes``, ``source_prevalence``, ``threshold``, ``positive_class``,
-    ``entity`` and ``check_columns`` to ``ConfusionMatrixOperator``; ``sample_weight``, ``train_fn`` and
+    ``entity``, ``segment`` and ``check_columns`` to ``ConfusionMatrixOperator``; ``sample_weight``, ``train_fn`` and
     ``allow_version_mismatch`` to ``ReweightedRetrainOperator``; ``approvers`` and ``approval_timeout`` to
     ``ApproveModelOperator``.
     """
@@ -99,6 +99,7 @@ class LabelShiftTaskGroup(TaskGroup):
         threshold: float | str | None = None,
         positive_class: Any = None,
         entity: str | None = None,
+        segment: str | None = None,
         check_columns: bool | Sequence[str] = True,
         gate_id: str | None = None,
         batch_id: str | None = None,
@@ -157,6 +158,7 @@ class LabelShiftTaskGroup(TaskGroup):
             threshold=threshold,
             positive_class=positive_class,
             entity=entity,
+            segment=segment,
             check_columns=check_columns,
         )
         parts = None

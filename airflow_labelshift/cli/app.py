@@ -73,6 +73,7 @@ def check(
     positive_class: shared.PositiveClass = None,
     source_prevalence: shared.SourcePrevalence = None,
     entity: shared.Entity = None,
+    segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
     alpha: shared.Alpha = Policy.alpha,
@@ -98,6 +99,7 @@ def check(
         entity=entity,
         format=format,
         options=options,
+        segment=segment,
         check_columns=not no_columns and (shared.split(columns, "--columns") or True),
     )
     policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=1)
@@ -139,6 +141,7 @@ def backtest(
     positive_class: shared.PositiveClass = None,
     source_prevalence: shared.SourcePrevalence = None,
     entity: shared.Entity = None,
+    segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
     alpha: shared.Alpha = Policy.alpha,
@@ -166,6 +169,7 @@ def backtest(
         entity=entity,
         format=format,
         options=options,
+        segment=segment,
     )
     policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=horizon)
     check_output(plot, "--plot", (".png", ".svg", ".pdf"))

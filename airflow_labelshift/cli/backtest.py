@@ -96,7 +96,7 @@ def run_backtest(
     if report is not None:
         report.write_text(render_backtest(result, followed), encoding="utf-8")
     if as_json:
-        totals = {name: getattr(result, name) for name in ("loss", "accuracy", "corrections")}
+        totals = {name: getattr(result, name) for name in ("loss", "accuracy", "corrections", "segment_loss")}
         found = {"track_record": track_records(result), "decay": find_decay(result)}
         print_json({**vars(result), **totals, **found, "conclusion": conclusion(result)})
         return

@@ -30,6 +30,16 @@ def run_check(inputs: Inputs, *, target: str, policy: Policy, as_json: bool, rep
         answer = {"verdict": assessment.verdict, "action": assessment.action, "reason": assessment.reason}
         figures = {"sigma_min": holdout.sigma_min, "pvalue": documents.test.pvalue}
         details = {"figures": documents.verdict.figures, "columns": to_builtins(documents.fit.columns)}
+        if found := documents.segments:
+            results = to_builtins(found.results, enc_hook=lambda array: array.tolist())
+            details |= {
+                "segments": {
+                    str(each["name"]): each | {"reason": result.reason}
+                    for each, result in zip(results, found.results, strict=True)
+                },
+                "split": {"from_shares": found.from_shares, "within_segments": found.within_segments},
+                "segment_weights": found.weights,
+            }
         print_json({**answer, **figures, **asdict(documents.weights), **details})
     else:
         verdict, reason, *table = summary_lines(documents)

@@ -64,6 +64,9 @@ SourcePrevalence = Annotated[
 Entity = Annotated[
     str | None, _text("--entity", "COL", "A column of ids, where one customer or device has many rows.")
 ]
+Segment = Annotated[
+    str | None, _text("--segment", "COL", "A column with each row's region, product or channel.")
+]
 Metric = Annotated[
     str | None,
     _text("--metric", "NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}."),
@@ -101,6 +104,7 @@ class Inputs:
     format: str | None
     options: Sequence[str] | None
     check_columns: bool | Sequence[str] = False
+    segment: str | None = None
 
     def __post_init__(self) -> None:
         has_columns = self.scores is not None or self.prediction is not None

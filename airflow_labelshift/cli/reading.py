@@ -67,6 +67,8 @@ def measure(source: Readable, model: Scorer | None, inputs: Inputs) -> Holdout:
         positive_class=inputs.positive_class,
         entity=inputs.entity,
         check_columns=inputs.check_columns,
+        segment=inputs.segment,
+        weights_by_segment=model is None,  # Whoever has the scores and the segment can apply any weights.
     )
     holdout = score_holdout(source, model, measurement)
     if inputs.scores is not None and holdout.predictions.scores is not None:

@@ -16,6 +16,9 @@ from airflow_labelshift.stats.labelled import Labels, Paired, paired_gain
 from airflow_labelshift.stats.losses import label_losses, reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, concatenate
+from airflow_labelshift.stats.segments.gains import SegmentGains, gains_at_mixes, gains_on_labels
+from airflow_labelshift.stats.segments.results import SegmentResult
+from airflow_labelshift.stats.segments.rows import OwnWeights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,26 @@ class Comparison:
         return max_alert_rate is not None and after > max(before, max_alert_rate)
 
 
+@dataclass(frozen=True)
+class BySegment:
+    """The batch's segments, and the candidate's own weights for some. None for the base, which nothing holds back."""
+
+    results: Sequence[SegmentResult]
+    weights: OwnWeights | None
+
+    @property
+    def present(self) -> list[SegmentResult]:
+        return [each for each in self.results if each.rows and each.holdout_rows]
+
+    @property
+    def apart(self) -> list[SegmentResult]:
+        return [each for each in self.present if each.is_apart or str(each.name) in (self.weights or ())]
+
+    @property
+    def rest_rows(self) -> int:
+        return sum(each.rows for each in self.present) - sum(each.rows for each in self.apart)
+
+
 def compare(
     holdout: Holdout,
     labels: Indices,
@@ -71,19 +94,76 @@ def compare(
     prevalence: Floats,
     covariance: Floats | None = None,
     weights: Floats | None = None,
+    by_segment: BySegment | None = None,
 ) -> Comparison:
-    """Judge two models on the holdout's rows, ordered as ``labels``. With ``weights``, check the odds."""
-    contest = _Contest(holdout, labels, (prevalence / holdout.class_rows)[labels], serving, candidate, policy)
+    """Judge two models on the holdout's rows, ordered as ``labels``. With ``weights``, check the odds.
+
+    Segments that are apart count at their own mix, and the rest at ``prevalence``.
+    """
+    segments = serving.segments if by_segment else None
+    apart = by_segment.apart if by_segment and segments else []
+    rest = (
+        np.flatnonzero(segments.among([str(each.name) for each in apart]) < 0)
+        if segments
+        else np.arange(len(labels))
+    )
+    sizes = np.array(
+        [by_segment.rest_rows if by_segment and apart else 1, *(each.rows for each in apart)], float
+    )
+    sizes[0] *= bool(len(rest))
+    shares = sizes / sizes.sum()
+    rows = np.zeros(len(labels))
+    rows[rest] = shares[0] * _at_mix(labels[rest], prevalence)
+    for each, share in zip(apart, shares[1:], strict=True):
+        rows += share * _in_segment(serving, labels, each)
+    contest = _Contest(holdout, labels, rows / rows.sum(), serving, candidate, policy)
     before, after = (table[np.arange(len(labels)), labels] for table in contest.losses)
-    gain = expected_gain(before, after, labels, prevalence=prevalence, covariance=covariance)
+    gain = expected_gain(
+        before[rest], after[rest], labels[rest], prevalence=prevalence, covariance=covariance
+    )
+    if segments and apart:
+        gain = gains_at_mixes(apart, segments, labels, before, after).with_rest(gain, shares)
     design_effect = float((holdout.class_rows / holdout.effective_class_rows).max())
     gain = replace(gain, standard_error=gain.standard_error * design_effect**0.5)
-    odds = None
-    if weights is not None:
-        base, moved = (_table(model, contest.is_soft) for model in (holdout.predictions, candidate))
-        rows = {"base_rows": holdout.row_weights(prevalence), "candidate_rows": contest.weights}
-        odds = check_scores(base, moved, weights=weights, **rows)
-    return contest.result(gain, because("at_new_mix"), odds=odds)
+    odds = None if weights is None else _check_odds(contest, weights, prevalence, by_segment)
+    result = contest.result(gain, because("at_new_mix"), odds=odds)
+    if not (segments and by_segment and by_segment.present and by_segment.weights is not None):
+        return result
+    return _unless_harmful(result, gains_at_mixes(by_segment.present, segments, labels, before, after))
+
+
+def _at_mix(labels: Indices, mix: Floats) -> Floats:
+    return np.asarray((mix / np.maximum(np.bincount(labels, minlength=len(mix)), 1))[labels])
+
+
+def _in_segment(model: Predictions, labels: Indices, segment: SegmentResult) -> Floats:
+    """Row weights that give one segment its mix, and the others nothing."""
+    assert model.segments is not None
+    weights, rows = np.zeros(len(labels)), np.flatnonzero(model.segments.among([str(segment.name)]) == 0)
+    weights[rows] = _at_mix(labels[rows], segment.prevalence)
+    return weights
+
+
+def _check_odds(contest: "_Contest", weights: Floats, mix: Floats, by_segment: BySegment | None) -> OddsCheck:
+    """Where segments have weights of their own, in the one that is given the strongest."""
+    holdout, own = contest.holdout, (by_segment and by_segment.weights) or {}
+    base, moved = (_table(model, contest.is_soft) for model in (holdout.predictions, contest.candidate))
+    rows = holdout.row_weights(mix), _at_mix(contest.labels, mix)
+    apart = [each for each in (by_segment.apart if by_segment else ()) if str(each.name) in own]
+    if first := max(apart, key=lambda each: each.rows * np.ptp(np.log(own[str(each.name)])), default=None):
+        weights = np.array(own[str(first.name)])
+        rows = (
+            _in_segment(holdout.predictions, holdout.labels, first),
+            _in_segment(contest.serving, contest.labels, first),
+        )
+    return check_scores(base, moved, weights=weights, base_rows=rows[0], candidate_rows=rows[1])
+
+
+def _unless_harmful(comparison: Comparison, gains: SegmentGains) -> Comparison:
+    for name, share in gains.harms().items() if comparison.wins else ():
+        reason = because("harms_segment", won=comparison.reason, segment=str(name), share=share)
+        return replace(comparison, wins=False, reason=str(reason))
+    return comparison
 
 
 def compare_on_labels(
@@ -93,10 +173,12 @@ def compare_on_labels(
     *,
     policy: Policy,
     surely: bool,
+    may_harm: bool = False,
 ) -> Comparison:
     """Each batch has the serving model's predictions, then the candidate's, and counts for its share.
 
     With ``surely``, the gain must be beyond its error, and reach the policy's ``min_gain``.
+    With ``may_harm``, what it does to single segments is not looked at.
     """
     served = [rows for rows, _ in batches]
     weights = [
@@ -124,7 +206,13 @@ def compare_on_labels(
         return replace(
             result, wins=False, reason=str(because("slight", won=result.reason, least=policy.min_gain))
         )
-    return result
+    if may_harm or contest.serving.segments is None:
+        return result
+    before, after = (table[np.arange(len(contest.labels)), contest.labels] for table in contest.losses)
+    worth = float(min(np.concatenate(sized).sum(), 1 / (contest.weights @ contest.weights)))
+    return _unless_harmful(
+        result, gains_on_labels(contest.serving.segments, contest.weights, before, after, worth=worth)
+    )
 
 
 def unless_faulty(comparison: Comparison, build: Build | None) -> Comparison:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from airflow_labelshift.gate.columns import ColumnChange
-from airflow_labelshift.gate.events import Basis, BatchRecord, Renewal
+from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers, Renewal
 from airflow_labelshift.gate.forecast import ExpectedPerformance
 from airflow_labelshift.gate.memory import Anchor, Hold, Memory
 from airflow_labelshift.policy import Action, Policy, Verdict
@@ -18,6 +18,7 @@ from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.fit import MixtureFit
 from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.rival import Downside
+from airflow_labelshift.stats.segments.results import SegmentResult, Split
 from airflow_labelshift.stats.summary import Moments
 
 
@@ -62,6 +63,10 @@ class Assessment:
     lapsed, refuted, confirms
         The waiting or lost corrections whose mix has passed, those that labels show to be harmful, and the
         one that they bear out, which is then the candidate.
+    segments, split
+        Each segment's result, and how much of the batch's move comes from their shares.
+    segment_weights
+        The segments that get weights of their own in the correction, in place of `correction_weights`.
     renewal, trial
         The candidate is to be trained afresh; and the labelled batches on which it is judged.
     """
@@ -85,6 +90,12 @@ class Assessment:
     downside: Downside | None = None
     returns_to_base: bool = False
     correction_weights: Floats | None = None
+    segments: Mapping[Label, SegmentResult] = field(default_factory=dict)
+    split: Split | None = None
+    segment_weights: Mapping[Label, Numbers] = field(init=False)
+    changed_segments: dict[str, Numbers] = field(default_factory=dict, repr=False)
+    rest_record: BatchRecord | None = field(default=None, repr=False)
+    segment_records: tuple[BatchRecord, ...] = field(default=(), repr=False)
     fit: MixtureFit | None = field(default=None, repr=False)
     anchor: Anchor | None = field(default=None, repr=False)
     lapsed: tuple[Hold, ...] = field(default=(), repr=False)
@@ -107,6 +118,11 @@ class Assessment:
     def __post_init__(self) -> None:
         object.__setattr__(self, "reason", " ".join(map(str, filter(None, (self.grounds, self.assumption)))))
         object.__setattr__(self, "best_estimate", self.best_estimate or self.estimate)
+        names, own = (
+            {str(name): name for name in self.segments},
+            self.anchor.own_weights if self.anchor else {},
+        )
+        object.__setattr__(self, "segment_weights", {names.get(key, key): each for key, each in own.items()})
 
     @property
     def rows(self) -> int:
@@ -134,4 +150,6 @@ class Assessment:
             fits=self.misfit is None,
             finding=self.finding,
             rival_margin=self.rival_margin,
+            rest=self.rest_record,
+            segments=self.segment_records,
         )

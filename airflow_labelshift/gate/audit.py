@@ -32,6 +32,13 @@ _BENEFIT_OF_DOUBT, _DOUBT_OF_ABSENCE = 1.0, 3.0
 _AGREEMENT = 2.0
 
 
+class SegmentLabels(Struct, frozen=True):
+    """One segment's labelled rows, and the mix that they show."""
+
+    rows: int
+    prevalence: list[float]
+
+
 class Audit(Struct, frozen=True, kw_only=True):
     """What the labels of a batch show. Per-class values follow `classes`.
 
@@ -59,6 +66,7 @@ class Audit(Struct, frozen=True, kw_only=True):
     source: str | None = None
     measured: dict[str, float | None] = {}
     serving_version: str | None = None
+    segments: dict[str, SegmentLabels] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +221,19 @@ def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Po
         class_distances=list(map(finite, match.distances)),
         figures={name: finite(value) for name, value in figures.items()},
         measured={name: finite(value) for name, value in measured.items()},
+        segments=_by_segment(rows) if sample.is_fair else {},
     )
+
+
+def _by_segment(rows: Labels) -> dict[str, SegmentLabels]:
+    if (segments := rows.predictions.segments) is None:
+        return {}
+    k, counts = rows.predictions.n_classes, np.bincount(segments.codes)
+    totals = np.bincount(segments.codes * k + rows.labels, rows.weights, len(counts) * k).reshape(-1, k)
+    return {
+        segments.keys[at]: SegmentLabels(int(counts[at]), (totals[at] / totals[at].sum()).tolist())
+        for at in np.flatnonzero(counts)
+    }
 
 
 def _worst_miss(sample: Sample, confidence_level: float, alpha: float) -> int | None:

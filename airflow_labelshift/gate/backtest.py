@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from airflow_labelshift.correction.comparison import compare
+from airflow_labelshift.correction.comparison import BySegment, compare
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.events import Basis
@@ -25,6 +25,8 @@ from airflow_labelshift.stats.labelled import Labels, keep_rows
 from airflow_labelshift.stats.losses import cost_matrix, floored_weights, reweight_scores, row_losses
 from airflow_labelshift.stats.performance import measure_performance
 from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.stats.segments.results import most_moved_first
+from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.stats.summary import summarize
 
 STRATEGIES = ("gate", "never", "paper", "oracle")
@@ -75,6 +77,8 @@ class PeriodResult:
         By strategy.
     promoted
         The correction that the period asked for serves from the next, and does not wait for labels.
+    segment_loss
+        By segment: its `rows`, and its loss under the `gate` and under `never` acting.
     measured, base_measured, estimated
         How the version that served did, how the base would have, and what the gate expected of the first.
     """
@@ -101,6 +105,8 @@ class PeriodResult:
     base_measured: Figures = field(default_factory=dict)
     estimated: Figures = field(default_factory=dict)
     with_best_weights: BestLoss | None = None
+    moved_segments: tuple[Label, ...] = ()
+    segment_loss: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +132,18 @@ class Backtest:
         return {
             "gate": sum(period.promoted for period in self.periods),
             "paper": sum(period.paper_promoted for period in self.periods),
+        }
+
+    @property
+    def segment_loss(self) -> dict[str, dict[str, float]]:
+        """As for one period, over them all."""
+        totals: dict[str, Floats] = {}
+        for period in self.periods:
+            for key, each in period.segment_loss.items():
+                totals[key] = totals.get(key, 0) + each["rows"] * np.array([1, each["gate"], each["never"]])
+        return {
+            key: {"rows": int(rows), "gate": float(gate / rows), "never": float(never / rows)}
+            for key, (rows, gate, never) in totals.items()
         }
 
     def change(self, strategy: str = "gate") -> float:
@@ -164,9 +182,12 @@ def replay(
                 f"Period {period.name!r} has {rows:,} labels but {len(period.predictions):,} predictions. "
                 "Give both for the same rows."
             )
-        mixes = {name: monitor.serving_prevalence for name, monitor in monitors.items()}
-        mixes |= {"never": source, "oracle": oracle}
-        scored = {name: _score(holdout, period, mixes[name] / source, policy) for name in STRATEGIES if rows}
+        served = {name: monitor.as_served(period.predictions) for name, monitor in monitors.items()}
+        served |= {
+            "never": period.predictions,
+            "oracle": holdout.adjusted(period.predictions, oracle / source),
+        }
+        scored = {name: _score(holdout, period, served[name], policy) for name in STRATEGIES if rows}
         summary = summarize(period.predictions, entity=period.entity)
         batch_id = f"{period.name} (#{number})"  # Two periods may have one name.
         if labelling:
@@ -199,9 +220,11 @@ def replay(
             basis=answer.basis,
             promoted=promoted,
             paper_promoted=paper_promoted,
-            measured=_measure(holdout, period, mixes["gate"] / source, policy) if rows else {},
-            base_measured=_measure(holdout, period, np.ones(k), policy) if rows else {},
+            measured=_measure(holdout, period, served["gate"], policy) if rows else {},
+            base_measured=_measure(holdout, period, period.predictions, policy) if rows else {},
             estimated={name: finite(value) for name, value in expected.items()},
+            moved_segments=tuple(each.name for each in most_moved_first(answer.segments) if each.moved),
+            segment_loss=_by_segment(holdout, period, served, policy) if rows else {},
             with_best_weights=_best_loss(holdout, period, counts / rows) if rows else None,
         )
         results.append(result)
@@ -238,8 +261,9 @@ def wins(monitor: Monitor, answer: Assessment) -> bool:
     mix = (
         anchor.prevalence if anchor else estimate.prevalence if estimate and answer.tells_the_mix else source
     )
-    weights = monitor.serving_prevalence / source, floored_weights(answer.correction_weights)
-    serving, candidate = (holdout.adjusted(base, each) for each in weights)
+    own = anchor.own_weights if anchor else None
+    weights = weights_by_row(base.segments, floored_weights(answer.correction_weights), own or {})
+    serving, candidate = monitor.as_served(base), holdout.adjusted(base, weights)
     covariance = anchor.covariance if anchor else None
     comparison = compare(
         holdout,
@@ -249,6 +273,7 @@ def wins(monitor: Monitor, answer: Assessment) -> bool:
         policy=answer.policy,
         prevalence=mix,
         covariance=covariance,
+        by_segment=BySegment(list(answer.segments.values()), own),
     )
     return (comparison.wins or bool(answer.trial)) and not comparison.exceeds(cap)
 
@@ -266,12 +291,14 @@ def _teach(monitor: Monitor, batch_id: str, rows: Labels) -> None:
     if rows.count:
         classes, scores = np.array(monitor.classes, dtype=object), rows.predictions.scores
         raw = classes[rows.predictions.predicted] if scores is None else scores
-        monitor.learn(batch_id, classes[rows.labels], raw)
+        segments = rows.predictions.segments
+        segment = None if segments is None else np.array(segments.names, dtype=object)[segments.codes]
+        monitor.learn(batch_id, classes[rows.labels], raw, segment=segment)
 
 
-def _measure(holdout: Holdout, period: Period, weights: Floats, policy: Policy) -> Figures:
-    served = replace(_labelled(period), predictions=holdout.adjusted(period.predictions, weights))
-    figures = measure_performance(served, holdout.measurement, policy)
+def _measure(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> Figures:
+    rows = replace(_labelled(period), predictions=replace(served, scores=holdout.scores_of(served)))
+    figures = measure_performance(rows, holdout.measurement, policy)
     return {name: finite(value) for name, value in figures.items()}
 
 
@@ -285,12 +312,33 @@ def _best_loss(holdout: Holdout, period: Period, mix: Floats) -> BestLoss:
     return BestLoss(float(losses.mean()), float(losses.std() / np.sqrt(rows)), expected)
 
 
-def _score(holdout: Holdout, period: Period, weights: Floats, policy: Policy) -> tuple[float, float]:
-    """The loss and accuracy of the base with its odds multiplied by `weights`."""
-    served = holdout.adjusted(period.predictions, weights)
-    scores, predicted = holdout.scores_of(served), served.predicted
+def _score(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> tuple[float, float]:
+    """The loss and the accuracy."""
+    return float(_losses(holdout, period, served, policy).mean()), float(
+        (served.predicted == period.labels).mean()
+    )
+
+
+def _by_segment(
+    holdout: Holdout, period: Period, served: Mapping[str, Predictions], policy: Policy
+) -> dict[str, dict[str, float]]:
+    if (segments := period.predictions.segments) is None:
+        return {}
+    rows = np.bincount(segments.codes)
+    sums = {
+        name: np.bincount(segments.codes, _losses(holdout, period, served[name], policy))
+        for name in ("gate", "never")
+    }
+    return {
+        segments.keys[at]: {
+            "rows": int(rows[at]),
+            **{name: float(each[at] / rows[at]) for name, each in sums.items()},
+        }
+        for at in np.flatnonzero(rows)
+    }
+
+
+def _losses(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> Floats:
     if policy.judges_decisions:
-        losses = cost_matrix(policy.costs, len(weights))[period.labels, predicted]
-    else:
-        losses = row_losses(scores, period.labels, holdout.measurement, policy)
-    return float(losses.mean()), float((predicted == period.labels).mean())
+        return np.asarray(cost_matrix(policy.costs, served.n_classes)[period.labels, served.predicted])
+    return row_losses(holdout.scores_of(served), period.labels, holdout.measurement, policy)

@@ -30,8 +30,10 @@ def assess(
     memory: Memory,
     batch_id: str,
     batch_time: datetime | None,
+    evidence: float | None = None,
 ) -> Assessment:
-    assessment = _from_scores(holdout, summary, policy, memory, batch_id, batch_time)
+    """`evidence` that the scores have moved is worked out here, unless it is given."""
+    assessment = _from_scores(holdout, summary, policy, memory, batch_id, batch_time, evidence)
     return (
         with_labels(assessment, holdout, summary) if memory.labelled and not policy.is_paper else assessment
     )
@@ -44,6 +46,7 @@ def _from_scores(
     memory: Memory,
     batch_id: str,
     batch_time: datetime | None,
+    evidence: float | None,
 ) -> Assessment:
     cost_matrix(policy.costs, len(holdout.classes))
     if policy.is_paper and summary.rows >= policy.min_rows:
@@ -51,7 +54,7 @@ def _from_scores(
     else:
         # Scores that were logged with few decimals are comparable only with others that were.
         summary = summary.rounded(holdout.decimals)
-        figures = _by_the_rules(holdout.rounded(summary.decimals), summary, policy, memory)
+        figures = _by_the_rules(holdout.rounded(summary.decimals), summary, policy, memory, evidence)
     assessment = Assessment(
         batch_id=batch_id,
         batch_time=batch_time,
@@ -72,7 +75,9 @@ def _by_the_paper(holdout: Holdout, summary: BatchSummary, policy: Policy, memor
     return vars(ruling) | {"estimate": estimate, "test": test, "evidence": evidence, "tells_the_mix": True}
 
 
-def _by_the_rules(holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memory) -> dict[str, Any]:
+def _by_the_rules(
+    holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memory, evidence: float | None
+) -> dict[str, Any]:
     estimate, moments = try_estimate(holdout, summary, policy), summary.moments
     if moments.effective_rows < policy.min_rows:
         return vars(too_few_rows(moments, policy)) | _untested(holdout, moments, estimate, policy, memory)
@@ -91,7 +96,7 @@ def _by_the_rules(holdout: Holdout, summary: BatchSummary, policy: Policy, memor
             | _untested(holdout, moments, estimate, policy, memory)
             | {"columns": columns}
         )
-    found = examine(holdout, summary, estimate, policy=policy, memory=memory)
+    found = examine(holdout, summary, estimate, policy=policy, memory=memory, evidence=evidence)
     ruling = rule(found, name_columns(columns))
     return {
         **vars(ruling),

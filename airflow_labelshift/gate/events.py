@@ -31,6 +31,8 @@ class BatchRecord:
     `decay_told` says that a person has been told that the labels show the model to have decayed.
     `fits` is false where no class mix explained the scores. `finding` is the code of the verdict's reason.
     `rival_margin` is the lead over the rival, less the lead needed, where the rival stopped a correction.
+    With segments, `rest` is the record of those that were judged together, and `segments` has one for each that
+    was examined apart, with its key as the `batch_id`.
     """
 
     batch_id: str
@@ -50,6 +52,8 @@ class BatchRecord:
     fits: bool = True
     finding: str | None = None
     rival_margin: float = 0.0
+    rest: "BatchRecord | None" = None
+    segments: "tuple[BatchRecord, ...]" = ()
 
     @property
     def misfits(self) -> bool:
@@ -72,7 +76,8 @@ class BatchRecord:
         found: dict[str, Any] = {
             name: itemgetter(*order)(old) for name in names if (old := getattr(self, name))
         }
-        return replace(self, **found)
+        parts = tuple(each.reordered(order) for each in self.segments)
+        return replace(self, **found, rest=self.rest and self.rest.reordered(order), segments=parts)
 
 
 class State(StrEnum):
@@ -133,7 +138,10 @@ class Renewal(Struct, frozen=True, kw_only=True):
 
 
 class Proposed(_Event, frozen=True, kw_only=True):
-    """A candidate was built to replace the version `over`. With no `weights` or `renewal` it is the base."""
+    """A candidate was built to replace the version `over`. With no `weights` or `renewal` it is the base.
+
+    `segments` has the own weights that it gives segments anew.
+    """
 
     candidate: str
     batch_id: str
@@ -143,6 +151,7 @@ class Proposed(_Event, frozen=True, kw_only=True):
     batch_time: datetime | None = None
     basis: Basis = "scores"
     renewal: Renewal | None = None
+    segments: dict[str, Numbers] = {}
 
 
 class CandidateMoved(_Event, frozen=True, kw_only=True):

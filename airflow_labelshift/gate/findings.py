@@ -149,14 +149,20 @@ def _pools(holdout: Holdout, batch: Moments, policy: Policy) -> Pools | None:
 
 
 def examine(
-    holdout: Holdout, summary: BatchSummary, estimate: ShiftEstimate, *, policy: Policy, memory: Memory
+    holdout: Holdout,
+    summary: BatchSummary,
+    estimate: ShiftEstimate,
+    *,
+    policy: Policy,
+    memory: Memory,
+    evidence: float | None,
 ) -> Findings:
     chosen = choose_reference(holdout, memory, summary.moments, estimate, policy)
     reference, batch = chosen, summary.moments
     test = compare_moments(reference, batch)
-    if policy.horizon == 1:
+    if evidence is None and policy.horizon == 1:
         evidence = 1 / max(test.pvalue, 1 / MAX_EVIDENCE)
-    else:
+    elif evidence is None:
         if not (reference.has_scores and batch.has_scores):
             reference, batch = reference.hard(), batch.hard()
         jumps = _jumps(holdout if batch.has_scores else holdout.hard(), serving_mix(holdout, memory))

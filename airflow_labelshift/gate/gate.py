@@ -32,6 +32,7 @@ from airflow_labelshift.gate.events import (
 )
 from airflow_labelshift.gate.lifecycle import MOVES, WAITING, Candidate, Standing, standing_of
 from airflow_labelshift.gate.memory import Correction, Memory, Viewpoint, remember
+from airflow_labelshift.gate.segments.decision import assess_by_segment
 from airflow_labelshift.gate.source_mix import Lead, under_leads
 from airflow_labelshift.gate.store import Alias, Store
 from airflow_labelshift.policy import Action, Policy, Verdict
@@ -127,7 +128,7 @@ class Gate:
         # What this batch's last attempt built must not stand in the way of this one.
         again = [hold for hold in memory.holds if self._is_attempt(hold.candidate, view.batch_id)]
         memory = replace(memory, holds=tuple(hold for hold in memory.holds if hold not in again))
-        return assess(
+        return (assess_by_segment if summary.segments and holdout.predictions.segments else assess)(
             holdout, summary, policy=policy, memory=memory, batch_id=view.batch_id, batch_time=view.batch_time
         )
 
@@ -155,9 +156,16 @@ class Gate:
         batch_time: datetime | None = None,
         basis: Basis = "scores",
         renewal: Renewal | None = None,
+        segments: dict[str, Numbers] | None = None,
     ) -> None:
         """Record a candidate, in place of any other of that id."""
-        fields = {"batch_id": batch_id, "over": over, "classes": tuple(classes), "weights": _numbers(weights)}
+        fields: dict[str, Any] = {
+            "batch_id": batch_id,
+            "over": over,
+            "classes": tuple(classes),
+            "weights": _numbers(weights),
+        }
+        fields["segments"] = segments or {}
         self.append(
             self._new(
                 Proposed, candidate=candidate, batch_time=batch_time, basis=basis, renewal=renewal, **fields
@@ -327,6 +335,10 @@ def _still_helps(candidate: Candidate, later: BatchRecord, holdout: Holdout, mem
         return candidate.proposal.renewal is not None or later.action != Action.RETRAIN
     if later.verdict != Verdict.LABEL_SHIFT or later.prevalence is None:
         return False
+    if candidate.proposal.segments:
+        return {each.batch_id for each in later.segments if each.verdict == Verdict.LABEL_SHIFT} >= {
+            key for key, weights in candidate.proposal.segments.items() if np.ptp(weights)
+        }
     serving = memory.serving.prevalence if memory.serving else holdout.source_prevalence
     mix = holdout.mix_of(np.array(candidate.proposal.weights or np.ones(len(serving))))
     return bool(np.array(later.prevalence) @ np.log(mix / serving) > 0)

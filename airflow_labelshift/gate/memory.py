@@ -1,7 +1,7 @@
 """What a gate remembers as of any batch: one pure function of its events."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 
@@ -22,7 +22,10 @@ BEFORE_ALL_TIMES = -1e18
 
 @dataclass(frozen=True, eq=False)
 class Anchor:
-    """The batch that a correction was made for, and its mix by the holdout whose checksum is `holdout`."""
+    """The batch that a correction was made for, and its mix by the holdout whose checksum is `holdout`.
+
+    `segments` are those with weights of their own, in place of the correction's.
+    """
 
     prevalence: Floats
     covariance: Floats
@@ -31,6 +34,33 @@ class Anchor:
     batch_time: datetime | None = None
     holdout: str | None = None
     basis: Basis = "scores"
+    segments: "dict[str, SegmentAnchor]" = field(default_factory=dict)
+
+    @property
+    def own_weights(self) -> dict[str, Numbers]:
+        return {key: each.weights for key, each in self.segments.items()}
+
+    def reordered(self, order: list[int]) -> "Anchor":
+        return replace(
+            self,
+            prevalence=self.prevalence[order],
+            covariance=self.covariance[np.ix_(order, order)],
+            moments=self.moments.reordered(order),
+            segments={key: each.reordered(order) for key, each in self.segments.items()},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentAnchor:
+    """A segment's weights and source mix. It has no `anchor` if it merely kept its weights when the rest moved."""
+
+    weights: Numbers
+    source: Numbers
+    anchor: Anchor | None
+
+    def reordered(self, order: list[int]) -> "SegmentAnchor":
+        weights, source = (tuple(old[at] for at in order) for old in (self.weights, self.source))
+        return SegmentAnchor(weights, source, self.anchor and self.anchor.reordered(order))
 
 
 class Correction(Struct, frozen=True, kw_only=True):
@@ -40,6 +70,7 @@ class Correction(Struct, frozen=True, kw_only=True):
     weights: Numbers
     anchor: Anchor
     source_prevalence: Numbers | None = None
+    segment: str | None = None
 
     def anchor_under(self, holdout: Holdout) -> Anchor:
         """In the holdout's order of classes, with the mix that the weights give from its source mix."""
@@ -49,12 +80,12 @@ class Correction(Struct, frozen=True, kw_only=True):
                 f"The serving correction was made for the classes {show(self.classes)}, but the holdout "
                 f"has {show(holdout.classes)}. Use the labels as they were, or move the alias to the base."
             )
-        return replace(
-            self.anchor,
-            prevalence=holdout.mix_of(np.array(self.weights)[order]),
-            covariance=self.anchor.covariance[np.ix_(order, order)],
-            moments=self.anchor.moments.reordered(order),
-        )
+        if self.anchor.segments and self.segment != holdout.measurement.segment:
+            raise ConfigurationError(
+                f"The serving correction has weights for each {self.segment!r}, but the gate's segment is "
+                f"{holdout.measurement.segment!r}. Pass segment={self.segment!r}, or move the alias to the base."
+            )
+        return replace(self.anchor.reordered(order), prevalence=holdout.mix_of(np.array(self.weights)[order]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +94,7 @@ class Hold:
 
     candidate: Candidate
     weights: Floats
+    segments: Mapping[str, Floats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,6 +147,10 @@ class Memory:
     @property
     def past(self) -> tuple[BatchRecord, ...]:
         return self.earlier + self.history
+
+    @property
+    def own_weights(self) -> dict[str, Numbers]:
+        return self.serving.own_weights if self.serving else {}
 
 
 def remember(
@@ -199,5 +235,8 @@ def _in_order(events: Sequence[Assessed], classes: Sequence[Label]) -> tuple[Bat
 def _hold(candidate: Candidate, classes: Sequence[Label]) -> Hold | None:
     if candidate.is_return:
         return Hold(candidate, np.ones(len(classes)))
-    order = order_by_name(candidate.proposal.classes, classes)
-    return None if order is None else Hold(candidate, np.array(candidate.proposal.weights)[order])
+    made = candidate.proposal
+    if (order := order_by_name(made.classes, classes)) is None:
+        return None
+    segments = {key: np.array(weights)[order] for key, weights in made.segments.items()}
+    return Hold(candidate, np.array(made.weights)[order], segments)

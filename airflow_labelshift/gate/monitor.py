@@ -25,10 +25,11 @@ from airflow_labelshift.reasons import because as reason
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import Label, resolve_classes
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays
-from airflow_labelshift.stats.labelled import Labels, labels_from_arrays
+from airflow_labelshift.stats.labelled import labels_from_arrays
 from airflow_labelshift.stats.losses import cost_matrix, floored_weights
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.predictions import Predictions, parse_predictions
+from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.stats.summary import BatchSummary, summarize
 
 _DEFAULT_POLICY = Policy()
@@ -58,6 +59,10 @@ class Monitor:
         Where a binary model is cut. The positive class is by default the last.
     entity
         An id for each holdout row, where one entity has many rows. `check` takes the batch's.
+    segment
+        Each holdout row's region, product or channel. `check` and `learn` take theirs.
+    weights_by_segment
+        Whether you can give a segment the weights in `Assessment.segment_weights`, in place of the others'.
 
     Examples
     --------
@@ -83,14 +88,17 @@ class Monitor:
         threshold: float | None = None,
         positive_class: Label | None = None,
         entity: Any = None,
+        segment: Any = None,
+        weights_by_segment: bool = True,
     ) -> None:
         measurement = Measurement(
             resolve_classes(y_true, classes),
             threshold=threshold,
             positive_class=positive_class,
             source_prevalence=source_prevalence,
+            weights_by_segment=weights_by_segment,
         )
-        self._start(holdout_from_arrays(y_true, holdout, measurement, entity=entity), policy)
+        self._start(holdout_from_arrays(y_true, holdout, measurement, entity=entity, segment=segment), policy)
 
     @classmethod
     def from_holdout(cls, holdout: Holdout, *, policy: Policy = _DEFAULT_POLICY) -> "Monitor":
@@ -131,13 +139,28 @@ class Monitor:
             else self.holdout.source_prevalence.copy()
         )
 
+    def as_served(self, predictions: Predictions, version: str | None = None) -> Predictions:
+        """The base's predictions under the weights of a version, by default the one that serves."""
+        if (correction := self._correction_of(version or self._version)) is None:
+            return predictions
+        weights = weights_by_row(
+            predictions.segments, np.array(correction.weights), correction.anchor.own_weights
+        )
+        return self.holdout.adjusted(predictions, weights)
+
     @property
     def history(self) -> tuple[BatchRecord, ...]:
         """The remembered batches, oldest first."""
         return tuple(event.record for event in self._batches()[-self.policy.remembered - 1 :])
 
     def check(
-        self, target: Any, *, batch_id: Any = None, batch_time: Any = None, entity: Any = None
+        self,
+        target: Any,
+        *,
+        batch_id: Any = None,
+        batch_time: Any = None,
+        entity: Any = None,
+        segment: Any = None,
     ) -> Assessment:
         """Assess a batch of predictions, and remember it.
 
@@ -145,7 +168,7 @@ class Monitor:
         assessment is returned. A batch whose `batch_time` precedes another's sees only earlier batches and
         never asks for a correction. Without either, each call is the next batch.
         """
-        predictions = parse_predictions(target, self.holdout.measurement)
+        predictions = parse_predictions(target, self.holdout.measurement).by(self._expected(segment))
         return self.check_summary(
             summarize(predictions, entity=entity), batch_id=batch_id, batch_time=batch_time
         )
@@ -172,6 +195,7 @@ class Monitor:
         *,
         sampling_probability: Any = None,
         batch_time: Any = None,
+        segment: Any = None,
     ) -> Audit:
         """Take in all of a batch's labels so far, with the base's predictions on those rows.
 
@@ -179,13 +203,15 @@ class Monitor:
         labelled. A batch that was never checked counts as history: at `batch_time`, or else in the order
         of these calls, before all that were checked.
         """
-        rows = labels_from_arrays(y_true, predictions, self.holdout.measurement, sampling_probability)
+        rows = labels_from_arrays(
+            y_true, predictions, self.holdout.measurement, sampling_probability, segment
+        )
         key, time = batch_key(batch_id), _as_time(batch_time)
         batch = next((each for each in self._batches() if batch_key(each.record.batch_id) == key), None)
         known = [each for each in self._gate.store.labelled() if each.key == key]
         if batch:
             require_no_more_rows(rows, batch.record)
-            served = self._as_served(rows, batch.version)
+            served = replace(rows, predictions=self.as_served(rows.predictions, batch.version))
             event, audit = take_in(
                 self.holdout, rows, batch.record, place=batch.place, policy=self.policy, served=served
             )
@@ -263,12 +289,13 @@ class Monitor:
     def _correction_of(self, version: str) -> Correction | None:
         return self._corrections.get(version)
 
-    def _as_served(self, rows: Labels, version: str) -> Labels:
-        if (correction := self._correction_of(version)) is None:
-            return rows
-        return replace(
-            rows, predictions=self.holdout.adjusted(rows.predictions, np.array(correction.weights))
-        )
+    def _expected(self, segment: Any) -> Any:
+        if (segment is None) != (self.holdout.predictions.segments is None):
+            given, lacking = ("the holdout", "the batch") if segment is None else ("the batch", "the holdout")
+            raise ConfigurationError(
+                f"segment was given for {given}, but not for {lacking}. Give it for both."
+            )
+        return segment
 
     def _view(self, batch_id: str, batch_time: datetime | None) -> Viewpoint:
         return Viewpoint(batch_id, batch_time, self._version, self.policy.remembered)
@@ -305,7 +332,10 @@ class Monitor:
         }
         if assessment.anchor and weights is not None:
             self._corrections[candidate] = Correction(
-                classes=self.classes, weights=tuple(weights.tolist()), anchor=deepcopy(assessment.anchor)
+                classes=self.classes,
+                weights=tuple(weights.tolist()),
+                anchor=deepcopy(assessment.anchor),
+                segment=self.holdout.measurement.segment,
             )
         self._gate.propose(
             candidate,
@@ -315,6 +345,7 @@ class Monitor:
             weights=weights,
             batch_time=assessment.batch_time,
             basis=assessment.basis,
+            segments=assessment.changed_segments,
         )
         return candidate
 

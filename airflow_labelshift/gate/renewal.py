@@ -53,7 +53,8 @@ def with_renewal(
         else due,
         returns_to_base=False,
         anchor=None,
-        decay_told=assessment.decay_told and assessment.grounds.code != "decayed",
+        changed_segments={},
+        decay_told=assessment.decay_told and assessment.grounds.leading.code != "decayed",
         renewal=Renewal(until=taught[-1].place, rows=rows),
         trial=_shares(kept_back),
     )

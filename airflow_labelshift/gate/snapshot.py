@@ -39,6 +39,7 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
     followed: str | None = None
     trend: tuple[float | None, ...] = ()
     longest_gap: float | None = None
+    moved_segments: tuple[str, ...] = ()
 
 
 class Call(Struct, frozen=True, kw_only=True):

@@ -37,15 +37,15 @@ def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tupl
     # Saving the estimator again under another version would contradict the base's requirements.
     if base.raw is not None and not find_mismatches(base.directory, base.raw):
         if "sklearn" in flavors and base.classes:
-            _save_estimator(base, directory, weights.tolist(), cut)
+            _save_estimator(base, directory, weights.tolist(), cut, asked.segments)
             return "estimator", cut
-        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample):
+        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample) and not asked.segments:
             save_like(base, _with_moved_intercepts(base.raw, weights), directory)
             moved = LoadedModel(directory).answer(asked.sample, scored=True, check=False).scores
             if moved is not None and np.allclose(moved, wrapper.reweight(asked.scores, weights), atol=1e-5):
                 return "intercepts", cut
             shutil.rmtree(directory)
-    settings: dict[str, Any] = {"weights": weights.tolist(), "cut": cut}
+    settings: dict[str, Any] = {"weights": weights.tolist(), "cut": cut, "segments": asked.segments}
     if base.text_classifier is not None:
         settings["text"] = True
     elif base.classes:
@@ -136,7 +136,9 @@ def _ship_wrapper(code: Path) -> Path:
     return path
 
 
-def _save_estimator(base: LoadedModel, directory: Path, weights: list[float], cut: float | None) -> None:
+def _save_estimator(
+    base: LoadedModel, directory: Path, weights: list[float], cut: float | None, segments: Any
+) -> None:
     """Keep the scikit-learn flavour. The class is pickled by reference to the shipped module."""
     code = base.pyfunc.metadata.flavors["python_function"].get("code") or "code"
     directory.mkdir(parents=True, exist_ok=True)
@@ -147,7 +149,9 @@ def _save_estimator(base: LoadedModel, directory: Path, weights: list[float], cu
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         sys.modules[path.stem] = module
-    save_like(base, sys.modules[path.stem].PriorAdjustedClassifier(base.raw, weights, cut), directory)
+    save_like(
+        base, sys.modules[path.stem].PriorAdjustedClassifier(base.raw, weights, cut, segments), directory
+    )
     metadata = read_description(directory)
     for flavor in ("python_function", "sklearn"):
         metadata["flavors"][flavor]["code"] = code

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-DESCRIBED = ("columns", "optional_columns", "types", "classes")
+DESCRIBED = ("columns", "optional_columns", "types", "classes", "input_names")
 
 
 def main(descriptor: int, directory: Path) -> None:

@@ -51,6 +51,7 @@ class LoadedModel:
         self.classes = _classes_of(self.raw)
         self._schema = schema = pyfunc.metadata.get_input_schema()
         self._names = inputs.input_columns(schema, self._estimator)
+        self.input_names = self._names or []
         # LightGBM records "unit price" as "unit_price", so its names cannot say which columns to read.
         respelled = schema is None and inputs.respells_names(self._estimator)
         self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names

@@ -19,7 +19,7 @@ class Adjustment:
     """All in the order of the model's score columns.
 
     ``labels`` spells each column's class as the model does. ``scores`` and ``chosen``, the column of each
-    row's label, are the model's on ``sample``, whose rows may be made up.
+    row's label, are the model's on ``sample``, whose rows may be made up. ``segments`` is as the wrapper takes it.
     """
 
     weights: NDArray[np.float64]
@@ -29,6 +29,7 @@ class Adjustment:
     scores: NDArray[np.float64]
     chosen: NDArray[np.intp] | None
     layout: Layout | None
+    segments: dict[str, Any] | None
 
 
 @dataclass(frozen=True)

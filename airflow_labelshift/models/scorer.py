@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from airflow_labelshift.models.predictions import ModelOutput, match_classes
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.segments.rows import OwnWeights, Segments, weights_by_row
 
 ONLY_LABELS = (
     "The model gives only labels, so there are no probabilities to adjust. Use correction='retrain', or "
@@ -35,6 +36,7 @@ class Training:
     features: pd.DataFrame
     labels: Indices
     own_weights: Any = None
+    segments: Segments | None = None
     train_fn: Callable[[Any, Any, Any], Any] | None = None
     allow_version_mismatch: bool = False
 
@@ -50,6 +52,7 @@ class Scorer(ABC):
     directory: Path
     columns: list[str] | None
     optional_columns: list[str]
+    input_names: list[str]
     types: dict[str, str]
     classes: tuple[Label, ...] | None
     environment: str | None = None
@@ -70,12 +73,22 @@ class Scorer(ABC):
     def check_refittable(self, *, allow_version_mismatch: bool, with_weights: bool = True) -> None:
         """Refuse, before any training row is read, a model that only a ``train_fn`` could refit."""
 
+    def position_of(self, column: str | None) -> int | None:
+        """Among the model's inputs, or None if it is not one. LightGBM records a space as an underscore."""
+        spellings = (column, column.replace(" ", "_")) if column else ()
+        return next((self.input_names.index(name) for name in spellings if name in self.input_names), None)
+
     def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
         """``scored`` says whether the model is already known to give probabilities."""
         return ModelOutput(**vars(self.answer(frame, scored)))
 
     def adjust(
-        self, directory: Path, weights: Floats, measurement: Measurement, sample: pd.DataFrame | None
+        self,
+        directory: Path,
+        weights: Floats,
+        measurement: Measurement,
+        sample: pd.DataFrame | None,
+        by_segment: OwnWeights,
     ) -> Build:
         """Save the model with its probabilities reweighted, and check it on ``sample`` or on made-up rows."""
         rows = self.made_up_rows() if sample is None else sample
@@ -90,7 +103,22 @@ class Scorer(ABC):
             spelled = dict(zip(chosen.tolist(), output.labels.tolist(), strict=True))
             labels = [spelled.get(column, label) for column, label in enumerate(labels)]
         table = scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
-        asked = Adjustment(weights[order], labels, rows, sample is None, table, chosen, output.layout)
+        own = {key: np.array(each)[order].tolist() for key, each in by_segment.items()}
+        segments = {
+            "column": measurement.segment,
+            "position": self.position_of(measurement.segment),
+            "weights": own,
+        }
+        asked = Adjustment(
+            weights[order],
+            labels,
+            rows,
+            sample is None,
+            table,
+            chosen,
+            output.layout,
+            segments if by_segment else None,
+        )
         saved = self.save_adjusted(directory, asked)
         return Build(
             method="adjust",
@@ -109,6 +137,7 @@ class Scorer(ABC):
         *,
         held_out: pd.DataFrame,
         held_out_labels: Indices | None,
+        by_segment: OwnWeights,
     ) -> Build:
         """Save the model refitted with importance weights.
 
@@ -117,6 +146,9 @@ class Scorer(ABC):
         spelled = self._spelled(measurement, training)
         by_label = dict(zip(spelled.tolist(), weights, strict=True))
         rows = weighted_rows(training.features, spelled[training.labels], by_label, training.own_weights)
+        if by_segment:
+            table = weights_by_row(training.segments, weights, by_segment)
+            rows = replace(rows, importance=table[np.arange(len(table)), training.labels])
         asked = Refitting(
             rows,
             measurement.label,

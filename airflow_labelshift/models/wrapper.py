@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,35 @@ UNNAMED = ""
 
 
 def reweight(scores: Any, weights: Any) -> Any:
-    """Multiply n x k probabilities by k weights and renormalise, keeping their precision."""
+    """Multiply n x k probabilities by k or n x k weights and renormalise, keeping their precision."""
     scores = np.asarray(scores)
     weighted = scores * np.asarray(weights, dtype=np.float64)
     totals = weighted.sum(axis=1, keepdims=True)
     adjusted = weighted / np.where(totals > 0, totals, 1)
     return adjusted.astype(scores.dtype if scores.dtype.kind == "f" else np.float64)
+
+
+def weights_for(data: Any, weights: Any, segments: dict[str, Any] | None) -> Any:
+    """Each row's weights. ``segments`` has the ``column``, its ``position``, and some values' own ``weights``."""
+    if not segments:
+        return weights
+    if isinstance(data, (dict, pd.DataFrame)) and segments["column"] in data:
+        values = data[segments["column"]]
+    else:
+        values = pd.DataFrame(data).iloc[:, segments["position"]]
+    codes, distinct = pd.factorize(values if isinstance(values, pd.Series) else np.ravel(values))
+    # A gap has the code -1, and so takes the last entry.
+    return np.array([segments["weights"].get(segment_key(each), weights) for each in [*distinct, ""]])[codes]
+
+
+def segment_key(value: Any) -> str:
+    """As the gate spells a segment."""
+    value = value.item() if isinstance(value, np.generic) else value
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return (
+        re.sub(r"(?i)^(-?\d+(?=\.0+$)|true|false)(\.0+)?$", lambda found: found[1].title(), text)
+        or "(missing)"
+    )
 
 
 def choose(scores: Any, cut: float | None) -> Any:
@@ -120,10 +144,13 @@ def _with_columns(output: Any, changed: dict[str, Any]) -> Any:
 class PriorAdjustedClassifier:
     """A fitted estimator whose probabilities are reweighted. ``weights`` follow its ``classes_``."""
 
-    def __init__(self, estimator: Any, weights: list[float], cut: float | None = None) -> None:
+    def __init__(
+        self, estimator: Any, weights: list[float], cut: float | None = None, segments: Any = None
+    ) -> None:
         self.estimator = estimator
         self.weights = weights
         self.cut = cut
+        self.segments = segments
 
     def __getattr__(self, name: str) -> Any:
         # Fitted attributes such as classes_ are the base's. Its other methods would skip the weights.
@@ -141,7 +168,9 @@ class PriorAdjustedClassifier:
         raise TypeError("A prior-adjusted model cannot be fitted; its base model is in `.estimator`.")
 
     def predict_proba(self, X: Any, **options: Any) -> Any:
-        return reweight(self.estimator.predict_proba(X, **options), self.weights)
+        return reweight(
+            self.estimator.predict_proba(X, **options), weights_for(X, self.weights, self.segments)
+        )
 
     def predict_log_proba(self, X: Any) -> Any:
         with np.errstate(divide="ignore"):
@@ -158,7 +187,9 @@ class _AdjustedEstimator:
     """Serves a base whose flavour holds an estimator with ``predict_proba``."""
 
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
-        self._model = PriorAdjustedClassifier(raw_model(base), settings["weights"], settings["cut"])
+        self._model = PriorAdjustedClassifier(
+            raw_model(base), settings["weights"], settings["cut"], settings.get("segments")
+        )
         self._method = settings["method"]
         self._labels_as_column = settings["labels_as_column"]
 
@@ -244,6 +275,8 @@ class _AdjustedOutput:
         return self
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        # First, since the base may change its input.
+        weights = weights_for(data, self._settings["weights"], self._settings.get("segments"))
         # An older MLflow knows no params.
         output = self._base.predict(data, params=params) if params else self._base.predict(data)
         columns, defaults = columns_of(output), self._settings.get("defaults", {})
@@ -252,11 +285,11 @@ class _AdjustedOutput:
             name: value for name, value in unusual.items() if not np.array_equal(value, defaults[name])
         }
         if not unusual:
-            return _with_columns(output, self._rewritten(columns, params))
+            return _with_columns(output, self._rewritten(columns, weights, params))
         usual = columns_of(self._base.predict(data))
-        changed = self._through_views(columns, scores_in(usual, self._settings), params, unusual)
+        changed = self._through_views(columns, scores_in(usual, self._settings), weights, params, unusual)
         if changed is None and self._looks_usual(columns, usual, params):
-            changed = self._rewritten(columns, params)
+            changed = self._rewritten(columns, weights, params)
         if changed is None:
             raise ValueError(
                 f"Under the params {unusual}, the output does not follow from the model's probabilities in a "
@@ -264,9 +297,11 @@ class _AdjustedOutput:
             )
         return _with_columns(output, changed)
 
-    def _rewritten(self, columns: dict[str, Any], params: dict[str, Any] | None) -> dict[str, Any]:
+    def _rewritten(
+        self, columns: dict[str, Any], weights: Any, params: dict[str, Any] | None
+    ) -> dict[str, Any]:
         settings, names = self._settings, self._settings["score_columns"]
-        adjusted = reweight(scores_in(columns, settings), settings["weights"])
+        adjusted = reweight(scores_in(columns, settings), weights)
         chosen = choose(adjusted, cut_under(params, settings))
         if settings.get("confidence"):
             shown = adjusted[np.arange(len(chosen)), chosen][:, None]
@@ -279,13 +314,18 @@ class _AdjustedOutput:
         return changed
 
     def _through_views(
-        self, columns: dict[str, Any], scores: Any, params: dict[str, Any] | None, unusual: dict[str, Any]
+        self,
+        columns: dict[str, Any],
+        scores: Any,
+        weights: Any,
+        params: dict[str, Any] | None,
+        unusual: dict[str, Any],
     ) -> dict[str, Any] | None:
         """Recognise each column as a form of the usual probabilities, and give that form of the adjusted."""
         settings = self._settings
         before, after = (
             views_of(each, cut_under(params, settings), settings["spellings"])
-            for each in (scores, reweight(scores, settings["weights"]))
+            for each in (scores, reweight(scores, weights))
         )
         telling = {
             *settings["score_columns"],

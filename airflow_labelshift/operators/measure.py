@@ -36,6 +36,7 @@ class ConfusionMatrixOperator(GateOperator):
     :param threshold: Where a binary model's score is cut in production.
     :param positive_class: The class whose score is cut. By default the last.
     :param entity: A column, of holdout and batch, that says which rows belong to one customer.
+    :param segment: A column, of holdout and batch, with each row's region, product or channel.
     :param check_columns: Whether to name the model's inputs that changed; or the names of those to watch.
     """
 
@@ -48,6 +49,7 @@ class ConfusionMatrixOperator(GateOperator):
         "threshold",
         "positive_class",
         "entity",
+        "segment",
     )
 
     def __init__(
@@ -60,6 +62,7 @@ class ConfusionMatrixOperator(GateOperator):
         threshold: float | str | None = None,
         positive_class: Any = None,
         entity: str | None = None,
+        segment: str | None = None,
         check_columns: bool | Sequence[str] = True,
         **kwargs: Any,
     ) -> None:
@@ -71,6 +74,7 @@ class ConfusionMatrixOperator(GateOperator):
         self.threshold = threshold
         self.positive_class = positive_class
         self.entity = entity
+        self.segment = segment
         self.check_columns = _checked_columns(check_columns)
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
@@ -85,6 +89,7 @@ class ConfusionMatrixOperator(GateOperator):
             threshold=_number_if_text("threshold", self.threshold),
             positive_class=self.positive_class,
             entity=self.entity,
+            segment=None if self.segment is None else required_text("segment", self.segment),
             check_columns=self.check_columns,
         )
         holdout = open_data(self.holdout, "holdout", context)

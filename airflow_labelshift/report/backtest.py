@@ -1,5 +1,7 @@
 """A backtest as tables of plain text."""
 
+from collections import Counter
+
 import numpy as np
 
 from airflow_labelshift.gate.backtest import Backtest, PeriodResult
@@ -27,6 +29,7 @@ STRATEGY_NAMES = {
 }
 # A smaller change of the loss is not called help or harm.
 _NOTICEABLE = 0.001
+_LISTED_SEGMENTS = 20
 WORD_COLUMNS = ("period", "verdict", "action", "basis")
 _WITH_LABELS = ("best", "action", "basis")
 _MARKS = {
@@ -80,9 +83,28 @@ def backtest_lines(result: Backtest, followed: int) -> list[str]:
     words = [at for at, name in enumerate(periods[0]) if name in WORD_COLUMNS]
     lines = [period_caption(result, followed), *([setting(result)] if result.labelling else []), ""]
     lines += [*aligned(periods, left=words), *footnotes(result), "", *aligned(strategy_table(result))]
+    if segments := segment_table(result):
+        lines += ["", *aligned(segments)]
     if result.labelling:
         lines += ["", *aligned(estimate_table(result, followed)), "", *aligned(performance_table(result))]
     return lines
+
+
+def segment_table(result: Backtest) -> Table | None:
+    """The segments whose loss the gate changed most, and then those that moved most often."""
+    moves = Counter(str(name) for period in result.periods for name in period.moved_segments)
+    losses = result.segment_loss
+    changes = {key: each["gate"] / each["never"] - 1 if each["never"] else 0.0 for key, each in losses.items()}
+    rows = [
+        (
+            class_name(key),
+            *(f"{count:,}" for count in (losses[key]["rows"], moves[key])),
+            *(number(losses[key][name], 4) for name in ("never", "gate")),
+            f"{changes[key]:+.1%}",
+        )
+        for key in sorted(losses, key=lambda key: (-abs(changes[key]), -moves[key]))[:_LISTED_SEGMENTS]
+    ]
+    return [("segment", "rows", "periods moved", "never acting", "this gate", "change"), *rows] if rows else None
 
 
 def setting(result: Backtest) -> str:

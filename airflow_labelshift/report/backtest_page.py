@@ -50,6 +50,7 @@ def render_backtest(result: Backtest, followed: int) -> str:
             decay=_decay_chart(result),
             corrections=[(x, each.basis) for x, each in zip(places, periods, strict=True) if each.promoted],
             strategies=words.strategy_table(result),
+            segments=words.segment_table(result),
             estimates=words.estimate_table(result, followed),
             performance=words.performance_table(result),
             caption=words.period_caption(result, followed),

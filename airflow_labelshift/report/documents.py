@@ -16,6 +16,7 @@ from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.arrays import finite, listed
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.segments.results import SegmentResult, most_moved_first
 
 PerClass = list[float] | None
 Outcome = Literal["lost", "superseded", "challenger", "declined", "promoted", "untried", "dry_run"]
@@ -106,6 +107,16 @@ class Fit(Struct, frozen=True):
     columns: list[ChangedColumn] | None = None
 
 
+class Segmented(Struct, frozen=True):
+    """`results` has those that moved most first. `weights` are the segments' own in a correction for this batch."""
+
+    column: str | None
+    results: list[SegmentResult]
+    from_shares: list[float]
+    within_segments: list[float]
+    weights: dict[str, Numbers]
+
+
 class PastBatch(Struct, frozen=True):
     batch_id: str
     batch_time: str | None
@@ -183,7 +194,7 @@ class Failure(Struct, frozen=True):
 
 
 class Documents(Struct, frozen=True):
-    """The last four exist only in MLflow."""
+    """`outcome`, `provenance`, `audit` and `failure` exist only in MLflow."""
 
     confusion: Confusion
     weights: Weights
@@ -195,6 +206,7 @@ class Documents(Struct, frozen=True):
     provenance: Provenance | None = None
     audit: Audit | None = None
     failure: Failure | None = None
+    segments: Segmented | None = None
 
     def to_xcom(self) -> dict[str, object]:
         verdict, weights = self.verdict, self.weights
@@ -212,6 +224,11 @@ class Documents(Struct, frozen=True):
             "best_prevalence": best,
             "classes": list(weights.classes),
             "weights": weights.correction_weights,
+            **(
+                {"segment_weights": {key: list(each) for key, each in self.segments.weights.items()}}
+                if self.segments
+                else {}
+            ),
         }
 
 
@@ -231,6 +248,19 @@ def describe(assessment: Assessment, holdout: Holdout) -> Documents:
         _decision(assessment, holdout),
         _fit(assessment),
         History(holdout.classes, memory.serving.batch_id if memory.serving else None, batches),
+        segments=_segmented(assessment, holdout),
+    )
+
+
+def _segmented(assessment: Assessment, holdout: Holdout) -> Segmented | None:
+    if (split := assessment.split) is None:
+        return None
+    results, own = (
+        most_moved_first(assessment.segments),
+        assessment.anchor.own_weights if assessment.anchor else {},
+    )
+    return Segmented(
+        holdout.measurement.segment, results, split.from_shares.tolist(), split.within_segments.tolist(), own
     )
 
 
@@ -316,6 +346,8 @@ def _decision(assessment: Assessment, holdout: Holdout) -> Decision:
     }
     for name in ("accuracy", "precision", "recall", "loss"):
         figures[f"estimated_{name}"] = getattr(assessment.serving, name, None)
+    if segments := assessment.segments.values():
+        figures |= {"segments": len(segments), "moved_segments": sum(each.moved for each in segments)}
     return Decision(
         verdict=assessment.verdict,
         action=assessment.action,

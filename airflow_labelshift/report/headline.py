@@ -3,6 +3,7 @@
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.report.documents import Decision, Documents, Progress
 from airflow_labelshift.report.formats import p_equals, plain, row_count, span
+from airflow_labelshift.report.segments import moved_names
 from airflow_labelshift.report.tables import ClassRow
 from airflow_labelshift.report.templating import Banner
 
@@ -66,7 +67,7 @@ _OUTCOMES = {
         "A candidate was built and compared. Nothing was registered.",
     ),
 }
-_NAMED_COLUMNS = 2
+_NAMED_COLUMNS, _NAMED_SEGMENTS = 2, 3
 
 
 def banner(documents: Documents) -> Banner:
@@ -100,7 +101,7 @@ def _finding(decision: Decision) -> Banner:
     elif decision.action == "retrain" and decision.returns_to_base:
         title = "The labels call for a return to the base model"
     elif decision.grounds:
-        title = _FINDINGS.get(decision.grounds.code, title)
+        title = _FINDINGS.get(decision.grounds.leading.code, title)
     return Banner(sign, title, tone)
 
 
@@ -109,6 +110,8 @@ def key_points(documents: Documents, leading: ClassRow) -> list[tuple[str, str]]
     verdict, level = documents.verdict.verdict, f"{100 * documents.weights.confidence_level:g}% interval"
     changed = [plain(column.description) for column in (documents.fit.columns or [])[:_NAMED_COLUMNS]]
     points = [("What changed", f"{'; '.join(changed)}.")] * bool(changed)
+    if moved := moved_names(documents, _NAMED_SEGMENTS):
+        points.append(("Moved most", f"{', '.join(moved)}."))
     if leading.best is not None:
         best = f"{_move(leading, 'best')} ({level} {span(leading.best_low, leading.best_high)})."
         points += [("Best estimate", best), ("Scores alone", _estimate(leading, verdict, level))]

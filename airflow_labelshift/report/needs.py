@@ -20,6 +20,7 @@ _TASKS = {
     "too_few_rows": "find out why this batch has so few rows, or use larger batches",
     "rivalled": "have a sample of this batch labelled, which `labelshift sample` can draw",
     "newly_predicted": "find out why the model now predicts a class that it never predicted on the holdout",
+    "unknown_segments": "check how the segments are spelled, or add rows of the new ones to the holdout",
     "decayed": "train the model afresh on recent labels",
     "misdated": "correct the date of the batch that lies far ahead, or delete its MLflow run",
     **dict.fromkeys(
@@ -57,7 +58,8 @@ class Need(Struct, frozen=True, kw_only=True):
 
 def cause_of(grounds: Reason) -> Reason:
     """The finding or obstacle in a reason that says more."""
-    inner = grounds.figures.get({"and_then": "first", "blocked": "obstacle"}.get(grounds.code, ""))
+    grounds = grounds.leading
+    inner = grounds.figures.get("obstacle") if grounds.code == "blocked" else None
     return cause_of(inner) if isinstance(inner, Reason) else grounds
 
 

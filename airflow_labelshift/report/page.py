@@ -7,6 +7,7 @@ from airflow_labelshift.report.axes import ratio_axis, share_axis
 from airflow_labelshift.report.charts import ConfusionChart, fit_chart, history_chart
 from airflow_labelshift.report.documents import Documents, Failure
 from airflow_labelshift.report.formats import markdown_text, plain
+from airflow_labelshift.report.segments import segment_table, split_sentence
 from airflow_labelshift.report.tables import (
     class_rows,
     comparison_table,
@@ -20,6 +21,7 @@ from airflow_labelshift.report.todo import needs_of
 
 _DRAWN_CLASSES = 12
 _LISTED_CLASSES = 300
+_LISTED_SEGMENTS = 50
 
 
 def render_report(documents: Documents | Failure, *, links: dict[str, str] | None = None) -> str:
@@ -57,6 +59,8 @@ def render_report(documents: Documents | Failure, *, links: dict[str, str] | Non
             compared=comparison and comparison_table(comparison),
             measured=audit and measured_table(audit, documents.verdict),
             truth=truth,
+            by_segment=segment_table(documents, _LISTED_SEGMENTS),
+            split=split_sentence(documents),
         )
     )
 

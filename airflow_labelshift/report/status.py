@@ -97,6 +97,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     followed: str | None = None
     trend: tuple[float | None, ...] = ()
     metric: str = "log_loss"
+    moved_segments: tuple[str, ...] = ()
     measured: Measured | None = None
     links: dict[str, str] = {}
     history: list[PastRun] | None = None
@@ -125,10 +126,11 @@ class GateStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def mix_text(self) -> str:
+        moved = f" (moved most: {plain(', '.join(self.moved_segments))})" if self.moved_segments else ""
         if self.followed is None or self.followed not in self.mix:
-            return MISSING
+            return MISSING + moved
         tuned = f", tuned to {percent(self.serving_mix[self.followed])}" if self.serving_mix else ""
-        return f"class {plain(self.followed, 24)} {percent(self.mix[self.followed])}{tuned}"
+        return f"class {plain(self.followed, 24)} {percent(self.mix[self.followed])}{tuned}{moved}"
 
     @property
     def trend_text(self) -> str:

@@ -2,9 +2,10 @@
 
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import aligned, number, p_equals, plain, row_count, span
+from airflow_labelshift.report.segments import segment_table, split_sentence
 from airflow_labelshift.report.tables import class_rows, most_moved
 
-_SHOWN_CLASSES = 12
+_SHOWN_CLASSES = _SHOWN_SEGMENTS = 12
 
 
 def summary_lines(documents: Documents) -> list[str]:
@@ -31,6 +32,8 @@ def summary_lines(documents: Documents) -> list[str]:
     lines += aligned(list(zip(*columns, strict=True)))
     if len(shown) < len(rows):
         lines.append(f"... and {len(rows) - len(shown)} more classes, which moved no more than these")
+    if table := segment_table(documents, _SHOWN_SEGMENTS):
+        lines += [f"{split_sentence(documents)} By segment:", *aligned(table)]
     lines += [f"Changed: {plain(column.description)}" for column in documents.fit.columns or ()]
     lines.append(
         f"batch {row_count(verdict.figures['rows'] or 0)}, holdout {row_count(confusion.rows)}, "

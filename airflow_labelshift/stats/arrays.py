@@ -13,6 +13,7 @@ from airflow_labelshift.errors import DataError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _BLOCK_CELLS = 1 << 16
 _MIN_BLOCK_ROWS = 1024

@@ -74,7 +74,7 @@ def encode_labels(labels: Any, classes: Sequence[Label], *, what: str) -> Indice
 def has_label(column: NDArray[Any]) -> NDArray[np.bool_]:
     if column.dtype.kind in "biuf":
         return np.asarray(column == column)
-    return np.array([not _is_missing(value) for value in column.tolist()], dtype=bool)
+    return np.array([not is_missing(value) for value in column.tolist()], dtype=bool)
 
 
 def positive_index(classes: Sequence[Label], positive_class: Label | None) -> int:
@@ -125,8 +125,8 @@ def as_column(values: Any, *, what: str) -> NDArray[Any]:
     return array
 
 
-def factorise(column: NDArray[Any], *, what: str) -> tuple[list[Any], Indices]:
-    """The distinct values and each row's position among them. Refuses missing values."""
+def factorise(column: NDArray[Any], *, what: str, may_be_missing: bool = False) -> tuple[list[Any], Indices]:
+    """The distinct values and each row's position among them."""
     if column.dtype.kind in "biu" and len(column) and column.min() >= 0 and column.max() < 1 << 16:
         codes = column.astype(np.intp, copy=False)
         present = np.bincount(codes) > 0
@@ -136,8 +136,8 @@ def factorise(column: NDArray[Any], *, what: str) -> tuple[list[Any], Indices]:
         values, inverse = unique.tolist(), np.searchsorted(unique, column)
     else:
         values, inverse = _factorise_objects(column.tolist(), what)
-    missing = np.array([_is_missing(value) for value in values], dtype=bool)
-    if missing.any():
+    missing = np.array([is_missing(value) for value in values], dtype=bool)
+    if missing.any() and not may_be_missing:
         raise DataError(
             f"{_sentence(what)} are missing in {missing[inverse].sum():,} of {len(column):,} rows. "
             "Fill them in, or leave those rows out."
@@ -229,7 +229,7 @@ def _plain(value: Any) -> Label:
     raise DataError(f"{value!r} cannot be a class label. Use text, whole or finite numbers, or booleans.")
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     # pandas' NA has no truth value, and this layer does not import pandas.
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 

@@ -22,6 +22,7 @@ from airflow_labelshift.stats.entities import (
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, count_decimals, parse_predictions, round_scores
+from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.stats.separation import Separation, measure_separations
 from airflow_labelshift.stats.summary import Moments, measure_moments
 
@@ -127,10 +128,10 @@ class Holdout:
         return normalise_rows(self.joint + self.source_prevalence / self.rows)[predictions.predicted]
 
     def adjusted(self, predictions: Predictions, weights: Floats) -> Predictions:
-        """The base's `predictions`, had its odds been multiplied by `weights`."""
+        """The base's `predictions`, had its odds been multiplied by `weights`: k, or n x k."""
         scores = reweight_scores(self.scores_of(predictions), weights)
         decided = self.measurement.decide(scores) if (weights != 1).any() else predictions.predicted
-        return Predictions(decided, scores, predictions.n_classes)
+        return replace(predictions, predicted=decided, scores=scores)
 
     @cached_property
     def checksum(self) -> str:
@@ -232,24 +233,31 @@ class Holdout:
             "stated_prevalence": self.stated_prevalence,
             "entity_buckets": None if self.entity_buckets is None else self.entity_buckets.astype(np.uint16),
         }
+        if segments := self.predictions.segments:
+            header["segments"], arrays["segments"] = segments.names, segments.codes.astype(np.uint16)
         return pack(header, arrays, version=_FORMAT)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Holdout":
         header, arrays = unpack(data, version=_FORMAT, what="holdout")
-        buckets = arrays.get("entity_buckets")
+        buckets, names = arrays.get("entity_buckets"), header.get("segments")
+        segments = Segments(tuple(names), arrays["segments"].astype(np.intp)) if names else None
         return cls(
             Measurement(**{name: header[name] for name in _HEADER}, scored="scores" in arrays),
             arrays["labels"].astype(np.intp),
-            Predictions(arrays["predicted"].astype(np.intp), arrays.get("scores"), len(header["classes"])),
+            Predictions(
+                arrays["predicted"].astype(np.intp), arrays.get("scores"), len(header["classes"]), segments
+            ),
             arrays.get("stated_prevalence"),
             None if buckets is None else buckets.astype(np.intp),
         )
 
 
-def holdout_from_arrays(y_true: Any, raw: Any, measurement: Measurement, *, entity: Any = None) -> Holdout:
+def holdout_from_arrays(
+    y_true: Any, raw: Any, measurement: Measurement, *, entity: Any = None, segment: Any = None
+) -> Holdout:
     """`raw` is predicted labels or probabilities. They are copied, since a caller may reuse the array."""
-    predictions = parse_predictions(raw, measurement)
+    predictions = parse_predictions(raw, measurement).by(segment)
     return measure_holdout(y_true, predictions.take(np.arange(len(predictions))), measurement, entity=entity)
 
 

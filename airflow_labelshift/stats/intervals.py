@@ -79,8 +79,7 @@ class Uncertainty:
         between = batch_zero + batch_one + 1 / m + 2 * self._sampling
         squared = stdtrit(self._degrees_of_freedom, (1 + confidence_level) / 2) ** 2
         centre = q if self.solution.centre is None else self.solution.centre
-        low = _lower_limit(centre, squared * at_zero, squared * between, squared * at_one)
-        high = 1 - _lower_limit(1 - centre, squared * at_one, squared * between, squared * at_zero)
+        low, high = share_limits(centre, squared * at_zero, squared * between, squared * at_one)
         return np.minimum(low, q), np.maximum(high, q)
 
     @property
@@ -88,6 +87,12 @@ class Uncertainty:
         """Satterthwaite's, since each class's variance is itself estimated from its rows."""
         spread = (self.holdout_terms**2 / np.maximum(self._class_rows - 1, 1)).sum(axis=1)
         return np.asarray(np.clip(self.variances**2 / np.maximum(spread, 1e-300), 1, 1e6))
+
+
+def share_limits(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> tuple[Floats, Floats]:
+    return _lower_limit(centre, at_zero, between, at_one), 1 - _lower_limit(
+        1 - centre, at_one, between, at_zero
+    )
 
 
 def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> Floats:
@@ -108,7 +113,7 @@ def weight_interval(
         return low / p, high / p
     # Wilson's interval for the holdout's shares.
     between, none = ndtri((1 + confidence_level) / 2) ** 2 / holdout.effective_rows, np.zeros(len(p))
-    p_low, p_high = _lower_limit(p, none, between, none), 1 - _lower_limit(1 - p, none, between, none)
+    p_low, p_high = share_limits(p, none, between, none)
     product = prevalence * p
     lower, upper = low * (2 * prevalence - low), high * (2 * prevalence - high)
     p_lower, p_upper = p_low * (2 * p - p_low), p_high * (2 * p - p_high)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Floats, Indices, Mask
 from airflow_labelshift.stats.calibration import fit_offset
 from airflow_labelshift.stats.classes import as_column, encode_labels, has_label
 from airflow_labelshift.stats.gain import Gain
@@ -16,10 +16,13 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, parse_predictions
-from airflow_labelshift.stats.sample import ScoreSample, thin
+from airflow_labelshift.stats.sample import ScoreSample, spaced_rows
+from airflow_labelshift.stats.segments.rows import Segments
 
 # Evenly spaced within each class, this many rows give a loss to about 1%, and a gain more closely.
 _KEPT_ROWS = 1000
+# A segment's weights may be learnt from its rows alone, so each adds some, up to a bound on what a run stores.
+_ROWS_PER_SEGMENT, _MOST_KEPT = 200, 6000
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +44,14 @@ class Labels:
         return float(self.weights.sum() ** 2 / (self.weights @ self.weights)) if self.count else 0.0
 
 
-def labels_from_arrays(y_true: Any, raw: Any, measurement: Measurement, chances: Any = None) -> Labels:
+def labels_from_arrays(
+    y_true: Any, raw: Any, measurement: Measurement, chances: Any = None, segment: Any = None
+) -> Labels:
     """The rows whose label is not missing. `raw` is predicted labels or probabilities."""
-    column, predictions = as_column(y_true, what="The labels"), parse_predictions(raw, measurement)
+    column, predictions = (
+        as_column(y_true, what="The labels"),
+        parse_predictions(raw, measurement).by(segment),
+    )
     try:
         chances = np.broadcast_to(np.asarray(1 if chances is None else chances, np.float64), len(column))
     except (TypeError, ValueError):
@@ -87,6 +95,7 @@ class KeptRows:
     labels: Indices
     weights: Floats
     bias: Floats
+    segments: Segments | None = None
 
     @property
     def size(self) -> float:
@@ -120,14 +129,28 @@ class KeptRows:
 
 def keep_rows(holdout: Holdout, rows: Labels, *, size: float) -> KeptRows:
     """A bounded sample of `rows`, worth `size` independent ones, in which each class keeps its share."""
-    sample = ScoreSample(holdout.scores_of(rows.predictions), rows.labels, rows.weights)
-    if len(sample) > _KEPT_ROWS:
-        sample = thin(sample, _KEPT_ROWS)
+    sample, segments = (
+        ScoreSample(holdout.scores_of(rows.predictions), rows.labels, rows.weights),
+        rows.predictions.segments,
+    )
+    most = min(_KEPT_ROWS + _ROWS_PER_SEGMENT * len(segments.names if segments else ()), _MOST_KEPT)
+    kept, weights = np.arange(len(sample)), sample.weights
+    if len(sample) > most:
+        kept, weights = spaced_rows(sample, most, segments.codes if segments else None)
     # In the precision in which they are stored, so that both stores give the same answers.
-    scores = np.maximum(sample.scores, SMALLEST_PROBABILITY).astype(np.float32).astype(np.float64)
-    weights, own = sample.weights * (size / sample.weights.sum()), own_bias(holdout)
-    factors = fit_offset(reweight_scores(scores, np.exp(own)), sample.predicted, weights / size, rows=size)
-    return KeptRows(scores, sample.predicted, weights, own + np.log(factors))
+    scores = np.maximum(sample.scores[kept], SMALLEST_PROBABILITY).astype(np.float32).astype(np.float64)
+    found = _with_bias(holdout, scores, rows.labels[kept], weights * (size / weights.sum()))
+    return replace(found, segments=segments and segments.take(kept))
+
+
+def some_of(rows: KeptRows, kept: Mask, holdout: Holdout) -> KeptRows:
+    return _with_bias(holdout, rows.scores[kept], rows.labels[kept], rows.weights[kept])
+
+
+def _with_bias(holdout: Holdout, scores: Floats, labels: Indices, weights: Floats) -> KeptRows:
+    own, size = own_bias(holdout), weights.sum()
+    factors = fit_offset(reweight_scores(scores, np.exp(own)), labels, weights / size, rows=size)
+    return KeptRows(scores, labels, weights, own + np.log(factors))
 
 
 class Paired(NamedTuple):

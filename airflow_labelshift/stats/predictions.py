@@ -1,7 +1,7 @@
 """A model's output, checked and put in the order of the classes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import Floats, Indices, row_sums
 from airflow_labelshift.stats.classes import Label, as_array, encode_labels, show
 from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.segments.rows import Segments, as_segments, join_segments
 
 _RANGE_TOLERANCE = 1e-3
 # Single precision blurs any finer rounding.
@@ -25,14 +26,20 @@ class Predictions:
     predicted: Indices
     scores: Floats | None
     n_classes: int
+    segments: Segments | None = None
 
     def __len__(self) -> int:
         return len(self.predicted)
 
     def take(self, rows: Any) -> "Predictions":
+        scores = None if self.scores is None else self.scores[rows]
         return Predictions(
-            self.predicted[rows], None if self.scores is None else self.scores[rows], self.n_classes
+            self.predicted[rows], scores, self.n_classes, self.segments and self.segments.take(rows)
         )
+
+    def by(self, segment: Any) -> "Predictions":
+        """With a segment for each row, unless `segment` is None."""
+        return self if segment is None else replace(self, segments=as_segments(segment, len(self)))
 
 
 def as_predictions(measurement: Measurement, *, labels: Any = None, scores: Any = None) -> Predictions:
@@ -99,7 +106,9 @@ def concatenate(parts: Iterable[Predictions]) -> Predictions:
         )
     scores = [part.scores for part in filled if part.scores is not None]
     predicted = np.concatenate([part.predicted for part in filled])
-    return Predictions(predicted, np.concatenate(scores) if scores else None, filled[0].n_classes)
+    segments = [part.segments for part in listed if part.segments]
+    joined = join_segments(segments) if all(part.segments for part in filled) else None
+    return Predictions(predicted, np.concatenate(scores) if scores else None, filled[0].n_classes, joined)
 
 
 def _check_threshold(measurement: Measurement, scores: Floats | None) -> None:
@@ -179,7 +188,7 @@ def round_scores(predictions: Predictions, measurement: Measurement, decimals: i
     assert scores is not None
     rounded = scores.round(decimals)
     decided = np.where(predicted == decide(scores), decide(rounded), predicted)
-    return Predictions(decided, rounded, predictions.n_classes)
+    return replace(predictions, predicted=decided, scores=rounded)
 
 
 def _check_sums(scores: Floats) -> None:

@@ -58,14 +58,24 @@ def compress(sample: ScoreSample) -> ScoreSample:
 
 
 def thin(sample: ScoreSample, size: int) -> ScoreSample:
-    """About `size` rows at most, evenly spaced by confidence within each predicted class.
+    rows, weights = spaced_rows(sample, size)
+    return ScoreSample(sample.scores.take(rows, axis=0), sample.predicted[rows], weights)
+
+
+def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -> tuple[Indices, Floats]:
+    """About `size` rows at most, evenly spaced by confidence within each group's predicted classes.
 
     The choice depends on the rows' values alone, so their order and that of the classes do not matter.
     """
-    order = np.argsort(_sort_keys(sample))
-    lengths = np.bincount(sample.predicted)
+    order, strata = np.argsort(_sort_keys(sample)), sample.predicted
+    if groups is not None:
+        order, strata = (
+            order[np.argsort(groups[order], kind="stable")],
+            groups * sample.scores.shape[1] + strata,
+        )
+    lengths = np.bincount(strata)
     # Rare classes get more than their share, since their estimates rest on few rows.
-    roots = np.sqrt(np.bincount(sample.predicted, sample.weights))
+    roots = np.sqrt(np.bincount(strata, sample.weights))
     quotas = np.maximum(size * roots / roots.sum(), 1).astype(np.intp)
     kept, weights = [], []
     for rows, quota in zip(np.split(order, np.cumsum(lengths)[:-1]), quotas, strict=True):
@@ -79,8 +89,7 @@ def thin(sample: ScoreSample, size: int) -> ScoreSample:
         chosen = np.flatnonzero(hits)
         kept.append(rows[chosen])
         weights.append(hits[chosen] * step)
-    rows = np.concatenate(kept)
-    return ScoreSample(sample.scores.take(rows, axis=0), sample.predicted[rows], np.concatenate(weights))
+    return np.concatenate(kept), np.concatenate(weights)
 
 
 def _sort_keys(sample: ScoreSample) -> np.ndarray[tuple[int, ...], np.dtype[np.uint64]]:

@@ -13,6 +13,7 @@ from airflow_labelshift.stats.columns import ColumnCounts
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions, count_decimals
 from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for_storage, join_samples
+from airflow_labelshift.stats.segments.totals import SegmentTotals, total_by_segment
 
 _FORMAT = 1
 
@@ -87,6 +88,7 @@ class BatchSummary:
     _entity_sums: Floats | None
     decimals: int | None = None
     columns: ColumnCounts | None = None
+    segments: SegmentTotals | None = None
 
     @property
     def rows(self) -> int:
@@ -143,7 +145,8 @@ class BatchSummary:
         moments = replace(
             found, rows=self.rows, counts=self._totals.counts, score_sums=found.mean * self.rows
         )
-        return replace(self, _totals=moments, _sample=sample, decimals=decimals)
+        segments = self.segments and self.segments.rounded(decimals)
+        return replace(self, _totals=moments, _sample=sample, decimals=decimals, segments=segments)
 
     def to_bytes(self) -> bytes:
         totals, sample = self._totals, self._sample
@@ -158,7 +161,11 @@ class BatchSummary:
             arrays |= {"scores": sample.scores.astype(precision), "weights": sample.weights.astype(precision)}
             arrays["predicted"] = sample.predicted.astype(np.uint16)
         arrays |= self.columns.to_arrays() if self.columns else {}
-        return pack({"rows": self.rows, "decimals": self.decimals}, arrays, version=_FORMAT)
+        header: dict[str, Any] = {"rows": self.rows, "decimals": self.decimals}
+        if self.segments:
+            header["segments"] = self.segments.segments.names
+            arrays |= self.segments.to_arrays()
+        return pack(header, arrays, version=_FORMAT)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "BatchSummary":
@@ -176,7 +183,8 @@ class BatchSummary:
         else:
             moments = Moments.of_counts(rows, arrays["counts"])
         columns = ColumnCounts.from_arrays(arrays)
-        return cls(moments, sample, arrays.get("entity_sums"), header.get("decimals"), columns)
+        segments = SegmentTotals.from_arrays(header["segments"], arrays) if "segments" in header else None
+        return cls(moments, sample, arrays.get("entity_sums"), header.get("decimals"), columns, segments)
 
 
 def summarize(
@@ -187,7 +195,8 @@ def summarize(
     sums = None if entity is None else bucket_sums(predictions, entity_buckets(entity, rows))
     sample = None if scores is None else compress(ScoreSample(scores, predictions.predicted, np.ones(rows)))
     decimals = None if scores is None else count_decimals(scores)
-    return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns)
+    segments = total_by_segment(predictions) if predictions.segments and rows else None
+    return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments)
 
 
 def measure_moments(predictions: Predictions, weights: Floats | None = None) -> Moments:
@@ -243,7 +252,8 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     entities = None if ours is None or theirs is None else ours + theirs
     decimals = left.decimals and right.decimals and max(left.decimals, right.decimals)
     columns = left.columns and right.columns and left.columns + right.columns
-    return BatchSummary(totals, None, entities, decimals, columns)
+    segments = left.segments and right.segments and left.segments + right.segments
+    return BatchSummary(totals, None, entities, decimals, columns, segments)
 
 
 def pool_covariance(a: Moments, b: Moments, share: float) -> Floats:

@@ -149,6 +149,8 @@ def _plan(
         trial=dict(assessment.trial),
         gain=assessment.gain if is_from_labels else None,
         at_source=assessment.returns_to_base and not assessment.tells_the_mix,
+        segment=holdout.measurement.segment if assessment.segments else None,
+        changed_segments=assessment.changed_segments,
     )
 
 

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.correction.comparison import Build, Comparison, compare
+from airflow_labelshift.correction.comparison import Build, BySegment, Comparison, compare
 from airflow_labelshift.correction.holdout_checks import check_column_order, overlap_warning
 from airflow_labelshift.data import Readable
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models.scorer import Scorer, Training
 from airflow_labelshift.policy import Policy
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions
-from airflow_labelshift.steps.scoring import read_features, score_frame
+from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
+from airflow_labelshift.steps.scoring import Features, read_features, score_frame
 from airflow_labelshift.steps.unadjusting import Weighting
 from airflow_labelshift.tracking.corrections import correction_in
 
@@ -53,33 +54,36 @@ def build_candidate(
     rows: Readable,
     refit: Refit | None = None,
     extend: Callable[[Training], Training] | None = None,
+    by_segment: OwnWeights | None = None,
 ) -> Build:
     """Save the base refitted with ``weights``, or else adjusted by them.
 
     ``rows`` are the holdout's, and ``extend`` may add to the training rows.
     """
     check_column_order(holdout)
-    measurement = holdout.measurement
+    measurement, by_segment = holdout.measurement, by_segment or {}
     found = _features(rows, base, measurement)
     if refit is None:
-        return _adjust(base, directory, weights, holdout, None if found is None else found[0])
+        return _adjust(base, directory, weights, holdout, None if found is None else found.frame, by_segment)
     if found is None:
         raise DataError(_NEEDS_FEATURES.format(rows.description))
     if refit.train_fn is None:
         base.check_refittable(
-            allow_version_mismatch=refit.allow_version_mismatch, with_weights=bool(np.ptp(weights))
+            allow_version_mismatch=refit.allow_version_mismatch,
+            with_weights=bool(np.ptp(weights) or by_segment),
         )
     own = [] if refit.sample_weight is None else [refit.sample_weight]
-    frame, labels = read_features(refit.train, base, measurement, extra=own)
+    frame, labels, segments = read_features(refit.train, base, measurement, extra=own)
     not_features = [name for name in own if name not in (base.columns or ())]
     training = Training(
         features=frame.drop(columns=not_features),
         labels=labels,
+        segments=segments,
         own_weights=frame[own[0]] if own else None,
         train_fn=refit.train_fn,
         allow_version_mismatch=refit.allow_version_mismatch,
     )
-    held_out, step = found[0].drop(columns=not_features, errors="ignore"), _step(found[0])
+    held_out, step = found.frame.drop(columns=not_features, errors="ignore"), _step(found.frame)
     training = extend(training) if extend else training
     build = base.refit(
         directory,
@@ -88,7 +92,8 @@ def build_candidate(
         training,
         held_out=held_out.iloc[::step],
         # With further rows, it is meant to differ from its base.
-        held_out_labels=None if extend else found[1][::step],
+        held_out_labels=None if extend else found.labels[::step],
+        by_segment=by_segment,
     )
     overlap = overlap_warning(training.features, held_out)
     return replace(build, warnings=(*build.warnings, overlap)) if overlap else build
@@ -96,17 +101,17 @@ def build_candidate(
 
 def _features(
     rows: Readable, model: Scorer, measurement: Measurement, extra: Sequence[str] = ()
-) -> tuple[pd.DataFrame, Indices] | None:
+) -> Features | None:
     """The holdout's features and labels. None if it is a log that does not have the model's inputs."""
     if rows.logged is None:
         return read_features(rows, model, measurement, extra=extra)
     try:
-        frame, labels = read_features(rows, model, measurement, extra=extra)
-        model.predict(frame.head(_TRIED_ROWS), scored=measurement.scored)
+        found = read_features(rows, model, measurement, extra=extra)
+        model.predict(found.frame.head(_TRIED_ROWS), scored=measurement.scored)
     except (DataError, ModelError) as error:
         log.info("The holdout's logged scores stand in for its features. %s", error)
         return None
-    return frame, labels
+    return found
 
 
 def _step(frame: pd.DataFrame) -> int:
@@ -114,11 +119,16 @@ def _step(frame: pd.DataFrame) -> int:
 
 
 def _adjust(
-    base: Scorer, directory: Path, weights: Floats, holdout: Holdout, frame: pd.DataFrame | None
+    base: Scorer,
+    directory: Path,
+    weights: Floats,
+    holdout: Holdout,
+    frame: pd.DataFrame | None,
+    by_segment: OwnWeights,
 ) -> Build:
     if frame is not None:
-        return base.adjust(directory, weights, holdout.measurement, frame.iloc[:: _step(frame)])
-    build = base.adjust(directory, weights, holdout.measurement, None)
+        return base.adjust(directory, weights, holdout.measurement, frame.iloc[:: _step(frame)], by_segment)
+    build = base.adjust(directory, weights, holdout.measurement, None, by_segment)
     unchecked = (
         "The model does not name its classes, and without features its columns cannot be checked against the "
         f"labels. They are taken in the order {show(holdout.classes)}."
@@ -132,7 +142,7 @@ def _by_weights(model: Scorer, holdout: Holdout, rows: Readable, *, exactly: boo
         return holdout.predictions
     if holdout.predictions.scores is None or (exactly and own.method != "adjust"):
         raise DataError(_NEEDS_FEATURES.format(rows.description))
-    return Weighting("that is judged", own.classes, own.weights, own.cut).applied(
+    return Weighting("that is judged", own.classes, own.weights, own.cut, own.anchor.own_weights).applied(
         holdout.predictions, holdout.measurement
     )
 
@@ -148,6 +158,7 @@ def judge_candidate(
     covariance: Floats | None = None,
     weights: Floats | None = None,
     ideal: Floats | None = None,
+    by_segment: BySegment | None = None,
 ) -> Comparison:
     """Compare two models on the holdout's ``rows``, reweighted to ``prevalence``.
 
@@ -162,7 +173,7 @@ def judge_candidate(
         before = _by_weights(serving, holdout, rows, exactly=False)
         after = _by_weights(candidate, holdout, rows, exactly=True)
     else:
-        frame, labels = found
+        frame, labels, segments = found
         counts = np.bincount(labels, minlength=len(holdout.classes))
         if (counts != holdout.class_rows).any():
             raise DataError(
@@ -170,13 +181,18 @@ def judge_candidate(
                 f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
             )
         before, after = (score_frame(model, frame, holdout.measurement) for model in (serving, candidate))
+        before = replace(before, segments=segments)
+    if ideal is not None:
+        own = (by_segment and by_segment.weights) or {}
+        before = holdout.adjusted(before, weights_by_row(before.segments, ideal, own))
     return compare(
         holdout,
         labels,
-        before if ideal is None else holdout.adjusted(before, ideal),
+        before,
         after,
         policy=policy,
         prevalence=prevalence,
         covariance=covariance,
         weights=weights,
+        by_segment=by_segment,
     )

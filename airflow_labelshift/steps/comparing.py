@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from airflow_labelshift.correction.comparison import (
     Build,
+    BySegment,
     Comparison,
     by_weights,
     compare_on_labels,
@@ -19,7 +21,8 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.memory import Correction
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import because
-from airflow_labelshift.report.documents import Weights
+from airflow_labelshift.report.documents import Segmented, Weights
+from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.candidates import judge_candidate
 from airflow_labelshift.steps.labels import score_trial
@@ -53,6 +56,9 @@ def compare_candidate(
         session, run, uri, holdout, rows, correction, plan, policy
     )
     comparison = unless_faulty(comparison, build)
+    if keys := list(plan.changed_segments):
+        said = because("own_weights", comparison=comparison.reason, count=len(keys), names=show(keys))
+        comparison = replace(comparison, reason=str(said))
     has_alerts = len(holdout.classes) == 2 or policy.max_alert_rate is not None
     if comparison.wins and has_alerts and (rates := comparison.alert_rates):
         said = because("alert_rate", comparison=comparison.reason, before=rates[0], after=rates[1])
@@ -83,7 +89,16 @@ def _compare_on_labels(
         if batches:
             shares = np.array([plan.trial[key] for key in batches])
             surely = bool(plan.renewal or plan.confirms)
-            return compare_on_labels(holdout, list(batches.values()), shares, policy=policy, surely=surely)
+            # A segment's gain has been held against that segment's own loss.
+            policy = replace(policy, min_gain=0.0) if plan.changed_segments else policy
+            return compare_on_labels(
+                holdout,
+                list(batches.values()),
+                shares,
+                policy=policy,
+                surely=surely,
+                may_harm=plan.returns_to_base,
+            )
         return Comparison(False, str(because("labels_gone")), policy.metric, {}, None, None, "labels")
     if plan.renewal:
         raise ConfigurationError(
@@ -103,6 +118,7 @@ def _compare(
     plan: Plan,
     policy: Policy,
 ) -> Comparison:
+    own = correction.anchor.own_weights if correction else None
     if plan.gain is not None:
         weights = np.array(correction.weights) if correction else np.ones(len(holdout.classes))
         judge = partial(
@@ -110,15 +126,24 @@ def _compare(
         )
         with loaded(session, uri, run.environment) as candidate:
             with loaded(session, run.base_uri, run.environment) as base:
-                built = judge(candidate, base, ideal=weights, weights=weights if correction else None)
+                built = judge(
+                    candidate,
+                    base,
+                    ideal=weights,
+                    weights=weights if correction and not own else None,
+                    by_segment=BySegment((), own),
+                )
             with loaded(session, run.serving_uri, run.environment) as serving:
                 figures = judge(candidate, serving).figures
         judged = by_weights(built, plan.gain)
         rates = {name: figures[name] for name in ("serving_alert_rate", "candidate_alert_rate")}
         return replace(judged, figures=judged.figures | rates)
+    results = read_document(session, run.run_id, "segments", Segmented).results if plan.segment else ()
     if correction is None:
         found = read_document(session, run.run_id, "weights", Weights)
-        mix = {"prevalence": np.array((not plan.at_source and found.prevalence) or found.source_prevalence)}
+        mix: dict[str, Any] = {
+            "prevalence": np.array((not plan.at_source and found.prevalence) or found.source_prevalence)
+        }
     else:
         anchor = correction.anchor
         mix = {
@@ -130,4 +155,12 @@ def _compare(
         loaded(session, uri, run.environment) as candidate,
         loaded(session, run.serving_uri, run.environment) as serving,
     ):
-        return judge_candidate(candidate, serving, holdout=holdout, rows=rows, policy=policy, **mix)
+        return judge_candidate(
+            candidate,
+            serving,
+            holdout=holdout,
+            rows=rows,
+            policy=policy,
+            by_segment=BySegment(results, own),
+            **mix,
+        )

@@ -58,7 +58,15 @@ def correct_model(
     measured = as_renewed(load_holdout(session, run.run_id)[0], read_renewal(session, run))
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
         folder, weights = Path(scratch, "model"), np.array(correction.weights)
-        build = build_candidate(base, folder, weights, holdout=measured, rows=holdout, refit=refit)
+        build = build_candidate(
+            base,
+            folder,
+            weights,
+            holdout=measured,
+            rows=holdout,
+            refit=refit,
+            by_segment=correction.anchor.own_weights,
+        )
         for warning in filter(None, (*build.warnings, build.fault)):
             log.warning("%s", warning)
         if refit is not None:
@@ -89,14 +97,19 @@ def adopt_model(session: Session, run: BatchRun, *, candidate_uri: str) -> Progr
 
 def asked_correction(session: Session, run: BatchRun) -> Correction | None:
     """What the run's verdict asks for, with the very weights that a model gets. None for the base."""
-    anchor = read_plan(session, run).anchor
+    plan = read_plan(session, run)
+    anchor = plan.anchor
     found = read_document(session, run.run_id, "weights", Weights)
     if anchor is None or found.correction_weights is None:
         return None
     weights = class_weights(dict(zip(found.classes, found.correction_weights, strict=True)), found.classes)
     source = tuple(found.source_prevalence)
     return Correction(
-        classes=found.classes, weights=tuple(weights.tolist()), anchor=anchor, source_prevalence=source
+        classes=found.classes,
+        weights=tuple(weights.tolist()),
+        anchor=anchor,
+        source_prevalence=source,
+        segment=plan.segment,
     )
 
 

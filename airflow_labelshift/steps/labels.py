@@ -23,9 +23,16 @@ from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.steps.catalogue import Entry, catalogue
 from airflow_labelshift.steps.loading import loaded, scorer_for
-from airflow_labelshift.steps.predictors import features_of, logged_predictions, select_inputs
+from airflow_labelshift.steps.predictors import (
+    features_of,
+    logged_predictions,
+    segments_in,
+    select_inputs,
+    with_segment,
+)
 from airflow_labelshift.steps.record import publish_report, upgraded
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.steps.snapshot import note_audit
@@ -59,6 +66,7 @@ def select_labelled(late: LateSource, model: Scorer | None, holdout: Holdout) ->
     selection = select_inputs(
         late.readable, model, needed=needed, ignored=[measurement.entity, f"original_{measurement.label}"]
     )
+    selection = with_segment(selection, model, measurement, optional=True)
     types = {**selection.types, **({late.chance: "float"} if late.chance else {})}
     return replace(selection, types=types, complete=())
 
@@ -140,7 +148,15 @@ def score_trial(
             score_frame(model, features_of(frame.features, model, selection), measurement)
             for model in (serving, candidate)
         )
-        scored[key] = Labels(frame.labels, before, frame.weights, frame.count), after
+        scored[key] = (
+            Labels(
+                frame.labels,
+                replace(before, segments=segments_in(frame.features, measurement)),
+                frame.weights,
+                frame.count,
+            ),
+            after,
+        )
     return scored
 
 
@@ -212,7 +228,10 @@ class Teacher:
             return self._score(frame, uri, scores), version
         if (correction := read_correction(self.session, own, version)) is None:
             return base, own.base
-        weights = correction.anchor_under(self.holdout).prevalence / self.holdout.source_prevalence
+        anchor = correction.anchor_under(self.holdout)
+        weights = weights_by_row(
+            base.predictions.segments, anchor.prevalence / self.holdout.source_prevalence, anchor.own_weights
+        )
         return replace(base, predictions=self.holdout.adjusted(base.predictions, weights)), version
 
     def _can_score(self, uri: str) -> bool:
@@ -227,6 +246,7 @@ class Teacher:
             predictions = logged_predictions(frame.features, logged, measurement)
         else:
             predictions = scores.of(uri, lambda rows: self._predict(uri, frame.features.iloc[rows]))
+            predictions = replace(predictions, segments=segments_in(frame.features, measurement))
         return Labels(frame.labels, predictions, frame.weights, frame.count)
 
     def _predict(self, uri: str, frame: Any) -> Predictions:

@@ -61,7 +61,9 @@ def check_log(
     stated = None if version_column(logged) else as_version(logged.model_version)
     suspects: dict[str, Weighting | None] = {run.base_version: None}
     if serving:
-        suspects[run.model_version] = Weighting(run.model_version, serving.classes, serving.weights)
+        suspects[run.model_version] = Weighting(
+            run.model_version, serving.classes, serving.weights, by_segment=serving.anchor.own_weights
+        )
     for version, weighting in suspects.items():
         if version != stated and _explains(weighting, version, target, holdout, declared):
             made_by = "the base" if weighting is None else "the correction that serves"
@@ -102,7 +104,7 @@ def _weighting(session: Session, run: BatchRun, version: str) -> Weighting | Non
     if is_ours and own is None:
         return None
     if is_ours and own is not None and own.method == "adjust":
-        return Weighting(version, own.classes, own.weights, own.cut)
+        return Weighting(version, own.classes, own.weights, own.cut, own.anchor.own_weights)
     cause = (
         "It was refitted, so no weights lead from its scores back to the base's. Have serving log the base's "
         f"scores too, declared with model_version={run.base_version}, or use correction='adjust'"

@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +21,7 @@ from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.classes import Label, match_labels, show
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, as_predictions
+from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.steps.unadjusting import as_the_bases, version_column
 
 # Spark reuses a Python worker for many partitions. The folder lasts as long as its model is held.
@@ -66,9 +67,40 @@ def select_features(
     )
 
 
+def with_segment(
+    selection: Selection, model: Scorer | None, measurement: Measurement, *, optional: bool = False
+) -> Selection:
+    """With the segment's column too, which may have gaps. A model that names no inputs is not given it."""
+    name = measurement.segment
+    if (
+        name is None
+        or name in selection.columns
+        or (model and selection.others and model.position_of(name) is not None)
+    ):
+        return selection
+    return replace(
+        selection,
+        columns=(*selection.columns, name),
+        optional=(*selection.optional, *[name] * optional),
+        types={**selection.types, name: "label"},
+    )
+
+
 def features_of(frame: pd.DataFrame, model: Scorer, selection: Selection) -> pd.DataFrame:
     """A model that names no columns takes all that were not read for another purpose."""
-    return frame.drop(columns=list(selection.columns)) if model.columns is None else frame
+    return frame.drop(columns=list(selection.columns), errors="ignore") if model.columns is None else frame
+
+
+def segments_in(frame: pd.DataFrame, measurement: Measurement) -> Segments | None:
+    if measurement.segment is None or measurement.segment not in frame:
+        return None
+    try:
+        codes, values = pd.factorize(frame[measurement.segment], use_na_sentinel=False)
+    except (TypeError, NotImplementedError):
+        raise DataError(
+            f"Column {measurement.segment!r} holds lists, but a row has one segment. Name another."
+        ) from None
+    return Segments.of(values, codes)
 
 
 def logged_predictions(
@@ -82,7 +114,8 @@ def logged_predictions(
         is_first = match_labels(list(logged.scores), measurement.classes) == [0]
         scores = np.hstack([scores, 1 - scores] if is_first else [1 - scores, scores])
     labels = None if logged.prediction is None else frame[logged.prediction].to_numpy()
-    return as_the_bases(as_predictions(measurement, labels=labels, scores=scores), frame, logged, measurement)
+    served = as_predictions(measurement, labels=labels, scores=scores)
+    return as_the_bases(replace(served, segments=segments_in(frame, measurement)), frame, logged, measurement)
 
 
 def logged_columns(logged: LoggedPredictions | None) -> list[str | None]:

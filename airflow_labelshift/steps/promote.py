@@ -87,6 +87,7 @@ def challenge(
             batch_time=run.time,
             basis=plan.basis,
             renewal=plan.renewal,
+            segments=plan.changed_segments,
         )
         log_values(
             session,

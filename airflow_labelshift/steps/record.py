@@ -10,11 +10,11 @@ from msgspec import Struct, structs
 from airflow_labelshift.correction.comparison import Build
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.gate.events import Basis, BatchRecord, Renewal
+from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers, Renewal
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.memory import Anchor, Viewpoint
 from airflow_labelshift.policy import Action, Policy, Verdict
-from airflow_labelshift.report.documents import Documents, Failure, Progress, Provenance
+from airflow_labelshift.report.documents import Documents, Failure, Progress, Provenance, Segmented
 from airflow_labelshift.report.page import describe_run, render_report
 from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.holdout import Holdout
@@ -61,6 +61,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     trial: dict[str, float] = {}
     gain: Gain | None = None
     at_source: bool = False
+    segment: str | None = None
+    changed_segments: dict[str, Numbers] = {}
 
 
 def read_plan(session: Session, run: BatchRun) -> Plan:
@@ -134,7 +136,10 @@ def is_sealed(session: Session, run_id: str) -> bool:
 def read_documents(session: Session, run_id: str) -> Documents:
     kinds = {field.name: field.type for field in structs.fields(Documents) if field.required}
     kinds |= {"outcome": Progress, "provenance": Provenance}
-    return Documents(**{name: read_document(session, run_id, name, kind) for name, kind in kinds.items()})
+    found = Documents(**{name: read_document(session, run_id, name, kind) for name, kind in kinds.items()})
+    if "segments" not in found.verdict.figures:
+        return found
+    return structs.replace(found, segments=read_document(session, run_id, "segments", Segmented))
 
 
 def read_record(session: Session, run_id: str, documents: Documents | None = None) -> Documents | Failure:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -33,14 +33,17 @@ from airflow_labelshift.stats.columns import ColumnProfile
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, as_predictions, concatenate
+from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
 from airflow_labelshift.steps.predictors import (
     ShippedModel,
     features_of,
     logged_columns,
     logged_predictions,
+    segments_in,
     select_features,
     select_inputs,
+    with_segment,
 )
 from airflow_labelshift.steps.unadjusting import VersionedLog
 
@@ -48,6 +51,12 @@ from airflow_labelshift.steps.unadjusting import VersionedLog
 _Output = Callable[[Measurement], Predictions]
 # The needed columns, each chunk's output, whether the labels are untyped text, and some rows' inputs.
 _Labelled = tuple[pd.DataFrame, list[_Output], bool, HoldoutSample]
+
+
+class Features(NamedTuple):
+    frame: pd.DataFrame
+    labels: Indices
+    segments: Segments | None
 
 
 def score_holdout(source: Readable, model: Scorer | None, measurement: Measurement) -> Holdout:
@@ -61,6 +70,10 @@ def score_holdout(source: Readable, model: Scorer | None, measurement: Measureme
         classes = classes if len(classes) > 1 else None  # left for resolve_classes to explain
     if not measurement.classes and classes and are_codes(classes):
         _require_codes(labels, classes, source)
+    if model and not source.logged:
+        measurement = replace(
+            measurement, weights_by_segment=model.position_of(measurement.segment) is not None
+        )
     with _naming(source.description):
         measurement = replace(measurement, classes=resolve_classes(labels, classes))
         predictions = concatenate(output(measurement) for output in outputs)
@@ -99,6 +112,7 @@ def summarize_batch(
     if shard is not None and not 0 <= shard[0] < shard[1]:
         raise ConfigurationError(f"shard is {shard}. It must be an index from 0, and a larger count.")
     selection = select_inputs(source, model, needed=[measurement.entity], ignored=[measurement.label])
+    selection = with_segment(selection, model, measurement)
     if columns is not None and source.logged:
         if measurement.check_columns is True:  # The logs need not hold the model's inputs.
             columns = None
@@ -125,17 +139,19 @@ def summarize_batch(
 
 def read_features(
     source: Readable, model: Scorer, measurement: Measurement, *, extra: Sequence[str] = ()
-) -> tuple[pd.DataFrame, Indices]:
-    """The model's features with the ``extra`` columns, all in memory, and each row's class index."""
+) -> Features:
+    """The model's features with the ``extra`` columns, all in memory, with each row's class and any segment."""
     label = measurement.label
     ignored = [measurement.entity, *logged_columns(source.logged)]
     selection = select_features(model, needed=[label, *extra], ignored=ignored)
     types = {name: kind for name, kind in selection.types.items() if name not in extra or kind != "label"}
-    frame = read_selection(source, replace(selection, types=types))
+    wider = with_segment(replace(selection, types=types), model, measurement, optional=True)
+    frame = read_selection(source, wider)
     _require_rows(len(frame), source)
     with _naming(source.description):
-        labels = _labels_in(frame, measurement)
-    return (frame if label in (model.columns or ()) else frame.drop(columns=label)), labels
+        labels, segments = _labels_in(frame, measurement), segments_in(frame, measurement)
+    aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
+    return Features(frame.drop(columns=aside, errors="ignore"), labels, segments)
 
 
 def _require_codes(labels: Any, codes: Sequence[Label], source: Readable) -> None:
@@ -157,6 +173,7 @@ def _read_labelled(
     source: Readable, model: Scorer | None, measurement: Measurement, *, needed: Sequence[str | None]
 ) -> _Labelled:
     selection = select_inputs(source, model, needed=needed, ignored=[measurement.entity])
+    selection = with_segment(selection, model, measurement)
     names, wanted = list(dict.fromkeys(filter(None, needed))), measurement.check_columns
     if source.logged and not isinstance(wanted, bool):
         selection = _with_columns(selection, wanted)
@@ -171,7 +188,9 @@ def _read_labelled(
             )
             with _naming(source.description):
                 # Later chunks must be read as the first one was.
-                output, scored = _output(frame, model, source.logged, selection, scored)
+                output, scored = _output(
+                    frame, model, source.logged, selection, replace(measurement, scored=scored)
+                )
             outputs.append(output)
         _require_rows(stream.rows, source)
         return pd.concat(kept, ignore_index=True), outputs, measurement.label in stream.schema.untyped, sample
@@ -215,7 +234,7 @@ def _summarize(
             # First, since a model may change the frame that it is given.
             counts = count_columns(columns, frame) if columns else None
             with _naming(stream.description + (f", after row {done:,}" if done else "")):
-                predictions = _output(frame, model, logged, selection, measurement.scored)[0](measurement)
+                predictions = _output(frame, model, logged, selection, measurement)[0](measurement)
                 ids = None if entity is None else frame[entity].to_numpy()
                 summary = summarize(predictions, entity=ids, columns=counts)
             done += len(frame)
@@ -229,13 +248,15 @@ def _output(
     model: Scorer | None,
     logged: LoggedPredictions | None,
     selection: Selection,
-    scored: bool | None,
+    measurement: Measurement,
 ) -> tuple[_Output, bool | None]:
+    # First, since a model may change the frame that it is given, and too many segments need no scoring.
+    segments = segments_in(frame, measurement)
     if logged is not None:
-        return partial(logged_predictions, frame, logged), scored
+        return partial(logged_predictions, frame, logged), measurement.scored
     assert model is not None  # select_inputs has checked
-    output = model.predict(features_of(frame, model, selection), scored=scored)
-    return output.to_predictions, output.scores is not None
+    output = model.predict(features_of(frame, model, selection), scored=measurement.scored)
+    return lambda known: replace(output.to_predictions(known), segments=segments), output.scores is not None
 
 
 def _merged(summaries: Iterable[BatchSummary], measurement: Measurement) -> BatchSummary:

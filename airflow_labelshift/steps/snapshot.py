@@ -26,13 +26,14 @@ from airflow_labelshift.policy import Action
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import batch_name, plain
 from airflow_labelshift.report.headline import is_reliable, lasting_reason
+from airflow_labelshift.report.segments import moved_names
 from airflow_labelshift.report.tables import class_rows, followed_rows
 from airflow_labelshift.report.todo import call_of, cause_in
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import change_snapshot
 
-_TREND_BATCHES, _KEPT_CLASSES, _REASON_LENGTH = 14, 10, 900
+_TREND_BATCHES, _KEPT_CLASSES, _KEPT_SEGMENTS, _REASON_LENGTH = 14, 10, 5, 900
 # A challenger that makes way for another is no news, nor is one that a person removed.
 _WITHDRAWALS = ("lapsed", "refuted", "compared")
 
@@ -169,4 +170,5 @@ def _latest(run: BatchRun, documents: Documents) -> LatestBatch:
         followed=followed.name,
         trend=tuple(round(shares[followed.index], 6) if shares else None for shares in trend),
         longest_gap=max((later - earlier for earlier, later in pairwise(times)), default=None),
+        moved_segments=moved_names(documents, _KEPT_SEGMENTS),
     )

@@ -131,7 +131,18 @@ def _described(session: Session, gate: GateStatus, run: Any, model: Any, command
     )
     needs += _silence(snapshot, last, commands)
     latest = snapshot.latest
-    shown = ("batch_id", "batch_time", "verdict", "action", "reason", "mix", "followed", "trend", "metric")
+    shown = (
+        "batch_id",
+        "batch_time",
+        "verdict",
+        "action",
+        "reason",
+        "mix",
+        "followed",
+        "trend",
+        "metric",
+        "moved_segments",
+    )
     reported = failed or latest or last
     return structs.replace(
         gate,

@@ -14,6 +14,7 @@ from airflow_labelshift.stats.classes import Label, order_by_name, show
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.predictions import Predictions, count_decimals, round_scores
+from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
 
 _VERSION = re.compile(r"\s*v?(\d+)(\.0*)?\s*")
 # Rounding moves a few rows across a cut.
@@ -32,11 +33,12 @@ class Weighting:
     classes: tuple[Label, ...]
     weights: tuple[float, ...]
     cut: tuple[Label, float] | None = None
+    by_segment: OwnWeights = field(default_factory=dict)
 
     def applied(self, base: Predictions, measurement: Measurement) -> Predictions:
         assert base.scores is not None
-        scores = reweight_scores(base.scores, self._weights(measurement))
-        return Predictions(self._decide(scores, measurement), scores, base.n_classes)
+        scores = reweight_scores(base.scores, self._weights(base, measurement))
+        return replace(base, predicted=self._decide(scores, measurement), scores=scores)
 
     def removed(self, served: Predictions, measurement: Measurement, *, has_labels: bool) -> Predictions:
         """What would have been logged of the base: its own labels if the log has labels."""
@@ -47,20 +49,25 @@ class Weighting:
             )
         if has_labels:
             self._check_rule(served, measurement)
-        scores = reweight_scores(served.scores, 1 / self._weights(measurement))
+        scores = reweight_scores(served.scores, 1 / self._weights(served, measurement))
         # A forest's 0.5 must come back as exactly that, to fall on the same side of a cut.
         nearest = scores.round(6)
         scores = np.where((np.abs(scores - nearest) < 1e-12) & (nearest % 1 > 0), nearest, scores)
         decided = self._decide(scores, measurement) if has_labels else measurement.decide(scores)
-        return Predictions(decided, scores, served.n_classes)
+        return replace(served, predicted=decided, scores=scores)
 
-    def _weights(self, measurement: Measurement) -> Floats:
+    def _weights(self, rows: Predictions, measurement: Measurement) -> Floats:
         if (order := order_by_name(self.classes, measurement.classes)) is None:
             raise ConfigurationError(
                 f"Version {self.version} was made for the classes {show(self.classes)}, but the holdout has "
                 f"{show(measurement.classes)}. Use the labels as they were."
             )
-        return np.array(self.weights)[order]
+        if self.by_segment and rows.segments is None:
+            raise DataError(
+                f"Version {self.version} has weights for each segment, and these logged rows have no segment. "
+                "Log that column too, and pass it as segment."
+            )
+        return weights_by_row(rows.segments, np.array(self.weights), self.by_segment)[..., order]
 
     def _decide(self, scores: Floats, measurement: Measurement) -> Indices:
         if self.cut is None or measurement.threshold is not None:
@@ -155,7 +162,8 @@ def as_the_bases(
 def _check_precision(served: Predictions, weighting: Weighting) -> None:
     if served.scores is None or not (decimals := count_decimals(served.scores)):
         return
-    needed = int(np.ceil(np.log10(max(weighting.weights) / min(weighting.weights) / _WIDEST_STEP)))
+    ratio = max(max(each) / min(each) for each in (weighting.weights, *weighting.by_segment.values()))
+    needed = int(np.ceil(np.log10(ratio / _WIDEST_STEP)))
     if decimals < needed and len(np.unique(served.scores)) > _ROUNDED_VALUES:
         raise DataError(
             f"The scores of version {weighting.version} were logged with {decimals} decimals, too few to "

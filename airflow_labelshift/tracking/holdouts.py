@@ -40,6 +40,8 @@ class HoldoutFile(Struct, frozen=True, kw_only=True):
     changed: bool
     columns: str | None = None
     check_columns: bool | tuple[str, ...] = True
+    segment: str | None = None
+    weights_by_segment: bool = False
 
     @property
     def name(self) -> str:
@@ -64,7 +66,12 @@ def load_holdout(session: Session, run_id: str, *, with_columns: bool = False) -
     holdout = replace(
         holdout,
         measurement=replace(
-            holdout.measurement, label=file.label, entity=file.entity, check_columns=file.check_columns
+            holdout.measurement,
+            label=file.label,
+            entity=file.entity,
+            check_columns=file.check_columns,
+            segment=file.segment,
+            weights_by_segment=file.weights_by_segment,
         ),
     )
     if with_columns and file.columns:

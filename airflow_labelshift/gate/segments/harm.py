@@ -1,0 +1,48 @@
+"""The segments that a correction of all of them would clearly harm, before it is built."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from airflow_labelshift.gate.assessment import Assessment
+from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.labelled import own_bias
+from airflow_labelshift.stats.losses import reweight_scores, row_losses
+from airflow_labelshift.stats.segments.gains import gains_at_mixes, gains_on_labels
+from airflow_labelshift.stats.segments.results import SegmentResult
+from airflow_labelshift.stats.segments.rows import join_segments
+
+
+def harmed_segments(
+    holdout: Holdout, due: Assessment, common: Floats, results: Sequence[SegmentResult], memory: Memory
+) -> dict[Label, float]:
+    """Of `results`, by the share of its loss that each would gain, were `common` to give way to `due`'s weights."""
+    assert due.correction_weights is not None
+    assert holdout.predictions.segments is not None
+    policy, weights = due.policy, (common, due.correction_weights)
+    # A cut or a cost was chosen for the scores as they are.
+    offset = 1 if policy.judges_decisions else np.exp(own_bias(holdout))
+
+    def losses(scores: Floats, labels: Indices) -> list[Floats]:
+        tuned = (reweight_scores(scores, offset * each) for each in weights)
+        return [row_losses(each, labels, holdout.measurement, policy) for each in tuned]
+
+    if due.basis == "scores":
+        figures = losses(holdout.scores_of(holdout.predictions), holdout.labels)
+        return gains_at_mixes(results, holdout.predictions.segments, holdout.labels, *figures).harms()
+    judged = [
+        batch.rows
+        for batch in memory.labelled
+        if batch.key in due.trial and batch.rows and batch.rows.segments
+    ]
+    if not judged:
+        return {}
+    scores, labels, sizes = (
+        np.concatenate([getattr(rows, name) for rows in judged]) for name in ("scores", "labels", "weights")
+    )
+    segments = join_segments([rows.segments for rows in judged if rows.segments])
+    harms = gains_on_labels(segments, sizes, *losses(scores, labels), worth=sizes.sum()).harms()
+    return {name: share for name, share in harms.items() if str(name) in {str(each.name) for each in results}}

@@ -1,0 +1,144 @@
+"""Which segments have moved, and which of them must be judged apart from the rest."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from airflow_labelshift.gate.findings import serving_mix
+from airflow_labelshift.gate.labelled import fair
+from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.policy import Policy
+from airflow_labelshift.stats.arrays import Floats, Mask
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.losses import reweight_scores
+from airflow_labelshift.stats.segments.biases import bias_pvalues
+from airflow_labelshift.stats.segments.mixes import Reference, SegmentMixes
+from airflow_labelshift.stats.segments.rows import Segments, weights_by_row
+from airflow_labelshift.stats.segments.standardising import shares_pvalue, standardised
+from airflow_labelshift.stats.summary import BatchSummary
+
+# The level at which the segments are taken to differ, in their moves or from their shares. A false finding
+# raises no alarm, and costs only a noisier estimate.
+_DIFFERENT = 0.01
+# By the noise in their estimates, this share of the rows may seem harmed by a move that all segments made.
+_SEEM_HARMED = 0.1
+# Each run's tags hold a record for every segment that was examined, of five figures a class.
+_MOST_EXAMINED, _MOST_FIGURES = 24, 240
+# Labels of these many batches can set a segment apart.
+_RECENT_LABELS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """Arrays have a row for each of the batch's `segments`.
+
+    `weights` are those that serve each, and `common` those that serve any without its own. `rest` is the batch
+    without the segments that are `apart`, at its usual shares: the batch itself if that changes nothing.
+    """
+
+    segments: Segments
+    mixes: SegmentMixes
+    common: Floats
+    weights: Floats
+    pvalues: Floats
+    moved: Mask
+    apart: Mask
+    rest: BatchSummary | None
+    shares_pvalue: float
+
+    @property
+    def serving(self) -> Floats:
+        return reweight_scores(self.mixes.source, self.weights)
+
+    def most_urgent(self) -> list[int]:
+        """The segments apart that there is room to examine, those with most at stake first."""
+        stakes = self.mixes.rows * ((np.sqrt(self.mixes.prevalence) - np.sqrt(self.serving)) ** 2).sum(axis=1)
+        order = np.lexsort((-stakes, ~self.moved))
+        return [int(at) for at in order if self.apart[at]][: _room(len(self.common))]
+
+
+def survey(holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memory) -> Survey:
+    assert summary.segments is not None
+    segments, own = summary.segments.segments, memory.serving.segments if memory.serving else {}
+    each = replace(segments, codes=np.arange(len(segments.names)))
+    mixes = SegmentMixes.of(holdout, summary)
+    # A segment's weights stay relative to its first source mix, whatever holdout has come since.
+    sources = [
+        own[key].source if key in own else usual
+        for key, usual in zip(segments.keys, mixes.source, strict=True)
+    ]
+    mixes = replace(mixes, source=np.array(sources))
+    common = serving_mix(holdout, memory) / holdout.source_prevalence
+    weights = np.broadcast_to(weights_by_row(each, common, memory.own_weights), mixes.source.shape)
+
+    pvalues = mixes.pvalues(_reference(mixes, segments, weights, summary, memory))
+    is_testable = mixes.is_known & (mixes.effective_rows >= policy.min_rows)
+    level = policy.alpha / policy.horizon / max(is_testable.sum(), 1)
+    moved = is_testable & (pvalues < level)
+
+    named = {*own, *(key for hold in memory.holds for key in hold.candidate.proposal.segments)}
+    apart = np.array([key in named for key in segments.keys])
+    can_differ = holdout.measurement.weights_by_segment
+    apart |= _by_scores(mixes, weights, moved, mixes.is_known & ~apart, can_differ=can_differ)
+    if can_differ:
+        apart |= _by_labels(holdout, memory, segments, common, is_testable & ~apart, level)
+
+    among, rest, shares = mixes.is_known & ~apart, None, 1.0
+    if among.any():
+        shift = mixes.common_weights(among)
+        shares = shares_pvalue(holdout, mixes, shift)
+        is_usual = shares >= _DIFFERENT and not apart.any()
+        rest = summary if is_usual else standardised(holdout, summary, mixes, shift, among)
+    return Survey(segments, mixes, common, weights, pvalues, moved, apart, rest, shares)
+
+
+def _room(n_classes: int) -> int:
+    return int(np.clip(_MOST_FIGURES // n_classes, 2, _MOST_EXAMINED))
+
+
+def _reference(
+    mixes: SegmentMixes, segments: Segments, weights: Floats, summary: BatchSummary, memory: Memory
+) -> Reference:
+    """A segment's own anchor if it has one, or else the holdout at the mix that the scores were corrected for."""
+    serving = memory.serving
+    if serving is None:
+        return mixes.expected(weights)
+    is_from_scores = serving.basis == "scores" and np.ptp(weights, axis=1) > 1e-9
+    reference = mixes.expected(
+        weights if serving.basis == "scores" else np.ones_like(weights),
+        known_from=np.where(is_from_scores, serving.moments.effective_rows, np.inf).reshape(-1, 1),
+    )
+    for at, key in enumerate(segments.keys):
+        anchor = serving.segments[key].anchor if key in serving.segments else None
+        if anchor and anchor.moments.has_scores == summary.moments.has_scores:
+            reference.mix[at], reference.rows[at] = anchor.prevalence, anchor.moments.effective_rows
+            reference.mean[at] = mixes.profile.inverse @ anchor.moments.mean
+    return reference
+
+
+def _by_scores(mixes: SegmentMixes, weights: Floats, moved: Mask, among: Mask, *, can_differ: bool) -> Mask:
+    """Those that moved, unless one label shift explains them all, or would help all and nothing better can be had."""
+    moved, nobody = moved & among, np.zeros_like(moved)
+    if not moved.any():
+        return nobody
+    shift = mixes.common_weights(among)
+    differs = among & (mixes.pvalues(mixes.expected(shift)) < _DIFFERENT / among.sum())
+    before, after = (reweight_scores(mixes.source, each) for each in (weights, shift))
+    is_harmed = among & ((mixes.prevalence * np.log(after / before)).sum(axis=1) < 0)
+    harms = (is_harmed & differs).any() or mixes.rows @ is_harmed > _SEEM_HARMED * (mixes.rows @ among)
+    has_room = can_differ and moved.sum() <= _room(len(shift))
+    return moved if differs.any() and (harms or has_room) else nobody
+
+
+def _by_labels(
+    holdout: Holdout, memory: Memory, segments: Segments, common: Floats, among: Mask, level: float
+) -> Mask:
+    """Those whose labels show the serving model to be off, unless it is equally off in all."""
+    batches = [batch.rows for batch in fair(memory.labelled) if batch.rows and batch.rows.segments]
+    if not batches or among.sum() < 2:
+        return np.zeros_like(among)
+    keys = [key for key, is_among in zip(segments.keys, among, strict=True) if is_among]
+    of_none, of_common = bias_pvalues(holdout, batches[-_RECENT_LABELS:], keys, common)
+    found = np.zeros_like(among)
+    found[among] = (of_none < level) & (of_common < _DIFFERENT / len(keys)).any()
+    return found

@@ -1,0 +1,139 @@
+"""What the holdout says of each segment.
+
+Scores are first put through the inverse of the whole holdout's class means. Column c of the result, the
+indicator, then averages 1 on rows of class c and 0 on the others, so each class is a problem in one number.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from airflow_labelshift.stats.arrays import Floats, Mask, group_sums, normalise_rows
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.mixture import invert
+from airflow_labelshift.stats.segments.borrowing import Borrowed, borrow
+from airflow_labelshift.stats.segments.rows import Segments
+
+# A segment's variance gets half the say at this many rows, and the pooled variance the other half.
+_VARIANCE_ROWS = 20
+# No segment is taken to be without a class that its few rows merely failed to show.
+_LEAST_OF_SOURCE = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The indicators on some rows of each segment. `third` is the pooled third central moment."""
+
+    rows: Floats
+    mean: Floats
+    variance: Floats
+    third: Floats
+    borrowed: Borrowed
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentProfile:
+    """Arrays have a row for each of `keys`, and a last one for any segment that the holdout lacks.
+
+    `inside` is on the rows of the indicator's class, and `outside` on the others. `shares` and `source` are
+    the segments' shares and class mixes, at the source mix. `spread[c, y]` is indicator c's variance in y.
+    """
+
+    segments: Segments
+    inverse: Floats
+    inside: Side
+    outside: Side
+    whole: Side
+    spread: Floats
+    shares: Floats
+    source: Floats
+
+    @property
+    def is_typical(self) -> Mask:
+        """Whether the whole holdout is likely nearer to a segment's class means than its own rows are."""
+        far, noise = 0.0, 0.0
+        for side, centre, share in ((self.inside, 1, self.source), (self.outside, 0, 1 - self.source)):
+            far += (share**2 * ((side.borrowed.mean - centre) ** 2 + side.borrowed.error)).sum(axis=1)
+            noise += (share**2 * side.variance / np.maximum(side.rows, 0.1)).sum(axis=1)
+        return np.asarray(far <= noise)
+
+
+def profile_of(holdout: Holdout) -> SegmentProfile:
+    return holdout.derived("segments", lambda: _measure(holdout))
+
+
+def segment_holdout(holdout: Holdout, at: int, source: Floats) -> Holdout | None:
+    """The rows that stand for one segment: all where it is typical, or else its own if they have every class."""
+    profile = profile_of(holdout)
+    rows = np.arange(holdout.rows) if profile.is_typical[at] else np.flatnonzero(profile.segments.codes == at)
+    if np.bincount(holdout.labels[rows], minlength=len(source)).min() < 2:
+        return None
+    buckets = holdout.entity_buckets
+    return holdout.derived(
+        ("segment", at, source.tobytes()),
+        lambda: replace(
+            holdout,
+            labels=holdout.labels[rows],
+            predictions=replace(holdout.predictions.take(rows), segments=None),
+            stated_prevalence=source,
+            entity_buckets=None if buckets is None else buckets[rows],
+            # A renewal has learnt what came after the holdout, which no longer shows its offset.
+            first_offset=holdout.offset if holdout.is_of_renewal else None,
+            columns=None,
+        ),
+    )
+
+
+def _measure(holdout: Holdout) -> SegmentProfile:
+    predictions, labels, k = holdout.predictions, holdout.labels, len(holdout.classes)
+    segments = predictions.segments
+    assert segments is not None
+    values = np.eye(k)[predictions.predicted] if predictions.scores is None else predictions.scores
+    inverse = invert((group_sums(values, labels, k) / holdout.class_rows[:, None]).T)
+    indicators, is_own = values @ inverse.T, labels[:, None] == np.arange(k)
+    weights = holdout.row_weights(holdout.source_prevalence)[:, None]
+    effect = float((holdout.class_rows / holdout.effective_class_rows).max())
+
+    def side(values: Floats, counted: Floats, hint: Borrowed | None = None) -> Side:
+        return _side(values, counted, segments, effect, hint)
+
+    everywhere = np.broadcast_to(weights, indicators.shape)
+    # A model that knows the segment has its mix nearly right, and the labels need only mend the rest.
+    posteriors = holdout.posteriors_at(holdout.source_prevalence)
+    expected, missed = (side(each, everywhere) for each in (posteriors, is_own - posteriors))
+    source = np.where(expected.rows > 0, expected.mean, holdout.source_prevalence) + missed.borrowed.mean
+    return SegmentProfile(
+        segments=segments,
+        inverse=inverse,
+        # The calibration implies a class's mean from all of a segment's rows, however few are of that class.
+        inside=side(indicators, weights * is_own, side(indicators, weights * posteriors).borrowed),
+        outside=side(indicators, weights * ~is_own),
+        whole=side(indicators, everywhere),
+        spread=(group_sums((indicators - is_own) ** 2, labels, k) / holdout.class_rows[:, None]).T,
+        shares=np.bincount(segments.codes, weights[:, 0], len(segments.names) + 1).astype(np.float64),
+        source=normalise_rows(np.maximum(source, _LEAST_OF_SOURCE * holdout.source_prevalence)),
+    )
+
+
+def _side(
+    values: Floats, weights: Floats, segments: Segments, design_effect: float, hint: Borrowed | None
+) -> Side:
+    def total(terms: Floats) -> Floats:
+        return group_sums(terms, segments.codes, len(segments.names) + 1)
+
+    mass = total(weights)
+    rows = mass**2 / np.maximum(total(weights**2), 1e-300)
+    mean = total(weights * values) / np.maximum(mass, 1e-300)
+    centred = values - mean[segments.codes]
+    scatter = rows * total(weights * centred**2) / np.maximum(mass, 1e-300)
+    degrees = np.maximum(rows - 1, 0)
+    overall = values - (weights * values).sum(axis=0) / mass.sum(axis=0)
+    # One more row at the overall spread, for where no segment has two.
+    pooled = (scatter.sum(axis=0) + (weights * overall**2).sum(axis=0) / mass.sum(axis=0)) / (
+        degrees.sum(axis=0) + 1
+    )
+    variance = (scatter + _VARIANCE_ROWS * pooled) / (degrees + _VARIANCE_ROWS)
+    third = (weights * centred**3).sum(axis=0) / mass.sum(axis=0)
+    return Side(
+        rows / design_effect, mean, variance, third, borrow(mean, rows / design_effect, variance, hint=hint)
+    )

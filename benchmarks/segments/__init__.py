@@ -1,0 +1,1 @@
+"""Segments, on real scores with simulated shifts and on real streams."""
