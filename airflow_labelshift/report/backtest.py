@@ -94,7 +94,9 @@ def segment_table(result: Backtest) -> Table | None:
     """The segments whose loss the gate changed most, and then those that moved most often."""
     moves = Counter(str(name) for period in result.periods for name in period.moved_segments)
     losses = result.segment_loss
-    changes = {key: each["gate"] / each["never"] - 1 if each["never"] else 0.0 for key, each in losses.items()}
+    changes = {
+        key: each["gate"] / each["never"] - 1 if each["never"] else 0.0 for key, each in losses.items()
+    }
     rows = [
         (
             class_name(key),
@@ -104,7 +106,9 @@ def segment_table(result: Backtest) -> Table | None:
         )
         for key in sorted(losses, key=lambda key: (-abs(changes[key]), -moves[key]))[:_LISTED_SEGMENTS]
     ]
-    return [("segment", "rows", "periods moved", "never acting", "this gate", "change"), *rows] if rows else None
+    return (
+        [("segment", "rows", "periods moved", "never acting", "this gate", "change"), *rows] if rows else None
+    )
 
 
 def setting(result: Backtest) -> str:

@@ -32,7 +32,9 @@ def main():
                 for spread in SPREADS
                 for number in range(max(round(draws * options.scale), 1))
             )
-            table = pd.concat([rows.groupby("spread").mean(), rows.drop(columns="spread").mean().to_frame("all").T])
+            table = pd.concat(
+                [rows.groupby("spread").mean(), rows.drop(columns="spread").mean().to_frame("all").T]
+            )
             show(f"{title}, {len(rows)} draws", table, digits=4)
     for with_labels in (False, True) if "replays" in options.parts else ():
         found = {

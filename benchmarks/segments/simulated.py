@@ -26,7 +26,11 @@ class World:
     @classmethod
     def of(cls, population, seed, segments, spread):
         random = np.random.default_rng(seed)
-        return cls(population, random, np.exp(spread / 2**0.5 * random.normal(size=(segments, len(population.shares)))))
+        return cls(
+            population,
+            random,
+            np.exp(spread / 2**0.5 * random.normal(size=(segments, len(population.shares)))),
+        )
 
     @property
     def source(self):
@@ -35,7 +39,9 @@ class World:
     def draw(self, rows, mixes=None):
         """Labels, scores and segments. `rows` is one number, or one for each segment."""
         mixes, rows = self.source if mixes is None else mixes, np.broadcast_to(rows, len(self.factors))
-        labels, scores = map(np.concatenate, zip(*map(partial(self.population.draw, self.random), rows, mixes), strict=True))
+        labels, scores = map(
+            np.concatenate, zip(*map(partial(self.population.draw, self.random), rows, mixes), strict=True)
+        )
         segments = np.repeat(np.arange(len(rows)), rows)
         return labels, reweight_scores(scores, self.factors[segments]), segments
 
@@ -80,8 +86,13 @@ def estimates(population, seed, spread):
     pulls = world.random.uniform(0, 0.4, (30, 1))
     mixes = world.source * (1 - pulls) + pulls * np.eye(k)[world.random.integers(k, size=30)]
     batch = world.draw(1000, mixes)
-    results = check(Monitor(*holdout[:2], classes=range(k), segment=holdout[2], weights_by_segment=False), batch).segments
-    covered = [(results[at].prevalence_low <= mix) & (mix <= results[at].prevalence_high) for at, mix in enumerate(mixes)]
+    results = check(
+        Monitor(*holdout[:2], classes=range(k), segment=holdout[2], weights_by_segment=False), batch
+    ).segments
+    covered = [
+        (results[at].prevalence_low <= mix) & (mix <= results[at].prevalence_high)
+        for at, mix in enumerate(mixes)
+    ]
     errors = []
     for at in np.flatnonzero(sizes < 200):
         known = [each[holdout[2] == at] for each in holdout[:2]]
@@ -97,14 +108,21 @@ def estimates(population, seed, spread):
 def shares_change(population, seed, spread):
     """From the tenth week, the segments in which the last class is commonest have five times the rows."""
     world = World.of(population, seed, 10, spread)
-    monitor, later = world.monitor(1000), np.where(world.source[:, -1] >= np.sort(world.source[:, -1])[-3], 1000, 200)
+    monitor, later = (
+        world.monitor(1000),
+        np.where(world.source[:, -1] >= np.sort(world.source[:, -1])[-3], 1000, 200),
+    )
     plain = Monitor(monitor.holdout.labels, monitor.holdout.predictions.scores, classes=monitor.classes)
     actions, without = set(), False
     for week in range(YEAR):
         batch = world.draw(300 if week < 10 else later)
         actions.add(check(monitor, batch).action)
         without = without or (week < 14 and plain.check(batch[1]).action == Action.RETRAIN)
-    return {"corrected": Action.RETRAIN in actions, "called": Action.INVESTIGATE in actions, "corrected without segments": without}
+    return {
+        "corrected": Action.RETRAIN in actions,
+        "called": Action.INVESTIGATE in actions,
+        "corrected without segments": without,
+    }
 
 
 def one_shifts(population, seed, spread, *, weeks=20):
@@ -112,7 +130,10 @@ def one_shifts(population, seed, spread, *, weeks=20):
     world = World.of(population, seed, 10, spread)
     holdout, mixes = world.monitor(1000).holdout, world.moved(3)
     batches = [world.draw(1000, mixes) for _ in range(weeks)]
-    periods = (Period("", labels, parse_predictions(scores, holdout.measurement).by(segments)) for labels, scores, segments in batches)
+    periods = (
+        Period("", labels, parse_predictions(scores, holdout.measurement).by(segments))
+        for labels, scores, segments in batches
+    )
     losses = replay(holdout, periods, policy=Policy()).segment_loss
     ideal = []
     for week, (labels, scores, segments) in enumerate(batches):

@@ -27,7 +27,6 @@ from airflow_labelshift.gate.segments.survey import Survey, survey
 from airflow_labelshift.gate.segments.views import for_a_segment, for_the_rest
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.reasons import Reason, because
-from airflow_labelshift.stats.detect import compare_moments
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.segments.profile import segment_holdout
 from airflow_labelshift.stats.segments.standardising import one_segment
@@ -200,7 +199,8 @@ class _Batch:
         level, source = answer.policy.alpha / answer.policy.horizon, self.holdout.source_prevalence
         if self.found.shares_pvalue >= level or self.found.apart.any() or answer.split is None:
             return None
-        if compare_moments(self.holdout.reference, self.summary.moments).pvalue >= level:
+        noise = np.sqrt(source * (1 - source) * (1 / self.holdout.rows + 1 / self.summary.rows))
+        if (np.abs(answer.split.from_shares) < noise).all():
             return None
         now = source + answer.split.from_shares
         at = followed_class(self.holdout, np.maximum(now, 0), source)

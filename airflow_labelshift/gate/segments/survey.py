@@ -34,6 +34,7 @@ class Survey:
 
     `weights` are those that serve each, and `common` those that serve any without its own. `rest` is the batch
     without the segments that are `apart`, at its usual shares: the batch itself if that changes nothing.
+    `shares_pvalue` is of "the shares are the holdout's, or those that a label shift makes of them".
     """
 
     segments: Segments
@@ -89,6 +90,7 @@ def survey(holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memo
         shares = shares_pvalue(holdout, mixes, shift)
         is_usual = shares >= _DIFFERENT and not apart.any()
         rest = summary if is_usual else standardised(holdout, summary, mixes, shift, among)
+        shares = max(shares, shares_pvalue(holdout, mixes, np.ones_like(shift)))
     return Survey(segments, mixes, common, weights, pvalues, moved, apart, rest, shares)
 
 
