@@ -119,24 +119,25 @@ WORDS = {
     "segment_quiet": "There is no evidence that it has moved.",
     "segment_moved": "Its scores have moved.",
     "segment_tiny": "It has under {least:,} independent rows, too few to tell whether it has moved.",
-    "segment_new": "The holdout has no rows of it, so its mix is estimated by the other segments' scores, and "
-    "there is no telling whether it has moved.",
+    "segment_new": "The holdout has no rows of it, so its mix is estimated by the other segments' scores, "
+    "and there is no telling whether it has moved.",
     "segment_gone": "It has no rows in this batch.",
     "segment_move": '"{segment:name}" (class {label!r} from {before:percent} to {now:percent})',
     "moved_segments": "Of {of:,} segment{of:plural}, {count:,} moved: {listed}.",
     "in_segment": 'In the segment "{segment:name}": {first}',
     "no_rest": "There is no evidence that any segment has moved. The serving model stays.",
-    "unexamined": "The holdout has too few rows of the segments that moved to tell whether a correction would "
-    "help them. The serving model stays.",
-    "unknown_segments": "The holdout has no rows of the segments that make up {share:percent} of this batch, so "
-    "the gate cannot tell whether those have moved. Check their spelling, or add rows of them to the holdout.",
+    "unexamined": "The holdout has too few rows of the segments that moved to tell whether a correction "
+    "would help them. The serving model stays.",
+    "unknown_segments": "The holdout has no rows of the segments that make up {share:percent} of this "
+    "batch, so the gate cannot tell whether those have moved. Check their spelling, or add rows of them to "
+    "the holdout.",
     "shares_moved": "The segments' shares changed, which takes class {label!r} from {before:percent} to "
     "{now:percent}. There is no evidence that the mix moved within them, so the serving model stays.",
     "not_an_input": "the segment is not one of the model's inputs, so any correction would change the other "
     "segments too",
     "rest_misfits": "no class mix fits the other segments, and the same cause may be behind this move",
-    "would_harm": 'it would add {share:percent} to the loss in the segment "{segment:name}", which is not one of '
-    "the model's inputs and so cannot be spared",
+    "would_harm": 'it would add {share:percent} to the loss in the segment "{segment:name}", which is not '
+    "one of the model's inputs and so cannot be spared",
     "harms_segment": '{won} But it adds {share:percent} to the loss in the segment "{segment:name}".',
     "own_weights": "{comparison} It changes the weights of {count:,} segment{count:plural}: {names}.",
     # What labels add.

@@ -73,9 +73,9 @@ class LabelShiftTaskGroup(TaskGroup):
 
     The other arguments go to the operators that document them: ``gate_id``, ``batch_id`` and ``batch_time``
     to ``FetchModelOperator``; ``classes``, ``source_prevalence``, ``threshold``, ``positive_class``,
-    ``entity``, ``segment`` and ``check_columns`` to ``ConfusionMatrixOperator``; ``sample_weight``, ``train_fn`` and
-    ``allow_version_mismatch`` to ``ReweightedRetrainOperator``; ``approvers`` and ``approval_timeout`` to
-    ``ApproveModelOperator``.
+    ``entity``, ``segment`` and ``check_columns`` to ``ConfusionMatrixOperator``; ``sample_weight``,
+    ``train_fn`` and ``allow_version_mismatch`` to ``ReweightedRetrainOperator``; ``approvers`` and
+    ``approval_timeout`` to ``ApproveModelOperator``.
     """
 
     def __init__(

@@ -87,9 +87,8 @@ def main():
         )
     show("Medians", runs.groupby(["rows", "model"]).median())
     local, own = runs[runs["rows"] == small].groupby("model")["seconds"].apply(np.array)
-    print(
-        f"\nOwn process over the worker's: {np.median(own / local):.2f} ({min(own / local):.2f} to {max(own / local):.2f})"
-    )
+    ratio = own / local
+    print(f"\nOwn process over the worker's: {np.median(ratio):.2f} ({min(ratio):.2f} to {max(ratio):.2f})")
 
 
 if __name__ == "__main__":

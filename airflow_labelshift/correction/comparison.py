@@ -66,7 +66,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class BySegment:
-    """The batch's segments, and the candidate's own weights for some. None for the base, which nothing holds back."""
+    """The batch's segments, and the candidate's own weights for some. The base is never held back by any."""
 
     results: Sequence[SegmentResult]
     weights: OwnWeights | None

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from airflow_labelshift.correction.training import Rows
+from airflow_labelshift.errors import LabelShiftError
 
 # Two fits on wholly different rows lie about 1.4 times the noise apart.
 _MOST_NOISES = 2
@@ -48,7 +49,11 @@ def lost_settings(
     for seed in range(_HALVES):
         if not (is_far or is_worse):
             return None
-        half = refit_and_score(rows.take(_half(rows.y, seed)))
+        try:
+            half = refit_and_score(rows.take(_half(rows.y, seed)))
+        except (ValueError, LabelShiftError):
+            # Half the rows may lack a category. Without a yardstick, the comparison alone decides.
+            return None
         noises.append(_distance(plain, half))
         costs.append(((half - truth) ** 2).sum(axis=1).mean() - plain_loss.mean())
         is_far = is_far and gap > _MOST_NOISES * max(noises)

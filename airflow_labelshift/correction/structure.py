@@ -97,7 +97,7 @@ def predicts_likeliest(model: Any) -> bool:
 
 def categorical_positions(model: Any) -> list[int]:
     """Which input columns a booster was given as pandas categories, which no signature can record."""
-    return sorted({position for reader in _first_readers(model) for position in _categories_of(reader)})
+    return sorted({position for reader in first_readers(model) for position in _categories_of(reader)})
 
 
 def remembers_categories(model: Any) -> bool:
@@ -105,7 +105,18 @@ def remembers_categories(model: Any) -> bool:
     return any(_categories_of(part, lenient=True) for part in parts_of(model))
 
 
-def _first_readers(model: Any) -> Iterator[Any]:
+def known_gaps(model: Any) -> list[Any]:
+    """None, NaN or both: the spellings of missing text that the model's encoders have as a category."""
+    tables = (vars(part).get("categories_") for part in parts_of(model))
+    found = [
+        value for table in tables if isinstance(table, list) for each in table for value in list(each[-2:])
+    ]
+    return [None] * any(value is None for value in found) + [float("nan")] * any(
+        value != value for value in found
+    )
+
+
+def first_readers(model: Any) -> Iterator[Any]:
     """The fitted estimators that get the model's input as it is."""
     if is_a(model, "StackingClassifier", "VotingClassifier", "OneVsRestClassifier"):
         inner = model.estimators_
@@ -118,7 +129,7 @@ def _first_readers(model: Any) -> Iterator[Any]:
     if not inner:
         yield model
     for each in inner:
-        yield from _first_readers(each)
+        yield from first_readers(each)
 
 
 def _categories_of(part: Any, *, lenient: bool = False) -> list[int]:

@@ -143,18 +143,22 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
 
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool) -> pa.ChunkedArray:
-    """In UTC, or ``as_written`` on the local clock, from which a model may take the hour."""
+    """In UTC. ``as_written`` leaves times with offsets as text, since a model may need their local hour."""
     text = values.to_pandas()
     given, learned = chunk.notation.dateformat, chunk.notation.learned_dateformats
     if not given and name not in learned and text.notna().any():
         learned[name] = only_format(text)
     dateformat = given or learned.get(name)
-    if as_written and not dateformat and text.notna().any():
-        text = text.str.replace(r"(:\d\d(?:\.\d+)?) ?[-+]\d\d(?::?\d\d)?$", r"\1", regex=True)
     times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
         needed = dateformat or "2024-12-31 23:59:59"
         _refuse(chunk, name, row, f"but a time like {needed} is needed. Set the reader option dateformat")
+    if (
+        as_written
+        and not dateformat
+        and pc.any(pc.match_substring_regex(values, r":\d\d(\.\d+)? ?[-+]\d\d")).as_py()
+    ):
+        return values
     return pa.chunked_array([pa.array(times.dt.tz_localize(None).dt.as_unit("us"))])
 
 

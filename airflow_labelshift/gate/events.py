@@ -31,8 +31,8 @@ class BatchRecord:
     `decay_told` says that a person has been told that the labels show the model to have decayed.
     `fits` is false where no class mix explained the scores. `finding` is the code of the verdict's reason.
     `rival_margin` is the lead over the rival, less the lead needed, where the rival stopped a correction.
-    With segments, `rest` is the record of those that were judged together, and `segments` has one for each that
-    was examined apart, with its key as the `batch_id`.
+    With segments, `rest` is the record of those that were judged together, and `segments` has one for each
+    that was examined apart, with its key as the `batch_id`.
     """
 
     batch_id: str

@@ -52,7 +52,7 @@ class Anchor:
 
 @dataclass(frozen=True, eq=False)
 class SegmentAnchor:
-    """A segment's weights and source mix. It has no `anchor` if it merely kept its weights when the rest moved."""
+    """A segment's weights and source mix. One that only kept its weights as the rest moved has no anchor."""
 
     weights: Numbers
     source: Numbers
@@ -83,7 +83,8 @@ class Correction(Struct, frozen=True, kw_only=True):
         if self.anchor.segments and self.segment != holdout.measurement.segment:
             raise ConfigurationError(
                 f"The serving correction has weights for each {self.segment!r}, but the gate's segment is "
-                f"{holdout.measurement.segment!r}. Pass segment={self.segment!r}, or move the alias to the base."
+                f"{holdout.measurement.segment!r}. Pass segment={self.segment!r}, or move the alias to the "
+                "base."
             )
         return replace(self.anchor.reordered(order), prevalence=holdout.mix_of(np.array(self.weights)[order]))
 

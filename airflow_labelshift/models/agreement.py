@@ -47,3 +47,11 @@ def _differences(ours: Answer, other: Answer) -> Any:
     if ours.labels is not None and other.labels is not None and len(ours.labels) == len(other.labels):
         return np.array([mine != theirs for mine, theirs in zip(ours.labels.tolist(), other.labels.tolist())])
     return None
+
+
+def differ(first: Callable[[], Answer], second: Callable[[], Answer]) -> bool:
+    """False also where either has no answer."""
+    try:
+        return bool(np.any(_differences(first(), second())))
+    except ModelError:
+        return False

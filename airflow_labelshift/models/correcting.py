@@ -20,7 +20,7 @@ from airflow_labelshift.models.examples import made_up_rows
 from airflow_labelshift.models.loading import LoadedModel, ask_estimator
 from airflow_labelshift.models.orders import Adjustment, Refitting
 from airflow_labelshift.models.outputs import Answer
-from airflow_labelshift.models.params import check_params
+from airflow_labelshift.models.params import check_outputs
 from airflow_labelshift.models.saving import check_drop_in, embedding_local_code, save_like
 from airflow_labelshift.models.versions import (
     ADVICE,
@@ -47,7 +47,7 @@ class CorrectableModel(LoadedModel):
         adjusted = LoadedModel(directory)
         check_drop_in(self, adjusted, asked.sample)
         if form == "pyfunc":
-            check_params(self, adjusted, asked.sample)
+            check_outputs(self, adjusted, asked)
         lost = sorted(set(self.pyfunc.metadata.flavors) - set(adjusted.pyfunc.metadata.flavors))
         warnings = [
             f"The adjusted model loads with mlflow.pyfunc, but not as the flavour {name}." for name in lost

@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.types import DataType, Schema
 
-from airflow_labelshift.correction.structure import is_a, is_pipeline, layers, library_of
+from airflow_labelshift.correction.structure import first_readers, is_a, is_pipeline, layers, library_of
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.internals import apply_signature
 
@@ -135,6 +135,21 @@ def as_fitted(data: Any, raw: Any) -> Any:
     return data.to_numpy() if width and numeric else data
 
 
+def with_known_gaps(data: pd.DataFrame, gaps: list[Any]) -> pd.DataFrame:
+    """Missing text is None or NaN, by the version of pandas and the file's format. An encoder knows one."""
+    if len(gaps) != 1:
+        return data
+    texts = [
+        name
+        for name, column in data.items()
+        if pd.api.types.infer_dtype(column) == "string" and column.hasnans
+    ]
+    data = data.copy(deep=False)
+    for name in texts:
+        data[name] = data[name].astype(object).where(data[name].notna(), gaps[0])
+    return data
+
+
 def may_be_documents(data: Any, raw: Any) -> bool:
     """Whether the data is one column of text, for an estimator that records no table from its training."""
     if not isinstance(data, pd.DataFrame) or data.shape[1] != 1 or data.dtypes.iloc[0].kind != "O":
@@ -167,6 +182,8 @@ def _fitted_names(raw: Any) -> list[str] | None:
         names = raw.feature_name() if library_of(raw) == "lightgbm" else raw.feature_names
     else:
         names = getattr(raw, "feature_names_in_", getattr(raw, "feature_names_", None))
+    if names is None and (reader := next(first_readers(raw), raw)) is not raw:
+        return _fitted_names(reader)  # A wrapper need not pass on CatBoost's.
     if names is None or not len(names):
         return None
     names = [str(name) for name in names]

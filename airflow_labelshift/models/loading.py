@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,13 @@ from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.agreement import CHECKED_ROWS, FEWEST_ROWS, check_agreement
+from airflow_labelshift.models.agreement import CHECKED_ROWS, FEWEST_ROWS, check_agreement, differ
 from airflow_labelshift.models.outputs import Answer, read_output
 from airflow_labelshift.models.versions import version_advice
 from airflow_labelshift.models.wrapper import choose, class_scores, raw_model, reweight
+from airflow_labelshift.models.zones import with_zones
+
+log = logging.getLogger(__name__)
 
 
 class LoadedModel:
@@ -39,7 +43,7 @@ class LoadedModel:
                 f"The model cannot be loaded as an MLflow pyfunc model: {type(error).__name__}: {error}."
                 f"{version_advice(self.directory, is_missing=isinstance(error, ImportError))}"
             ) from error
-        self._is_checked = self.raw is None
+        self._is_checked = False
 
     def _open(self) -> None:
         self.pyfunc = pyfunc = mlflow.pyfunc.load_model(str(self.directory), suppress_warnings=True)
@@ -55,6 +59,7 @@ class LoadedModel:
         # LightGBM records "unit price" as "unit_price", so its names cannot say which columns to read.
         respelled = schema is None and inputs.respells_names(self._estimator)
         self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names
+        self._gaps = structure.known_gaps(self.raw)
         self.types = inputs.input_types(schema)
         specs = schema.inputs if schema is not None and schema.has_input_names() else ()
         self.optional_columns = [str(spec.name) for spec in specs if inputs.is_optional(spec)]
@@ -117,7 +122,7 @@ class LoadedModel:
         ) from (failure if cause == str(failure) else None)
 
     def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return inputs.select(frame, self._names, self.optional_columns)
+        return with_zones(inputs.select(frame, self._names, self.optional_columns), self.types)
 
     def _forms(self, frame: pd.DataFrame) -> Iterator[Any]:
         """What the estimator may have been trained on, the likeliest first.
@@ -159,7 +164,7 @@ class LoadedModel:
         positions = structure.categorical_positions(self._estimator)
         names = [data.columns[position] for position in positions if position < data.shape[1]]
         data = data.astype(dict.fromkeys(names, "category")) if names else data
-        return inputs.as_fitted(data, self._estimator)
+        return inputs.as_fitted(inputs.with_known_gaps(data, self._gaps), self._estimator)
 
     def _ask_pyfunc(self, data: Any, scored: bool | None) -> Answer:
         if self.text_classifier is not None:
@@ -193,7 +198,7 @@ class LoadedModel:
 
     def _check(self, frame: pd.DataFrame) -> None:
         """Compare our way of feeding the estimator with MLflow's, or else with no cast at all."""
-        stored = self._stored(frame)
+        stored = inputs.with_known_gaps(self._stored(frame), self._gaps)
 
         def as_served() -> Answer:
             return read_output(self.pyfunc.predict(stored.copy()), scored=None)
@@ -205,7 +210,20 @@ class LoadedModel:
                 raise TypeError
             return ask_estimator(self.raw, inputs.as_fitted(stored.copy(), self._estimator))
 
-        check_agreement(lambda: self.answer(frame.copy(), check=False), [as_served, as_stored])
+        def ours() -> Answer:
+            return self.answer(frame.copy(), check=False)
+
+        # Given a table, a vectoriser reads the names of its columns, so MLflow's answer is no reference.
+        if self.raw is not None and not inputs.may_be_documents(stored, self._estimator):
+            check_agreement(ours, [as_served, as_stored])
+        if zoned := inputs.lossy_columns(stored)[0] if self._schema is not None else []:
+            in_utc = stored.assign(**{name: stored[name].dt.tz_convert("UTC") for name in zoned})
+            if differ(ours, lambda: self.answer(in_utc, check=False)):
+                log.warning(
+                    "The model's answers depend on the zone of %s, which it is given as stored. If it was "
+                    "trained on UTC, store those times in UTC.",
+                    zoned,
+                )
         self._is_checked = True
 
 

@@ -19,7 +19,8 @@ class Adjustment:
     """All in the order of the model's score columns.
 
     ``labels`` spells each column's class as the model does. ``scores`` and ``chosen``, the column of each
-    row's label, are the model's on ``sample``, whose rows may be made up. ``segments`` is as the wrapper takes it.
+    row's label, are the model's on ``sample``, whose rows may be made up. ``segments`` is as the wrapper
+    takes it.
     """
 
     weights: NDArray[np.float64]

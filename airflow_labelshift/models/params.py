@@ -1,11 +1,11 @@
-"""A model's `params`, which may choose what it returns. An adjusted model must correct all of it."""
+"""All that a model can return, which its `params` may choose. An adjusted model must correct all of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
 from inspect import unwrap
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from types import CodeType
 from typing import Any
 
@@ -16,8 +16,12 @@ from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models import wrapper
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.loading import LoadedModel
+from airflow_labelshift.models.orders import Adjustment
 
 _ROWS, _MOST_WORDS, _MOST_TRIALS = 200, 30, 100
+_END_ROWS = 30
+# A value on fewer rows may lie in one range of the scores by chance.
+_LEAST_BAND_ROWS = 3
 # Off any round number, so that no score lies exactly on a threshold that is tried.
 _FRACTIONS = (0.2137, 0.7137)
 
@@ -59,19 +63,60 @@ def learn_params(base: LoadedModel, sample: pd.DataFrame, settings: dict[str, An
     return learnt
 
 
-def check_params(base: LoadedModel, adjusted: LoadedModel, sample: pd.DataFrame) -> None:
-    """Refuse an adjusted model that fails under params which its base accepts."""
-    if not base.default_params or sample.empty:
+def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -> None:
+    """Refuse an adjusted model that fails under params which its base accepts, or keeps its decisions."""
+    if asked.sample.empty:
         return
-    request = base.request(_spread(sample))
-    for params, _ in _trials(base, request):
+    # The ends too, where the decisions for a rare class lie.
+    order = np.argsort(asked.scores[:, -1])
+    rows = np.unique([*order[:: -(-len(order) // _ROWS)], *order[:_END_ROWS], *order[-_END_ROWS:]])
+    sample, scores = asked.sample.iloc[rows], asked.scores[rows]
+    request = base.request(sample)
+    moved = wrapper.reweight(scores, wrapper.weights_for(sample, asked.weights, asked.segments))
+    usual: list[tuple[dict[str, Any], Any]] = []
+    with suppress(Exception):  # Of some models only the estimator can be used.
+        usual = [({}, base.pyfunc.predict(request))]
+    for params, output in chain(usual, _trials(base, request) if base.default_params and usual else ()):
         try:
-            adjusted.pyfunc.predict(request, params=params)
+            found = wrapper.columns_of(
+                adjusted.pyfunc.predict(request, **({"params": params} if params else {}))
+            )
         except Exception as error:
             raise ModelError(
                 f"The model cannot be adjusted. {cause_of(error)} Pass train_fn, or log the model without "
                 "those params."
             ) from None
+        for name, values in wrapper.columns_of(output).items():
+            echoes = (np.array_equal(values, column) for _, column in sample.items())
+            if (
+                np.array_equal(values, found.get(name, ()))
+                and _should_change(values, scores, moved)
+                and not any(echoes)
+            ):
+                raise ModelError(
+                    f"The model cannot be adjusted: its output {name!r} follows from its probabilities, and "
+                    "would stay as the base's. Name its one decision 'prediction' and derive the others "
+                    "where it is used, or pass train_fn."
+                )
+
+
+def _should_change(values: Any, before: Any, after: Any) -> bool:
+    """Whether a column is a function of the probabilities, under which the new ones give other values."""
+    if values.size != len(before) or values.dtype.kind not in "biufUO":
+        return False
+    if before.shape[1] > 2:
+        return bool(_spelling(values, before, None) and (before.argmax(axis=1) != after.argmax(axis=1)).any())
+    order = np.argsort(before[:, 1], kind="stable")
+    ranked = values.ravel()[order]
+    codes = pd.factorize(ranked.astype(str))[0]
+    steps = np.diff(ranked.astype(float)) if ranked.dtype.kind in "iuf" else np.zeros(1)
+    # Codes are given in order of appearance, so they never fall if each value has a range of its own.
+    is_banded = (np.diff(codes) >= 0).all() and np.bincount(codes).min() >= _LEAST_BAND_ROWS
+    is_monotone = (
+        codes.max() >= _LEAST_BAND_ROWS and steps.any() and ((steps >= 0).all() or (steps <= 0).all())
+    )
+    nearest = np.minimum(np.searchsorted(before[order, 1], after[order, 1]), len(order) - 1)
+    return bool((is_banded or is_monotone) and (codes[nearest] != codes).sum() >= _LEAST_BAND_ROWS)
 
 
 def _spread(sample: pd.DataFrame) -> pd.DataFrame:

@@ -117,7 +117,7 @@ def _categories(codes: Any, names: Any, ordered: bool) -> Any:
 
 
 def _texts(codes: Any, distinct: list[str]) -> Any:
-    return np.array([*distinct, np.nan], dtype=object)[codes]
+    return np.array([*distinct, None], dtype=object)[codes]  # As this pandas would read them from Parquet.
 
 
 def _zoned(instants: Any, zone: Any) -> Any:

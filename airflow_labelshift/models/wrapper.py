@@ -28,7 +28,7 @@ def reweight(scores: Any, weights: Any) -> Any:
 
 
 def weights_for(data: Any, weights: Any, segments: dict[str, Any] | None) -> Any:
-    """Each row's weights. ``segments`` has the ``column``, its ``position``, and some values' own ``weights``."""
+    """Each row's weights. ``segments`` has a ``column``, its ``position``, and ``weights`` by value."""
     if not segments:
         return weights
     if isinstance(data, (dict, pd.DataFrame)) and segments["column"] in data:

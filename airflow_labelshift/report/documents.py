@@ -108,7 +108,7 @@ class Fit(Struct, frozen=True):
 
 
 class Segmented(Struct, frozen=True):
-    """`results` has those that moved most first. `weights` are the segments' own in a correction for this batch."""
+    """`results` has those that moved most first. `weights` are their own in this batch's correction."""
 
     column: str | None
     results: list[SegmentResult]

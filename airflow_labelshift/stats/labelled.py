@@ -21,7 +21,7 @@ from airflow_labelshift.stats.segments.rows import Segments
 
 # Evenly spaced within each class, this many rows give a loss to about 1%, and a gain more closely.
 _KEPT_ROWS = 1000
-# A segment's weights may be learnt from its rows alone, so each adds some, up to a bound on what a run stores.
+# A segment's weights may be learnt from its rows alone, so each adds some, up to what a run may store.
 _ROWS_PER_SEGMENT, _MOST_KEPT = 200, 6000
 
 

@@ -14,8 +14,8 @@ from airflow_labelshift.stats.classes import Label, positive_index
 class Measurement:
     """The user's settings. Measuring a holdout fills in `classes` and `scored`.
 
-    `label`, `entity` and `segment` name columns. `source_prevalence` is {label: share}, shares in the order of
-    `classes`, or the positive class's share. `scored` says whether the model gives probabilities, which
+    `label`, `entity` and `segment` name columns. `source_prevalence` is {label: share}, shares in the order
+    of `classes`, or the positive class's share. `scored` says whether the model gives probabilities, which
     a chunk of only 0.0 and 1.0 cannot show. `check_columns` is True for all the model's inputs, or names.
     `weights_by_segment` says that the model is given the segment, so that a correction can differ by it.
     """

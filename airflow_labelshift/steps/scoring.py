@@ -141,7 +141,7 @@ def summarize_batch(
 def read_features(
     source: Readable, model: Scorer, measurement: Measurement, *, extra: Sequence[str] = ()
 ) -> Features:
-    """The model's features with the ``extra`` columns, all in memory, with each row's class and any segment."""
+    """The model's features with the ``extra`` columns, in memory, with each row's class and segment."""
     label = measurement.label
     ignored = [measurement.entity, *logged_columns(source.logged)]
     selection = select_features(model, needed=[label, *extra], ignored=ignored)

@@ -64,8 +64,8 @@ class Weighting:
             )
         if self.by_segment and rows.segments is None:
             raise DataError(
-                f"Version {self.version} has weights for each segment, and these logged rows have no segment. "
-                "Log that column too, and pass it as segment."
+                f"Version {self.version} has weights for each segment, and these logged rows have no "
+                "segment. Log that column too, and pass it as segment."
             )
         return weights_by_row(rows.segments, np.array(self.weights), self.by_segment)[..., order]
 

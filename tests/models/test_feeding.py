@@ -6,11 +6,12 @@ import pandas as pd
 import pytest
 import sklearn
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from airflow_labelshift import estimate_shift, fit_weighted
 from airflow_labelshift.errors import DataError, ModelError
@@ -149,3 +150,47 @@ def test_a_model_whose_library_has_moved_on_names_both_versions_and_the_way_out(
         ModelError, match=f"scikit-learn 1.5.2, but this worker has {sklearn.__version__}.*environment="
     ):
         LocalScorer(tmp_path)
+
+
+def in_new_york(frame):
+    return at_night(frame.assign(at=frame["at"].dt.tz_convert("America/New_York")))
+
+
+@pytest.mark.parametrize("prepare", [at_night, in_new_york])
+@pytest.mark.parametrize("days", [1, 200], ids=["one offset", "summer time too"])
+def test_offsets_in_a_text_file_keep_both_the_hour_and_the_instant(prepare, days, tmp_path, caplog):
+    frame = timed()
+    frame["at"] += pd.to_timedelta(np.arange(len(y)) % days, "D")
+    fitted = make_pipeline(FunctionTransformer(prepare), LogisticRegression()).fit(frame, y)
+
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y), suffix=".csv")
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
+    assert ("depend on the zone of ['at']" in caplog.text) == (prepare is at_night)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_missing_text_is_spelled_as_the_encoder_knows_it(gap, tmp_path):
+    shops = np.array(["web", "store", gap], dtype=object)[np.where(X["a"] > 1, 2, X["b"] > 0)]
+    frame = X[["b"]].assign(shop=pd.Series(shops, dtype=object))
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), ["shop"]), remainder="passthrough"
+    )
+    fitted = make_pipeline(columns, LogisticRegression()).fit(frame, y)
+
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y))
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
+
+
+def test_wrappers_around_text_pipelines_and_catboost_are_measured(tmp_path):
+    texts = pd.Series(np.where(X["a"] > 0.6, "win cash", "see you"))
+    reader = CalibratedClassifierCV(make_pipeline(TfidfVectorizer(), LogisticRegression()), cv=2).fit(
+        texts, y
+    )
+    frame = X.assign(shop=np.arange(len(y)) % 7)
+    booster = CalibratedClassifierCV(catboost_classifier(), cv=2).fit(frame, y, cat_features=["shop"])
+
+    for name, fitted, rows in (("text", reader, texts), ("codes", booster, frame)):
+        model = save_sklearn(fitted, tmp_path / name, rows, signature=False)
+        np.testing.assert_allclose(model.predict(pd.DataFrame(rows)).scores, fitted.predict_proba(rows))

@@ -52,7 +52,7 @@ def test_totals_merge_exactly_and_keep_a_bounded_fair_sample():
 
 def test_over_a_thousand_segments_are_refused_in_one_part_or_across_parts():
     rows = regions(1, 300).assign(region=range(1200))
-    with pytest.raises(DataError, match="at least 1,200 segments.*at most 1,000"):
+    with pytest.raises(DataError, match=r"at least 1,200 segments.*at most 1,000"):
         summary_of(rows)
     with pytest.raises(DataError, match="at most 1,000"):
         merge_summaries([summary_of(rows[:600]), summary_of(rows[600:])])

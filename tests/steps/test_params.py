@@ -1,14 +1,17 @@
 """A model whose `params` choose what it returns."""
 
+from contextlib import nullcontext
+
 import mlflow.pyfunc
 import numpy as np
+import pandas as pd
 import pytest
 from mlflow.models import infer_signature
 from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.local import LocalScorer
-from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench
+from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, save_function
 
 FITTED, ROWS = LogisticRegression().fit(*TRAIN), HOLDOUT[0][:300]
 
@@ -55,4 +58,34 @@ def test_an_output_that_cannot_be_corrected_is_refused(tmp_path):
     bench = bench_with(tmp_path, lambda scores, cut: np.rint(300 + 550 * scores[:, 0]))
 
     with pytest.raises(ModelError, match=r"cannot be adjusted. Under the params \{'output': 'other'\}"):
+        bench.adjust(TRIPLE)
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_refused"),
+    [
+        (lambda p, rows: {"is_fraud": p > 0.5, "model": "v1"}, True),
+        (lambda p, rows: {"prediction": p > 0.5, "band": np.where(p > 0.3, "high", "low")}, True),
+        (lambda p, rows: {"points": np.rint(300 + 550 * p).astype(int), "model": "v1"}, True),
+        (
+            lambda p, rows: {
+                "prediction": p > 0.5,
+                "is_large": rows["a"] > 1,
+                "id": range(len(p)),
+                "model": "v1",
+            },
+            False,
+        ),
+    ],
+    ids=["a decision by another name", "a band", "points", "what does not follow from the score"],
+)
+def test_no_output_that_follows_from_the_score_is_left_as_the_bases(extra, is_refused, tmp_path):
+    fitted = FITTED
+
+    def answer(rows):
+        chance = fitted.predict_proba(rows)[:, 1]
+        return pd.DataFrame({"probability": chance, **extra(chance, rows)})
+
+    bench = Bench(save_function(answer, tmp_path / "base"), tmp_path, HOLDOUT)
+    with pytest.raises(ModelError, match="would stay as the base's") if is_refused else nullcontext():
         bench.adjust(TRIPLE)

@@ -84,7 +84,7 @@ def split_of(holdout: Holdout, found: Survey) -> Split:
 
 
 def summed(estimate: ShiftEstimate, holdout: Holdout, found: Survey) -> ShiftEstimate:
-    """A class's scores differ between segments, so the plain estimate is off once their shares or mixes part."""
+    """A class's scores differ between segments, so the plain estimate is off once shares or mixes part."""
     mixes, level = found.mixes, estimate.confidence_level
     mix, (low, high) = mixes.overall(), mixes.limits(level)
     of_segments = np.sqrt((mixes.rows / mixes.rows.sum()) ** 2 @ ((high - low) / 2) ** 2)

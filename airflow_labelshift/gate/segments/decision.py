@@ -119,7 +119,7 @@ class _Batch:
         )
 
     def _examine(self, at: int, rest: Assessment, memory: Memory) -> Assessment | None:
-        """By the rules of a whole batch. The survey has tested it, within the budget that all segments share."""
+        """By the rules of a whole batch. The survey has tested it, within the budget of all segments."""
         found, holdout, mixes = self.found, self.holdout, self.found.mixes
         if not mixes.is_known[at] or mixes.effective_rows[at] < rest.policy.min_rows:
             return None
@@ -164,7 +164,7 @@ class _Batch:
         )
 
     def _without_candidate(self, answer: Assessment, examined: dict[int, Assessment]) -> Assessment:
-        """A call comes first, and then what the rest shows, what a segment shows, and a move of the shares."""
+        """A call comes first, then what the rest shows, what a segment shows, and a move of the shares."""
         keys, mixes = self.found.segments.keys, self.found.mixes
 
         def about(at: int, action: Action) -> Assessment:

@@ -19,7 +19,7 @@ from airflow_labelshift.stats.segments.rows import join_segments
 def harmed_segments(
     holdout: Holdout, due: Assessment, common: Floats, results: Sequence[SegmentResult], memory: Memory
 ) -> dict[Label, float]:
-    """Of `results`, by the share of its loss that each would gain, were `common` to give way to `due`'s weights."""
+    """Those of `results` whose loss would grow if `due`'s weights replaced `common`, with the share."""
     assert due.correction_weights is not None
     assert holdout.predictions.segments is not None
     policy, weights = due.policy, (common, due.correction_weights)

@@ -32,9 +32,9 @@ _RECENT_LABELS = 3
 class Survey:
     """Arrays have a row for each of the batch's `segments`.
 
-    `weights` are those that serve each, and `common` those that serve any without its own. `rest` is the batch
-    without the segments that are `apart`, at its usual shares: the batch itself if that changes nothing.
-    `shares_pvalue` is of "the shares are the holdout's, or those that a label shift makes of them".
+    `weights` are those that serve each, and `common` those that serve any without its own. `rest` is the
+    batch without the segments that are `apart`, at its usual shares: the batch itself if that changes
+    nothing. `shares_pvalue` is of "the shares are the holdout's, or those that a label shift makes of them".
     """
 
     segments: Segments
@@ -101,7 +101,7 @@ def _room(n_classes: int) -> int:
 def _reference(
     mixes: SegmentMixes, segments: Segments, weights: Floats, summary: BatchSummary, memory: Memory
 ) -> Reference:
-    """A segment's own anchor if it has one, or else the holdout at the mix that the scores were corrected for."""
+    """A segment's own anchor, or else the holdout at the mix that the scores were corrected for."""
     serving = memory.serving
     if serving is None:
         return mixes.expected(weights)
@@ -119,7 +119,7 @@ def _reference(
 
 
 def _by_scores(mixes: SegmentMixes, weights: Floats, moved: Mask, among: Mask, *, can_differ: bool) -> Mask:
-    """Those that moved, unless one label shift explains them all, or would help all and nothing better can be had."""
+    """Those that moved, unless one label shift explains all, or helps all and none can have its own."""
     moved, nobody = moved & among, np.zeros_like(moved)
     if not moved.any():
         return nobody

@@ -63,7 +63,7 @@ def profile_of(holdout: Holdout) -> SegmentProfile:
 
 
 def segment_holdout(holdout: Holdout, at: int, source: Floats) -> Holdout | None:
-    """The rows that stand for one segment: all where it is typical, or else its own if they have every class."""
+    """The rows that stand for a segment: all if it is typical, or else its own if they have every class."""
     profile = profile_of(holdout)
     rows = np.arange(holdout.rows) if profile.is_typical[at] else np.flatnonzero(profile.segments.codes == at)
     if np.bincount(holdout.labels[rows], minlength=len(source)).min() < 2:

@@ -53,7 +53,7 @@ class SegmentResult:
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The batch's mix less the source's, as the sum of two parts. A new segment counts under `from_shares`."""
+    """The batch's mix less the source's, in two parts. A new segment counts under `from_shares`."""
 
     from_shares: Floats
     within_segments: Floats

@@ -17,7 +17,7 @@ _SAMPLE_ROWS, _SAMPLE_CELLS, _LEAST_SAMPLE = 100_000, 1_000_000, 10_000
 class SegmentTotals:
     """`counts` and `sums` are of predicted classes and of scores, a row for each of the sample's names.
 
-    Each row of the batch drew a uniform `turn`, and `sample` has those whose turn came early in their segment.
+    Each row drew a uniform `turn`, and `sample` has those whose turn came early in their segment.
     """
 
     counts: Floats
