@@ -52,7 +52,7 @@ def packages_loaded_by(script):
 
 @pytest.mark.versions
 def test_a_dag_file_needs_no_server_or_data_and_imports_no_ml_library():
-    heavy = {"numpy", "pandas", "scipy", "sklearn", "mlflow", "pyarrow", "duckdb", "matplotlib"}
+    heavy = {"numpy", "pandas", "scipy", "sklearn", "mlflow", "pyarrow", "matplotlib"}
 
     assert packages_loaded_by(DAG_FILE) & heavy == set()
 

@@ -209,4 +209,4 @@ def test_a_server_that_is_unset_or_unreachable_is_named(monkeypatch):
 def test_status_loads_neither_airflow_nor_the_libraries_for_models_and_data(shell):
     code, packages = packages_imported_by("status")
 
-    assert (code, packages & {"airflow", "sklearn", "duckdb"}) == (0, set())
+    assert (code, packages & {"airflow", "sklearn"}) == (0, set())

@@ -86,6 +86,23 @@ def test_the_executors_give_the_in_memory_result(holdout, model, estimator, monk
     assert summary.columns.counts.tolist() == in_memory.tolist()
 
 
+def test_the_executors_total_each_segment(spark, model, estimator):
+    rows = spark.table("events").selectExpr(
+        "*", "CASE WHEN x > 2 THEN 'far' WHEN x > 0 THEN 'near' END AS shop"
+    )
+    known, batch = (
+        CallableSource(lambda where=where: rows.where(where))
+        for where in ("day = 'holdout'", "day <> 'holdout'")
+    )
+    holdout = score_holdout(known, model, Measurement(segment="shop"))
+
+    totals = summarize_batch(batch, model, holdout.measurement).segments
+
+    shops = np.select([BATCH["x"] > 2, BATCH["x"] > 0], ["far", "near"], "(missing)")
+    expected = pd.DataFrame(estimator.predict_proba(BATCH[FEATURES].astype(float))).groupby(shops).sum()
+    np.testing.assert_allclose(totals.sums, expected.loc[list(totals.segments.keys)])
+
+
 def test_partitions_agree_on_types_and_the_driver_gets_few_results(spark):
     parts = open_spark_table(SparkTable("events")).reduce(
         Selection(columns=("visits.n", "label")),
