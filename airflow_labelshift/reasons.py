@@ -131,6 +131,8 @@ WORDS = {
     "unknown_segments": "The holdout has no rows of the segments that make up {share:percent} of this "
     "batch, so the gate cannot tell whether those have moved. Check their spelling, or add rows of them to "
     "the holdout.",
+    "unwatched_segment": 'The segment "{segment:name}" has weights of its own, but the holdout has no '
+    "rows of it, so the gate cannot tell whether they are still right. Add rows of it to the holdout.",
     "shares_moved": "The segments' shares changed, which takes class {label!r} from {before:percent} to "
     "{now:percent}. There is no evidence that the mix moved within them, so the serving model stays.",
     "not_an_input": "the segment is not one of the model's inputs, so any correction would change the other "

@@ -35,7 +35,7 @@ def weights_for(data: Any, weights: Any, segments: dict[str, Any] | None) -> Any
         values = data[segments["column"]]
     else:
         values = pd.DataFrame(data).iloc[:, segments["position"]]
-    codes, distinct = pd.factorize(values if isinstance(values, pd.Series) else np.ravel(values))
+    codes, distinct = pd.factorize(values if isinstance(values, pd.Series) else pd.Series(np.ravel(values)))
     # A gap has the code -1, and so takes the last entry.
     return np.array([segments["weights"].get(segment_key(each), weights) for each in [*distinct, ""]])[codes]
 
@@ -44,6 +44,7 @@ def segment_key(value: Any) -> str:
     """As the gate spells a segment."""
     value = value.item() if isinstance(value, np.generic) else value
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    text = re.sub(" 00:00:00$", "", text)
     return (
         re.sub(r"(?i)^(-?\d+(?=\.0+$)|true|false)(\.0+)?$", lambda found: found[1].title(), text)
         or "(missing)"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, positive_index
 
@@ -31,6 +32,12 @@ class Measurement:
     check_columns: bool | Sequence[str] = True
     segment: str | None = None
     weights_by_segment: bool = False
+
+    def __post_init__(self) -> None:
+        if self.segment == self.label:
+            raise ConfigurationError(
+                f"segment and label are both {self.label!r}, but a batch has no labels. Name another column."
+            )
 
     @property
     def positive(self) -> int:

@@ -6,6 +6,8 @@ import pytest
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.correction.comparison import BySegment, compare
 from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.gate.backtest import wins
+from airflow_labelshift.stats.measurement import Measurement
 from tests.support.fraud import LABEL
 from tests.support.regions import RATES, check, monitor_of, moved, regions
 
@@ -153,6 +155,62 @@ def test_a_batch_of_mostly_unknown_segments_calls_once():
         ("inconclusive", "investigate"),
         ("inconclusive", "keep"),
     ]
+
+
+FIVEFOLD = {name: 5 * rate / (1 + 4 * rate) for name, rate in RATES.items()}
+
+
+@pytest.mark.parametrize("others", [0, 10])
+def test_one_region_does_not_speak_for_those_that_hardly_came(others):
+    rows = regions(2, sizes=dict.fromkeys(["south", "east", "west"], others), north=0.5)
+
+    found = check(monitor_of(), rows)
+
+    assert (list(found.segment_weights), found.correction_weights.tolist()) == (["north"], [1, 1])
+    assert check(monitor_of(weights_by_segment=False), rows).action == "keep"
+
+
+def test_a_few_known_rows_do_not_earn_a_correction_for_many_unknown_ones():
+    found = check(monitor_of(), regions(1, sizes={"new": 70_000}, new=0.15, **FIVEFOLD))
+
+    assert (answer(found), found.finding) == (("inconclusive", "investigate"), "unknown_segments")
+
+
+def test_a_new_region_is_spared_a_correction_that_would_harm_it():
+    rows = regions(1, sizes={"new": 7000}, new=0.03, **FIVEFOLD)
+
+    found = check(monitor_of(), rows)
+
+    assert (answer(found), found.segment_weights) == (RETRAIN, {"new": pytest.approx((1, 1))})
+    assert check(monitor_of(weights_by_segment=False), rows).action == "keep"
+
+
+@pytest.mark.parametrize(
+    ("still_shifted", "returns"), [(["west"], True), (["north", "south", "east"], False)]
+)
+def test_common_weights_give_way_to_the_base_once_that_is_better_overall(still_shifted, returns):
+    monitor = monitor_of(weights_by_segment=False)
+    assert answer(act(monitor, regions(1, **FIVEFOLD))) == RETRAIN
+
+    found = check(monitor, regions(3, **{name: FIVEFOLD[name] for name in still_shifted}))
+
+    assert (found.action == "retrain" and found.returns_to_base) == returns
+    assert not returns or wins(monitor, found)
+
+
+def test_own_weights_that_the_holdout_can_no_longer_judge_call_once():
+    monitor = monitor_of()
+    act(monitor, regions(1, north=0.5))
+    monitor.holdout = monitor_of(regions(0, sizes={"north": 0})).holdout
+
+    first, second = (check(monitor, regions(seed)) for seed in (3, 4))
+
+    assert (first.action, first.finding, answer(second)) == ("investigate", "unwatched_segment", KEEP)
+
+
+def test_the_label_is_no_segment():
+    with pytest.raises(ConfigurationError, match="segment and label are both 'y'"):
+        Measurement(label="y", segment="y")
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3])

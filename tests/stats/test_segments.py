@@ -27,11 +27,18 @@ def summary_of(rows):
         ("7.5", [7.5, "7.5"]),
         ("True", [True, np.True_, "true", "TRUE"]),
         ("NA", ["NA"]),
+        ("2024-01-01", ["2024-01-01", pd.Timestamp("2024-01-01"), np.datetime64("2024-01-01")]),
         ("(missing)", ["", "  "]),
     ],
 )
 def test_the_gate_and_an_adjusted_model_spell_a_segment_alike(key, spellings):
     assert {str(segment_name(each)) for each in spellings} == set(map(segment_key, spellings)) == {key}
+
+
+def test_dates_are_named_alike_at_any_precision_and_blurred_ids_are_refused():
+    assert as_segments(np.array(["2024-01-01"], "M8[ns]"), 1).keys == ("2024-01-01",)
+    with pytest.raises(DataError, match="Store the column as text"):
+        as_segments([2.0**60, np.nan], 2)
 
 
 def test_totals_merge_exactly_and_keep_a_bounded_fair_sample():

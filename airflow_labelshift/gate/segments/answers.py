@@ -73,7 +73,8 @@ def segment_results(
                 grounds=because("segment_gone"),
             )
         )
-    return {each.name: each for each in results}
+    # True and 1 are one key, and the segment that has rows must be the one that stays.
+    return dict(reversed({each.name: each for each in reversed(results)}.items()))
 
 
 def split_of(holdout: Holdout, found: Survey) -> Split:

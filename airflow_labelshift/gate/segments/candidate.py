@@ -33,6 +33,10 @@ def with_candidate(
         for each in judged
         if each.action == Action.RETRAIN and not (each.confirms and each.confirms.candidate.id in ended)
     ]
+    # Where all have one set of weights, a segment can be due only for the base.
+    if not holdout.measurement.weights_by_segment and (backs := [each for each in due if each is not rest]):
+        key = next(found.segments.keys[at] for at, each in examined.items() if each is backs[0])
+        return _led_by(answer, backs[0], key, np.ones_like(found.common))
     due = [each for each in due if each.confirms] or [each for each in due if each.basis == "labels"] or due
     harms = _harms(answer, holdout, found, rest) if rest in due and not rest.returns_to_base else {}
     if harms and not holdout.measurement.weights_by_segment:
@@ -58,9 +62,8 @@ def with_candidate(
         if each in due and each.correction_weights is not None:
             changed[keys[at]] = _own(found, at, each.correction_weights, each.anchor)
     if rest not in due:
-        answer = _led_by(
-            answer, due[0], next(keys[at] for at, each in examined.items() if each is due[0]), found
-        )
+        key = next(keys[at] for at, each in examined.items() if each is due[0])
+        answer = _led_by(answer, due[0], key, found.common)
     return _with_weights(
         replace(
             answer,
@@ -71,9 +74,9 @@ def with_candidate(
     )
 
 
-def _led_by(answer: Assessment, first: Assessment, key: str, found: Survey) -> Assessment:
-    """Only segments change, and the common weights stay as they serve."""
-    is_corrected = not is_neutral(found.common)
+def _led_by(answer: Assessment, first: Assessment, key: str, common: Floats) -> Assessment:
+    """A segment gives the reason. The `common` weights are those that serve, or the base's."""
+    is_corrected = not is_neutral(common)
     return replace(
         answer,
         verdict=first.verdict,
@@ -85,7 +88,7 @@ def _led_by(answer: Assessment, first: Assessment, key: str, found: Survey) -> A
         trial=first.trial,
         anchor=answer.memory.serving if is_corrected else None,
         returns_to_base=not is_corrected,
-        correction_weights=found.common if is_corrected else np.ones_like(found.common),
+        correction_weights=common if is_corrected else np.ones_like(common),
     )
 
 
@@ -110,11 +113,7 @@ def _with_weights(answer: Assessment, holdout: Holdout, changed: Mapping[str, Se
 
 def _harms(answer: Assessment, holdout: Holdout, found: Survey, rest: Assessment) -> dict[str, float]:
     can_differ = holdout.measurement.weights_by_segment
-    results = [
-        each
-        for each in answer.segments.values()
-        if each.rows and each.holdout_rows and not (can_differ and each.is_apart)
-    ]
+    results = [each for each in answer.segments.values() if each.rows and not (can_differ and each.is_apart)]
     harms = harmed_segments(holdout, rest, found.common, results, answer.memory) if results else {}
     return {str(name): share for name, share in harms.items()}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from airflow_labelshift.gate.segments.answers import (
     summed,
 )
 from airflow_labelshift.gate.segments.candidate import with_candidate
+from airflow_labelshift.gate.segments.harm import is_base_better
 from airflow_labelshift.gate.segments.survey import Survey, survey
-from airflow_labelshift.gate.segments.views import for_a_segment, for_the_rest
+from airflow_labelshift.gate.segments.views import for_a_segment, for_the_rest, is_neutral
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.holdout import Holdout
@@ -97,7 +98,10 @@ class _Batch:
             split=split_of(holdout, found),
         )
         if not policy.is_paper:
-            answer = with_candidate(self._as_a_whole(answer), holdout, found, rest, examined)
+            whole = self._as_a_whole(answer)
+            answer = with_candidate(whole, holdout, found, rest, examined)
+            if answer.action == Action.RETRAIN and self._is_mostly_unknown and not answer.returns_to_base:
+                answer = replace(whole, action=Action.KEEP)
             if answer.action != Action.RETRAIN:
                 answer = self._without_candidate(answer, examined)
         if moved := name_the_moved(results, holdout):
@@ -144,11 +148,21 @@ class _Batch:
         is_doubted = rest.misfit is not None and judged.basis == "scores" and not judged.returns_to_base
         if judged.action != Action.RETRAIN or (can_differ and not is_doubted):
             return judged
+        if judged.returns_to_base and self._is_base_better:
+            return judged
         obstacle = because("rest_misfits" if can_differ else "not_an_input")
         grounds = because(
             "blocked", finding=judged.grounds.figures.get("finding", judged.grounds), obstacle=obstacle
         )
         return replace(judged, action=Action.KEEP, grounds=grounds)
+
+    @cached_property
+    def _is_base_better(self) -> bool:
+        policy = self.blank.policy
+        results = segment_results(self.holdout, self.found, {}, {}, policy).values()
+        return is_base_better(
+            self.holdout, policy, self.found.common, [each for each in results if each.rows]
+        )
 
     def _as_a_whole(self, answer: Assessment) -> Assessment:
         """The rest's figures, where they are not the batch's, give way to the sum of the segments'."""
@@ -165,7 +179,7 @@ class _Batch:
 
     def _without_candidate(self, answer: Assessment, examined: dict[int, Assessment]) -> Assessment:
         """A call comes first, then what the rest shows, what a segment shows, and a move of the shares."""
-        keys, mixes = self.found.segments.keys, self.found.mixes
+        keys = self.found.segments.keys
 
         def about(at: int, action: Action) -> Assessment:
             judged = examined[at]
@@ -181,8 +195,10 @@ class _Batch:
             return answer
         if calls:
             return about(calls[0], Action.INVESTIGATE)
-        if (unknown := float(mixes.rows @ ~mixes.is_known / mixes.rows.sum())) > _MOST_UNKNOWN:
-            return _ruled(answer, told_once(because("unknown_segments", share=unknown), answer.memory))
+        if why := self._unwatched(answer.memory):
+            ruling = told_once(why, answer.memory)
+            if ruling.action == Action.INVESTIGATE or self._is_mostly_unknown:
+                return _ruled(answer, ruling)
         if answer.verdict != Verdict.STABLE or answer.basis == "labels":
             return answer
         if moved := [at for at in examined if self.found.moved[at]]:
@@ -194,6 +210,25 @@ class _Batch:
             if (why := self._shares(answer))
             else answer
         )
+
+    @property
+    def _unknown_share(self) -> float:
+        mixes = self.found.mixes
+        return float(mixes.rows @ ~mixes.is_known / max(mixes.rows.sum(), 1))
+
+    @property
+    def _is_mostly_unknown(self) -> bool:
+        return self._unknown_share > _MOST_UNKNOWN
+
+    def _unwatched(self, memory: Memory) -> Reason | None:
+        """Segments that the holdout lacks, if they are most of the batch or have weights of their own."""
+        if self._is_mostly_unknown:
+            return because("unknown_segments", share=self._unknown_share)
+        mixes = self.found.mixes
+        for at in np.flatnonzero(~mixes.is_known & (mixes.rows > 0)):
+            if not is_neutral(memory.own_weights.get(key := self.found.segments.keys[at], (1,))):
+                return because("unwatched_segment", segment=key)
+        return None
 
     def _shares(self, answer: Assessment) -> Reason | None:
         level, source = answer.policy.alpha / answer.policy.horizon, self.holdout.source_prevalence

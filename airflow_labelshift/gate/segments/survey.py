@@ -22,6 +22,8 @@ from airflow_labelshift.stats.summary import BatchSummary
 _DIFFERENT = 0.01
 # By the noise in their estimates, this share of the rows may seem harmed by a move that all segments made.
 _SEEM_HARMED = 0.1
+# Segments whose share of the batch lies this far above that of the holdout do not speak for the others.
+_MOST_OVERGROWN = 1 / 3
 # Each run's tags hold a record for every segment that was examined, of five figures a class.
 _MOST_EXAMINED, _MOST_FIGURES = 24, 240
 # Labels of these many batches can set a segment apart.
@@ -81,6 +83,8 @@ def survey(holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memo
     apart = np.array([key in named for key in segments.keys])
     can_differ = holdout.measurement.weights_by_segment
     apart |= _by_scores(mixes, weights, moved, mixes.is_known & ~apart, can_differ=can_differ)
+    if not _speak_for_all(mixes, is_testable):
+        apart |= is_testable
     if can_differ:
         apart |= _by_labels(holdout, memory, segments, common, is_testable & ~apart, level)
 
@@ -92,6 +96,12 @@ def survey(holdout: Holdout, summary: BatchSummary, policy: Policy, memory: Memo
         rest = summary if is_usual else standardised(holdout, summary, mixes, shift, among)
         shares = max(shares, shares_pvalue(holdout, mixes, np.ones_like(shift)))
     return Survey(segments, mixes, common, weights, pvalues, moved, apart, rest, shares)
+
+
+def _speak_for_all(mixes: SegmentMixes, some: Mask) -> bool:
+    """Not if many of the others are absent or have shrunk, as when only one region's file has arrived."""
+    now = mixes.rows[some].sum() / max(mixes.rows[mixes.is_known].sum(), 1)
+    return bool(now - mixes.profile.shares[mixes.at] @ some <= _MOST_OVERGROWN)
 
 
 def _room(n_classes: int) -> int:

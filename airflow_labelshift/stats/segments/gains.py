@@ -64,7 +64,9 @@ def gains_at_mixes(
         return np.asarray((sums + pooled_rows * pooled) / (rows + pooled_rows))
 
     saved = means(before - after, 1e-9)
-    noise = means((before - after - saved.ravel()[cells]) ** 2, _POOLED_ROWS) / np.maximum(rows - 1, 1)
+    # A segment that the holdout lacks has the pooled figures, which rest on all rows.
+    behind = np.where(rows.any(axis=1, keepdims=True), rows, rows.sum(axis=0))
+    noise = means((before - after - saved.ravel()[cells]) ** 2, _POOLED_ROWS) / np.maximum(behind - 1, 1)
     mix = np.array([each.prevalence for each in results])
     errors = np.array([each.prevalence_high - each.prevalence_low for each in results]) / _INTERVAL_ERRORS
     of_mix = ((saved - saved.mean(axis=1, keepdims=True))[:size] * errors) ** 2 * k / (k - 1)

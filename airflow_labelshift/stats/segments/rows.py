@@ -55,18 +55,22 @@ def segment_name(value: Any) -> Label:
     if is_missing(value) or not str(value).strip():
         return MISSING
     if isinstance(value, float) and value.is_integer():
+        if abs(value) > 2**53:
+            raise DataError(
+                f"The segment {value:.0f} was read as a float, which cannot tell such long ids apart. "
+                "Store the column as text, or fill its gaps."
+            )
         return int(value)
-    return (
-        value
-        if isinstance(value, int)
-        else _RESPELLED.sub(lambda found: found[1].title(), str(value).strip())
-    )
+    if isinstance(value, int):
+        return value
+    return _RESPELLED.sub(lambda found: found[1].title(), str(value).strip().removesuffix(" 00:00:00"))
 
 
 def as_segments(values: Any, rows: int) -> Segments:
     column = as_column(values, what="The segments")
     if len(column) != rows:
         raise DataError(f"There are {len(column):,} segment values for {rows:,} rows. Give one for each row.")
+    column = column.astype("M8[us]") if column.dtype.kind == "M" else column  # Nanoseconds list as integers.
     return Segments.of(*factorise(column, what="The segments", may_be_missing=True))
 
 
