@@ -47,7 +47,8 @@ class Monitor:
     y_true
         The labels of the holdout, on which the model was never trained.
     holdout
-        n predicted labels, or an n x k array of probabilities whose columns follow `classes`.
+        n predicted labels, or an n x k array of probabilities whose columns follow `classes`. Of two
+        classes, the positive one's probabilities will do.
     classes
         By default the sorted labels of `y_true`.
     policy

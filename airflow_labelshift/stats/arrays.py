@@ -36,7 +36,7 @@ def blocks(rows: int, columns: int) -> Iterator[slice]:
 
 def row_sums(values: Floats) -> Floats:
     # Several times faster than `sum(axis=1)` on short rows.
-    return values @ np.ones(values.shape[1])
+    return np.asarray(np.einsum("ij->i", values))
 
 
 def column_sums(values: Floats) -> Floats:
@@ -59,25 +59,19 @@ def group_sums(values: Floats, groups: Indices, n_groups: int) -> Floats:
     return total.reshape(n_groups, width)
 
 
-def scatter(values: Floats, centre: Floats, weights: Floats | None = None) -> Floats:
-    """The weighted sum of the outer products of the rows around `centre`."""
-    total = np.zeros((values.shape[1],) * 2)
-    for block in blocks(*values.shape):
-        centred = values[block] - centre
-        if weights is not None:
-            centred *= np.sqrt(weights[block])[:, None]
-        total += centred.T @ centred
-    return total
-
-
-def cube_sums(values: Floats, centre: Floats, weights: Floats | None = None) -> Floats:
-    """The weighted sum of the cubes of each column around `centre`."""
-    total = np.zeros(values.shape[1])
-    for block in blocks(*values.shape):
-        centred = values[block] - centre
-        cubes = centred * centred * centred
-        total += column_sums(cubes) if weights is None else weights[block] @ cubes
-    return total
+def central_sums(values: Floats, centre: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
+    """Around `centre`: the weighted sums of the rows' outer products, and of each column's cubes."""
+    rows, k = values.shape
+    products, cubes, centres = np.zeros((k, k)), np.zeros(k), None
+    for block in blocks(rows, k):
+        part = values[block]
+        # Broadcasting along short rows is several times slower than subtracting a whole block.
+        centres = np.tile(centre, (len(part), 1)) if centres is None else centres[: len(part)]
+        centred = part - centres
+        weighted = centred if weights is None else centred * weights[block, None]
+        products += weighted.T @ centred
+        cubes += column_sums(weighted * centred * centred)
+    return (products + products.T) / 2, cubes
 
 
 def whitener(covariance: Floats) -> Floats:

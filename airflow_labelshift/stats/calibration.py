@@ -17,6 +17,8 @@ Basis = Callable[[Floats], Floats]
 _FIT_CELLS = 1_000_000
 _FIT_ROWS_PER_CLASS = 8
 _MAX_STEPS = 60
+# With many classes, a whole Newton step from flat scores overshoots so far that it takes dozens to come back.
+_FIRST_SLOPE, _LONGEST_STEP = 0.5, 3.0
 _LOGIT_FLOOR = -200.0
 # A prior worth about one row. Without it an absent class, or a few confident errors, send a bias far out.
 RIDGE = 1.0
@@ -68,7 +70,7 @@ def fit_calibration(
     # The biases' tiny penalty only fixes their common level.
     ridge = np.concatenate([np.full(f, penalty), np.full(k, 1e-6)])
     log_shares = np.log(np.bincount(labels, minlength=k))
-    theta = np.concatenate([np.zeros(f), log_shares - log_shares.mean()])
+    theta = np.concatenate([np.full(f, _FIRST_SLOPE), log_shares - log_shares.mean()])
 
     def evaluate(theta: Floats) -> tuple[float, Floats]:
         fitted = _softmax(terms, theta[:f], theta[f:])
@@ -80,8 +82,10 @@ def fit_calibration(
         gradient, hessian = _derivatives(terms, fitted, sample)
         gradient += ridge * theta
         step = solve(hessian + np.diag(ridge), gradient, assume_a="sym", check_finite=False)
-        if gradient @ step < 1e-7:
+        if gradient @ step < 1e-4:  # This near, one more step is as good as exact.
+            theta = theta - step
             break
+        step *= min(1, _LONGEST_STEP / np.abs(step).max())
         for _ in range(40):
             trial, fitted = evaluate(theta - step)
             if trial <= loss:
@@ -129,14 +133,15 @@ def _derivatives(terms: Floats, fitted: Floats, sample: ScoreSample) -> tuple[Fl
     gradient, hessian = np.zeros(f + k), np.zeros((f + k, f + k))
     for block in blocks(*fitted.shape):
         p, weights, labels = fitted[block], sample.weights[block], sample.predicted[block]
-        mass = p * weights[:, None]
-        centred = terms[:, block] - np.einsum("fnk,nk->fn", terms[:, block], p)[:, :, None]
-        weighted = centred * mass
-        totals = weights @ p
-        gradient[:f] -= centred[:, np.arange(len(p)), labels] @ weights
+        part, totals = terms[:, block], weights @ p
+        weighted = part * p
+        means = np.einsum("fnk->fn", weighted)
+        gradient[:f] += (means - part[:, np.arange(len(p)), labels]) @ weights
         gradient[f:] += totals - np.bincount(labels, weights, k)
-        hessian[:f, :f] += weighted.reshape(f, -1) @ centred.reshape(f, -1).T
-        hessian[:f, f:] += np.ones(len(p)) @ weighted
-        hessian[f:, f:] += np.diag(totals) - mass.T @ p
+        hessian[:f, f:] += weights @ weighted - (means * weights) @ p
+        weighted *= weights[:, None]
+        hessian[:f, :f] += weighted.reshape(f, -1) @ part.reshape(f, -1).T - (means * weights) @ means.T
+        scaled = p * np.sqrt(weights)[:, None]
+        hessian[f:, f:] += np.diag(totals) - scaled.T @ scaled
     hessian[f:, :f] = hessian[:f, f:].T
     return gradient, hessian

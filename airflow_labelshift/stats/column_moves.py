@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import nnls
 from scipy.special import chdtrc
 
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.columns import ColumnCounts, ColumnProfile, Size, Slots
+from airflow_labelshift.stats.solving import nonnegative_fit
 from airflow_labelshift.stats.tables import Tables, counted_rows
 
 # The chance that any column of a batch is named under label shift.
@@ -96,6 +96,6 @@ def _agreed_mix(columns: Sequence[Tables], mix: Floats) -> tuple[Floats, float]:
         dispersions = np.bincount(owners, residuals**2 / variances) / cells
         if remaining:
             scale = 1 / np.sqrt(variances * (1 + dispersions)[owners])
-            solved, _ = nnls(tables * scale[:, None], observed * scale, maxiter=30 * len(mix))
+            solved = nonnegative_fit(tables * scale[:, None], observed * scale)
             mix = solved / solved.sum() if solved.any() else mix
     return mix, float(cells @ np.log1p(dispersions))

@@ -58,7 +58,7 @@ def detect_shift(
     Parameters
     ----------
     holdout, target
-        n predicted labels, or an n x k array of probabilities.
+        n predicted labels, an n x k array of probabilities, or those of the positive class of two.
     method
         "score" compares mean probabilities; "chi2" and "ks" compare predicted classes. "auto" is
         "score" where both sides have probabilities, and otherwise "chi2"; where one side expects under

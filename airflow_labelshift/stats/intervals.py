@@ -9,7 +9,8 @@ from scipy.special import ndtri, stdtrit
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.mixture import Solution, invert
+from airflow_labelshift.stats.mixture import Solution
+from airflow_labelshift.stats.solving import invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 _WORTHWHILE = 0.01

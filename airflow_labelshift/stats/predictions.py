@@ -195,7 +195,7 @@ def _check_sums(scores: Floats) -> None:
     sums, k = row_sums(scores), scores.shape[1]
     # Wide enough for half precision, and for a few probabilities that were logged with two decimals.
     tolerance = min(0.0051 * k, 0.05)
-    if np.abs(sums - 1).max() <= tolerance:
+    if max(sums.max() - 1, 1 - sums.min()) <= tolerance:
         return
     # Rounding takes at most half a unit from any probability, and adds to none that it leaves at 0.
     half = 0.51 * 0.1 ** max(decimals, 2) if (decimals := count_decimals(scores)) else 0.0

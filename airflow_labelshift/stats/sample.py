@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks
 from airflow_labelshift.stats.entities import mix_bits
 
+Keys = NDArray[np.uint64]
+
 _BINS = 4096
+# Thinning a chunk adds noise, which at twice the final rate is at most half of the final thinning's.
+_OVERSAMPLING = 2
 _LOGIT_STRETCH = 8
 _LOGIT_REACH = 7.1  # arcsinh(8 * 70), and the floor of 1e-30 keeps a logit under 70.
 
@@ -27,7 +32,7 @@ class ScoreSample:
 
 def capacity(n_classes: int) -> int:
     """How many rows a summary keeps as they are."""
-    return 2 * _BINS if n_classes == 2 else min(max(2_500_000 // n_classes, 25_000), 250_000)
+    return 2 * _BINS if n_classes == 2 else min(max(2_500_000 // n_classes, 25_000), 100_000)
 
 
 def for_storage(sample: ScoreSample) -> tuple[ScoreSample, type]:
@@ -49,17 +54,26 @@ def join_samples(samples: Sequence[ScoreSample]) -> ScoreSample:
     )
 
 
-def compress(sample: ScoreSample) -> ScoreSample:
-    """At most `capacity` rows: a fine histogram for two classes, a stratified sample for more."""
+def compress(sample: ScoreSample, *, after: int | None = None) -> ScoreSample:
+    """At most `capacity` rows: a fine histogram for two classes, a stratified sample for more.
+
+    A chunk that comes `after` so many rows of a stream is only brought near to its part of the final sample.
+    """
     k = sample.scores.shape[1]
+    if after is not None and k > 2:
+        size = _OVERSAMPLING * capacity(k) * len(sample) // max(after + len(sample), 1)
+        if size > len(sample) / 2:
+            return sample
+        return _take(
+            sample, *_spaced(sample, np.argsort(_cells(sample), kind="stable"), sample.predicted, size)
+        )
     if len(sample) <= capacity(k):
         return sample
     return _histogram(sample) if k == 2 else thin(sample, capacity(k))
 
 
 def thin(sample: ScoreSample, size: int) -> ScoreSample:
-    rows, weights = spaced_rows(sample, size)
-    return ScoreSample(sample.scores.take(rows, axis=0), sample.predicted[rows], weights)
+    return _take(sample, *spaced_rows(sample, size))
 
 
 def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -> tuple[Indices, Floats]:
@@ -67,12 +81,18 @@ def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -
 
     The choice depends on the rows' values alone, so their order and that of the classes do not matter.
     """
-    order, strata = np.argsort(_sort_keys(sample)), sample.predicted
+    order, strata = _argsort(_sort_keys(sample)), sample.predicted
     if groups is not None:
-        order, strata = (
-            order[np.argsort(groups[order], kind="stable")],
-            groups * sample.scores.shape[1] + strata,
-        )
+        order = order[np.argsort(groups[order], kind="stable")]
+        strata = groups * sample.scores.shape[1] + strata
+    return _spaced(sample, order, strata, size)
+
+
+def _take(sample: ScoreSample, rows: Indices, weights: Floats) -> ScoreSample:
+    return ScoreSample(sample.scores.take(rows, axis=0), sample.predicted[rows], weights)
+
+
+def _spaced(sample: ScoreSample, order: Indices, strata: Indices, size: int) -> tuple[Indices, Floats]:
     lengths = np.bincount(strata)
     # Rare classes get more than their share, since their estimates rest on few rows.
     roots = np.sqrt(np.bincount(strata, sample.weights))
@@ -83,26 +103,41 @@ def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -
             kept.append(rows)
             weights.append(sample.weights[rows])
             continue
-        reached = np.cumsum(sample.weights[rows])
+        reached = np.cumsum(sample.weights.take(rows))
         step = reached[-1] / quota
-        hits = np.diff(np.floor(reached / step + 0.5), prepend=0)
-        chosen = np.flatnonzero(hits)
-        kept.append(rows[chosen])
-        weights.append(hits[chosen] * step)
+        hits = np.searchsorted(reached, (np.arange(quota) + 0.5) * step)
+        firsts = np.flatnonzero(np.diff(hits, prepend=-1))
+        kept.append(rows[hits[firsts]])
+        weights.append(np.diff(firsts, append=quota) * step)
     return np.concatenate(kept), np.concatenate(weights)
 
 
-def _sort_keys(sample: ScoreSample) -> np.ndarray[tuple[int, ...], np.dtype[np.uint64]]:
-    """From the top bit down: predicted class (11 bits), doubt on a log scale (12), a hash of the row (41)."""
+def _cells(sample: ScoreSample) -> NDArray[np.unsignedinteger]:
+    """The predicted class, and in the last ten bits the doubt on a log scale."""
     n, k = sample.scores.shape
+    cells = np.empty(n, np.min_scalar_type((k << 10) - 1))
+    for block in blocks(n, 2):
+        predicted = sample.predicted[block]
+        doubt = 1 + 1e-12 - sample.scores[block].take(np.arange(0, len(predicted) * k, k) + predicted)
+        cells[block] = predicted << 10 | doubt.view(np.int64) >> 48 & 0x3FF
+    return cells
+
+
+def _sort_keys(sample: ScoreSample) -> Keys:
+    """The cell in the top bits, and then a hash of the row."""
     bits = np.ascontiguousarray(sample.scores).view(np.uint64)
     # A column's salt comes from its own values, so it follows the column when the classes are reordered.
-    salts = mix_bits(np.einsum("ij->j", bits)) | np.uint64(1)
-    keys = mix_bits(np.einsum("ij,j->i", bits, salts)) >> np.uint64(23)
-    doubt = 1 + 1e-12 - sample.scores.take(np.arange(0, n * k, k) + sample.predicted)
-    keys |= ((doubt.view(np.uint64) >> np.uint64(48)) & np.uint64(0xFFF)) << np.uint64(41)
-    keys |= sample.predicted.astype(np.uint64) << np.uint64(53)
-    return keys
+    keys = np.einsum("ij,j->i", bits, mix_bits(np.einsum("ij->j", bits)) | np.uint64(1))
+    top = np.uint64((bits.shape[1] - 1).bit_length() + 10)
+    keys >>= top
+    keys |= np.left_shift(_cells(sample), 64 - top, dtype=np.uint64)
+    return np.asarray(keys)
+
+
+def _argsort(keys: Keys) -> Indices:
+    """NumPy sorts 16-bit keys by radix. After two such passes, a merge sort has little left to do."""
+    order = np.lexsort([(keys >> np.uint64(shift)).astype(np.uint16) for shift in (32, 48)])
+    return np.asarray(order.take(np.argsort(keys.take(order), kind="stable")))
 
 
 def _histogram(sample: ScoreSample) -> ScoreSample:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, column_sums, cube_sums, pack, scatter, unpack
+from airflow_labelshift.stats.arrays import Floats, Indices, central_sums, column_sums, pack, unpack
 from airflow_labelshift.stats.columns import ColumnCounts
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions, count_decimals
@@ -128,7 +128,7 @@ class BatchSummary:
             return BatchSummary(Moments.of_counts(self.rows, totals.counts @ joins), None, sums)
         sample = ScoreSample(sample.scores @ joins, groups[sample.predicted], sample.weights)
         # Third moments do not add up, so a pool's comes from the sample.
-        third = cube_sums(sample.scores, totals.mean @ joins, sample.weights) / self.rows
+        third = central_sums(sample.scores, totals.mean @ joins, sample.weights)[1] / self.rows
         third = np.where(joins.sum(axis=0) == 1, totals.third @ joins, third)
         covariance = joins.T @ totals.covariance @ joins
         moments = Moments(self.rows, totals.counts @ joins, totals.score_sums @ joins, covariance, third)
@@ -188,12 +188,23 @@ class BatchSummary:
 
 
 def summarize(
-    predictions: Predictions, *, entity: Any = None, columns: ColumnCounts | None = None
+    predictions: Predictions,
+    *,
+    entity: Any = None,
+    columns: ColumnCounts | None = None,
+    after: int | None = None,
 ) -> BatchSummary:
-    """Summarise a batch or a chunk of one. `entity` holds an id per row, where rows are not independent."""
+    """Summarise a batch or a chunk of one. `entity` holds an id per row, where rows are not independent.
+
+    A chunk that says how many rows it comes `after` is cheaper, but bounded only once it has been merged.
+    """
     rows, scores = len(predictions), predictions.scores
     sums = None if entity is None else bucket_sums(predictions, entity_buckets(entity, rows))
-    sample = None if scores is None else compress(ScoreSample(scores, predictions.predicted, np.ones(rows)))
+    sample = (
+        None
+        if scores is None
+        else compress(ScoreSample(scores, predictions.predicted, np.ones(rows)), after=after)
+    )
     decimals = None if scores is None else count_decimals(scores)
     segments = total_by_segment(predictions) if predictions.segments and rows else None
     return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments)
@@ -207,7 +218,7 @@ def measure_moments(predictions: Predictions, weights: Floats | None = None) -> 
         return Moments.of_counts(rows, counts)
     sums = column_sums(scores) if weights is None else weights @ scores
     size = max(rows, 1)
-    second, third = (total(scores, sums / size, weights) / size for total in (scatter, cube_sums))
+    second, third = (total / size for total in central_sums(scores, sums / size, weights))
     return Moments(rows, counts, sums, second, third)
 
 

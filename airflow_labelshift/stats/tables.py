@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import orth
-from scipy.optimize import nnls
 
 from airflow_labelshift.stats.arrays import Floats, normalise_rows
+from airflow_labelshift.stats.solving import nonnegative_fit
 
 # Beyond this the holdout's noise is all that counts, and its sparse cells would decide the test.
 _BATCH_ROWS_PER_HOLDOUT_ROW = 2
@@ -66,7 +66,7 @@ class Tables:
         for _ in range(_ROUNDS):
             misfit = self.misfit(mix)
             target = misfit.residuals + misfit.slopes @ mix
-            solved, _ = nnls(misfit.slopes, target, maxiter=30 * len(mix))
+            solved = nonnegative_fit(misfit.slopes, target)
             if not solved.any():  # The batch lies wholly in cells that the holdout never reaches.
                 break
             mix = solved

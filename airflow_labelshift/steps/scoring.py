@@ -237,7 +237,7 @@ def _summarize(
             with _naming(stream.description + (f", after row {done:,}" if done else "")):
                 predictions = _output(frame, model, logged, selection, measurement)[0](measurement)
                 ids = None if entity is None else frame[entity].to_numpy()
-                summary = summarize(predictions, entity=ids, columns=counts)
+                summary = summarize(predictions, entity=ids, columns=counts, after=done)
             done += len(frame)
             yield summary
 

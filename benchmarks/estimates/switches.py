@@ -57,8 +57,12 @@ def _one_variance(name, index, test):
 
 
 def _without_controls(name, part):
-    edits = {"    # The ridge": f"    products[{part}] = products[:, {part}] = 0\n    # The ridge"}
-    return Switch(f"No {name} as controls", "mixture:observe", edits, CONTROLS)
+    mute = f"steps[{part}] = 0; return steps"
+    edits = {
+        "return self._steps(np.vstack(": "k = len(centred); steps = self._steps(np.vstack(",
+        "]))": f"])); {mute}",
+    }
+    return Switch(f"No {name} as controls", "observed:Controls._own_steps", edits, CONTROLS)
 
 
 AT_THE_ESTIMATE = Switch(
@@ -179,12 +183,12 @@ SWITCHES = {
         NORMAL,
     ],
     "summaries": [
-        _without_controls("moments", ":width"),
-        _without_controls("products", "k : width - k"),
-        _without_controls("cubes", "width - k : width"),
+        _without_controls("moments", ":"),
+        _without_controls("products", "k:-k"),
+        _without_controls("cubes", "-k:"),
         Switch(
             "No ridge",
-            "mixture:observe",
+            "observed:Controls._among",
             {"1e-3": "1e-12"},
             "test_a_control_that_the_sample_has_hardly_seen_vary_is_muted",
         ),
@@ -196,14 +200,14 @@ SWITCHES = {
         ),
         Switch(
             "Classes are sampled in proportion",
-            "sample:thin",
+            "sample:_spaced",
             {"np.sqrt(": "("},
             "test_a_rare_class_gets_more_than_its_share_of_the_sample",
         ),
         Switch(
             "Rows are not sorted by confidence",
-            "sample:_sort_keys",
-            {"0xFFF": "0"},
+            "sample:_cells",
+            {"0x3FF": "0"},
             "test_the_sample_is_spread_evenly_over_confidence",
         ),
         Switch(

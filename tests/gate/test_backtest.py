@@ -35,10 +35,10 @@ def lessons(monkeypatch):
     """For each call of `learn`: how many periods had been checked, which it is about, and its scores."""
     calls, learn = [], Monitor.learn
 
-    def spy(self, batch_id, y_true, predictions):
+    def spy(self, batch_id, y_true, predictions, **options):
         checked = [record.batch_id for record in self.history]
         calls.append((len(checked), checked.index(batch_id), predictions))
-        return learn(self, batch_id, y_true, predictions)
+        return learn(self, batch_id, y_true, predictions, **options)
 
     monkeypatch.setattr(Monitor, "learn", spy)
     return calls

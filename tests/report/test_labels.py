@@ -199,7 +199,7 @@ def test_documents_of_format_1_render():
     stored = {
         field.name: msgspec.json.decode((folder / f"{field.name}.json").read_bytes(), type=field.type)
         for field in fields(Documents)
-        if field.name not in ("audit", "failure")
+        if field.name not in ("audit", "failure", "segments")
     }
     audit = msgspec.to_builtins(reports.mended_by_labels().audit)
     del audit["measured"], audit["serving_version"]

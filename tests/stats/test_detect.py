@@ -97,7 +97,7 @@ def test_constant_predictions_show_no_shift(constant, method):
         ([0, 1], [], {}, "the batch 0"),
         ([0, 1], ["no", "yes"], {}, r"\[0, 1\] on the holdout and \['no', 'yes'\]"),
         (np.eye(2), np.eye(3), {}, r"shape \(3, 3\)"),
-        ([0.1, 0.4, 0.7], [0.1, 0.2], {}, "regressor"),
+        ([0.1, 4.5, 0.7], [0.1, 0.2], {}, "regressor"),
         ([0, 1], [0, 1], {"method": "mmd"}, "'mmd'.*'score'"),
         ([0, 1], [0, 1], {"source_prevalence": 0.1}, "y_true"),
     ],

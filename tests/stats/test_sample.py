@@ -6,7 +6,7 @@ import pytest
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.mixture import observe
+from airflow_labelshift.stats.observed import Controls
 from airflow_labelshift.stats.predictions import parse_predictions
 from airflow_labelshift.stats.sample import thin
 from airflow_labelshift.stats.summary import summarize
@@ -22,16 +22,18 @@ def thinned(scores, size):
     return replace(whole, _sample=thin(whole.sample, size))
 
 
+def plain_and_controlled(summary, values):
+    plain, controls = summary.sample.weights @ values / summary.rows, Controls.of(summary)
+    return plain, controls.improve(plain, values[controls.rows]).mean
+
+
 @pytest.mark.parametrize("power", [1, 2, 3])
 def test_a_sample_gives_the_batch_s_mean_of_a_polynomial(power):
     _, scores = draw_scores(np.random.default_rng(0), [0.2] * 5, 20_000, margin=1)
     summary = thinned(scores, 1_000)
     plain, controlled = (
-        np.linalg.norm(
-            observe(summary, (summary.sample.scores**power).__getitem__, rough=rough).mean
-            - (scores**power).mean(axis=0)
-        )
-        for rough in (True, False)
+        np.linalg.norm(mean - (scores**power).mean(axis=0))
+        for mean in plain_and_controlled(summary, summary.sample.scores**power)
     )
     assert controlled < plain / 15
 
@@ -44,8 +46,8 @@ def test_a_control_that_the_sample_has_hardly_seen_vary_is_muted():
     sample = thinned(scores, 1_000).sample
     scores[:10] = [0, 0, 0, 0.5, 0.5]
     summary = replace(summary_of(scores), _sample=sample)
-    found = observe(summary, np.sqrt(sample.scores).__getitem__)
-    np.testing.assert_allclose(found.mean, np.sqrt(scores).mean(axis=0), atol=0.005)
+    _, found = plain_and_controlled(summary, np.sqrt(sample.scores))
+    np.testing.assert_allclose(found, np.sqrt(scores).mean(axis=0), atol=0.005)
 
 
 def test_the_sample_s_own_noise_widens_the_interval():
@@ -77,3 +79,10 @@ def test_the_histogram_resolves_a_timid_model():
     assert np.cov(sample.scores[:, 1], aweights=sample.weights, ddof=0) == pytest.approx(
         scores[:, 1].var(), rel=0.01
     )
+
+
+def test_the_sample_is_the_same_for_any_order_of_rows_and_classes():
+    _, scores = draw_scores(np.random.default_rng(0), [0.4, 0.3, 0.3], 90_000, margin=1)
+    shuffled = scores[np.random.default_rng(1).permutation(90_000)][:, [2, 0, 1]]
+    first, second = (thinned(each, 5_000).sample.scores for each in (scores, shuffled))
+    assert sorted(first[:, [2, 0, 1]].tolist()) == sorted(second.tolist())

@@ -59,7 +59,7 @@ def test_the_sample_keeps_repeated_rows_in_proportion_and_every_row_of_a_rare_cl
     rows = np.array([[0.8, 0.2, 0], [0.8, 0, 0.2], [0, 0, 1]])
     sample = summary_of(np.repeat(rows, [270_000, 180_000, 5], axis=0), 3).sample
     masses = [sample.weights[(sample.scores == row).all(axis=1)].sum() for row in rows]
-    assert len(sample) <= 250_000
+    assert len(sample) <= 100_000
     np.testing.assert_allclose(masses, [270_000, 180_000, 5], rtol=1e-4)
 
 

@@ -11,13 +11,12 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import Uncertainty
 from airflow_labelshift.stats.mixture import (
     Feature,
-    Observed,
     Solution,
-    invert,
     mixture_noise,
-    observe,
     solve_on_simplex,
 )
+from airflow_labelshift.stats.observed import Controls, Observed
+from airflow_labelshift.stats.solving import invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 # The best tilt depends on the answer. For a rare class the first pass is too rough to give it.
@@ -35,13 +34,17 @@ def efficient(holdout: Holdout, summary: BatchSummary) -> Solution:
     assert summary.sample is not None
     batch = holdout.calibration.posteriors(summary.sample.scores)
     k, m = len(holdout.classes), summary.moments.effective_rows
+    shares, controls = summary.sample.weights / summary.rows, Controls.of(summary)
 
     def tilted(mix: Floats, *, rough: bool = False) -> tuple[Feature, Observed]:
         # Each class counts by the noise that it brings, from the batch and from the holdout.
         tilt = (mix / m + mix**2 / holdout.effective_class_rows) / holdout.shares
         tilt /= tilt.max()
         feature = Feature(holdout, lambda rows: normalise_rows(holdout.posteriors[rows] * tilt))
-        return feature, observe(summary, lambda rows: normalise_rows(batch[rows] * tilt), rough=rough)
+        mean = (shares / (batch @ tilt)) @ batch * tilt
+        if rough or controls is None:
+            return feature, Observed.exactly(mean)
+        return feature, controls.improve(mean, normalise_rows(batch[controls.rows] * tilt))
 
     pilot = np.full(k, 1 / k)
     for remaining in reversed(range(_PASSES)):

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
-from airflow_labelshift.stats.arrays import Floats, scatter
+from airflow_labelshift.stats.arrays import Floats, central_sums
 from airflow_labelshift.stats.calibration import fit_calibration, temperature_basis
 from airflow_labelshift.stats.estimators.efficient import efficient
 from airflow_labelshift.stats.holdout import Holdout
@@ -39,7 +39,7 @@ def maximise_likelihood(posteriors: Floats, shares: Floats, weights: Floats) -> 
     for _ in range(_MAX_STEPS):
         density = posteriors @ (mix / shares)
         gradient = 1 - (weights / density) @ posteriors / shares
-        hessian = scatter(posteriors, np.zeros(k), weights / density**2) / np.outer(shares, shares)
+        hessian = central_sums(posteriors, np.zeros(k), weights / density**2)[0] / np.outer(shares, shares)
         hessian += np.diag(1e-9 * np.diag(hessian) + 1e-9)
         root = cholesky(hessian)
         goal, _ = nnls(root, solve_triangular(root, hessian @ mix - gradient, trans="T"), maxiter=30 * k)

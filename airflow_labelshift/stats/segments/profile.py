@@ -10,9 +10,9 @@ import numpy as np
 
 from airflow_labelshift.stats.arrays import Floats, Mask, group_sums, normalise_rows
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.mixture import invert
 from airflow_labelshift.stats.segments.borrowing import Borrowed, borrow
 from airflow_labelshift.stats.segments.rows import Segments
+from airflow_labelshift.stats.solving import invert
 
 # A segment's variance gets half the say at this many rows, and the pooled variance the other half.
 _VARIANCE_ROWS = 20

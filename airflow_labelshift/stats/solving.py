@@ -1,0 +1,61 @@
+"""Linear algebra that stays quick at a thousand classes."""
+
+import numpy as np
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.optimize import nnls
+
+from airflow_labelshift.stats.arrays import Floats
+
+# Up to this many unknowns, the sturdier method costs nothing to speak of.
+_FEW = 100
+_PIVOTS, _LEAST_PIVOT = 30, 1e-4
+_LARGEST_INVERSE = 1e9
+
+
+def rough_product(left: Floats, right: Floats) -> Floats:
+    """`left @ right`, in single precision where that halves a long wait. For figures with sampling noise."""
+    if right.shape[1] <= _FEW:
+        return left @ right
+    # The tiny term keeps products above the subnormal numbers, on which some processors crawl.
+    first, second = (np.add(each, 1e-18, dtype=np.float32) for each in (left, right))
+    return np.asarray(first @ second, np.float64)
+
+
+def invert(means: Floats) -> Floats:
+    """An inverse that gives a vast variance to what the feature cannot see; a pseudo-inverse gives none."""
+    if len(means) > _FEW and np.linalg.slogdet(means).sign:
+        inverse = np.linalg.inv(means)
+        if np.abs(inverse).max() < _LARGEST_INVERSE:
+            return np.asarray(inverse)
+    left, values, right = np.linalg.svd(means)
+    return np.asarray((right.T / np.maximum(values, 1e-12)) @ left.T)
+
+
+def nonnegative_fit(matrix: Floats, target: Floats) -> Floats:
+    """The least-squares solution that has no entry below zero."""
+    unknowns = matrix.shape[1]
+    solved = _by_pivoting(matrix.T @ matrix, target @ matrix) if unknowns > _FEW else None
+    return np.asarray(nnls(matrix, target, maxiter=30 * unknowns)[0]) if solved is None else solved
+
+
+def _by_pivoting(gram: Floats, moments: Floats) -> Floats | None:
+    """Frees or fixes all unknowns that are wrong at once, where SciPy takes one at a time (Judice and Pires).
+
+    None if that does not settle, or if the columns are too alike for the normal equations.
+    """
+    is_free = np.ones(len(gram), bool)
+    for _ in range(_PIVOTS):
+        part = gram[np.ix_(is_free, is_free)]
+        try:
+            factor = cho_factor(part, check_finite=False)
+        except LinAlgError:
+            return None
+        if (np.diag(factor[0]) < _LEAST_PIVOT * np.sqrt(np.diag(part))).any():
+            return None
+        solved = np.zeros(len(gram))
+        solved[is_free] = cho_solve(factor, moments[is_free], check_finite=False)
+        is_wrong = np.where(is_free, solved < 0, gram @ solved < moments)
+        if not is_wrong.any():
+            return solved
+        is_free ^= is_wrong
+    return None

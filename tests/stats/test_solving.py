@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from scipy.optimize import nnls
+
+from airflow_labelshift.stats import solving
+from airflow_labelshift.stats.calibration import fit_calibration
+from airflow_labelshift.stats.solving import invert, nonnegative_fit
+from tests.support.scores import draw_scores
+
+K = 150
+
+
+@pytest.mark.parametrize("has_twins", [False, True])
+def test_many_unknowns_fit_as_well_as_by_scipy(has_twins, monkeypatch):
+    random = np.random.default_rng(0)
+    matrix, target = random.normal(size=(2 * K, K)), random.normal(size=2 * K)
+    if has_twins:
+        matrix[:, 1] = matrix[:, 0] + 1e-9 * random.normal(size=2 * K)
+    else:
+        monkeypatch.delattr(solving, "nnls")
+
+    np.testing.assert_allclose(nonnegative_fit(matrix, target), nnls(matrix, target)[0], atol=1e-9)
+
+
+def test_a_large_inverse_is_exact_and_vast_where_nothing_is_seen():
+    means = np.eye(K) + np.random.default_rng(0).random((K, K)) / K
+    np.testing.assert_allclose(invert(means) @ means, np.eye(K), atol=1e-12)
+
+    means[:, 1] = means[:, 0]
+    assert 1e10 < np.abs(invert(means)).max() < 1e13
+
+
+def test_the_calibration_of_many_classes_converges():
+    labels, scores = draw_scores(np.random.default_rng(0), np.full(500, 0.002), 4000, margin=5)
+
+    posteriors = fit_calibration(scores, labels).posteriors(scores)
+
+    # At the optimum, each class's posteriors sum to its rows.
+    np.testing.assert_allclose(posteriors.sum(axis=0), np.bincount(labels), atol=1e-3)
