@@ -6,6 +6,7 @@ import subprocess
 import sys
 from numbers import Integral, Real
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "build" / "benchmarks"
@@ -42,6 +43,10 @@ def peer_python(name, requirements, *, overrides=()):
         subprocess.run([*uv, *install, *requirements], check=True)
         stamp.write_text(wanted)
     return python
+
+
+def spread(ratios):
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def show(title, frame, *, digits=2):

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.common import show
+from benchmarks.common import show, spread
 
 PLACES = {"in the worker": None, "own process": sys.executable}
 PART = 250_000
@@ -87,8 +87,7 @@ def main():
         )
     show("Medians", runs.groupby(["rows", "model"]).median())
     local, own = runs[runs["rows"] == small].groupby("model")["seconds"].apply(np.array)
-    ratio = own / local
-    print(f"\nOwn process over the worker's: {np.median(ratio):.2f} ({min(ratio):.2f} to {max(ratio):.2f})")
+    print(f"\nOwn process over the worker's: {spread(own / local)}")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ with DAG("quiet", default_args=dict(on_execute_callback=note, on_success_callbac
     def bare():
         import mlflow.sklearn, pandas
 
-        mlflow.sklearn.load_model({arguments[model_uri]!r}).predict_proba(pandas.read_parquet({arguments[target]!r}))
+        model = mlflow.sklearn.load_model({arguments[model_uri]!r})
+        model.predict_proba(pandas.read_parquet({arguments[target]!r}))
 
     bare()
 """
@@ -52,7 +53,9 @@ def measure(folder, url, runs):
     }
 
     def airflow(*words):
-        subprocess.run([sys.executable, "-m", "airflow", *words], env=variables, check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "airflow", *words], env=variables, check=True, capture_output=True
+        )
 
     airflow("db", "migrate")
     airflow("dags", "reserialize")

@@ -59,3 +59,11 @@ def test_a_dag_file_needs_no_server_or_data_and_imports_no_ml_library():
 
 def test_the_array_interface_imports_neither_airflow_nor_mlflow():
     assert packages_loaded_by(NOTEBOOK) & {"airflow", "mlflow"} == set()
+
+
+def test_the_tasks_that_fit_nothing_import_no_optimiser_or_scikit_learn():
+    code = "import sys, airflow_labelshift.steps.fetch, airflow_labelshift.steps.measure; print(*sys.modules)"
+
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert {"scipy.optimize", "sklearn"}.isdisjoint(loaded)

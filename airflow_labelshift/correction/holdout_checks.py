@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.stats.classes import show
@@ -26,7 +26,7 @@ def check_column_order(holdout: Holdout) -> None:
     means = np.array([scores[labels == index].mean(axis=0) for index in range(len(classes))])
     # Each column on its own scale, or a rare class's would count for nothing.
     scale = np.maximum(holdout.source_prevalence @ means, 1e-12)
-    _, column_of = linear_sum_assignment(means / scale, maximize=True)
+    _, column_of = scipy.optimize.linear_sum_assignment(means / scale, maximize=True)
     as_read, reordered = (
         scores[np.arange(len(labels)), at] / scale[at] for at in (labels, column_of[labels])
     )

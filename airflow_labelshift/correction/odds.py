@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.losses import reweight_scores
@@ -52,7 +52,7 @@ def check_scores(
     if excess(-reach) >= 0 or excess(reach) <= 0:
         progress = -reach if excess(-reach) >= 0 else reach
     else:
-        progress = float(brentq(excess, -reach, reach, xtol=1e-4))
+        progress = float(scipy.optimize.brentq(excess, -reach, reach, xtol=1e-4))
     if _LEAST_PROGRESS <= progress <= _MOST_PROGRESS or abs(progress - 1) * np.ptp(asked) <= _NOISE:
         return OddsCheck(progress)
     ratio = float(np.exp(np.ptp(asked)))

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from scipy.linalg import solve
-from scipy.optimize import minimize
 
 from airflow_labelshift.stats.arrays import Floats, Indices, blocks, normalise_rows
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY
@@ -118,7 +118,9 @@ def fit_factors(scores: Floats, weights: Floats, shares: Floats, *, rows: float)
         return weights @ np.log(totals) - shares @ bias + ridge * bias @ bias / 2, slope
 
     options = {"ftol": 1e-13, "gtol": 1e-9}
-    bias = minimize(loss, np.zeros(k), jac=True, method="L-BFGS-B", bounds=[(-12, 12)] * k, options=options).x
+    bias = scipy.optimize.minimize(
+        loss, np.zeros(k), jac=True, method="L-BFGS-B", bounds=[(-12, 12)] * k, options=options
+    ).x
     return np.asarray(np.exp(bias - bias.mean()))
 
 

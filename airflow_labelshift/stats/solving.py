@@ -1,8 +1,8 @@
 """Linear algebra that stays quick at a thousand classes."""
 
 import numpy as np
+import scipy
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
-from scipy.optimize import nnls
 
 from airflow_labelshift.stats.arrays import Floats
 
@@ -35,7 +35,11 @@ def nonnegative_fit(matrix: Floats, target: Floats) -> Floats:
     """The least-squares solution that has no entry below zero."""
     unknowns = matrix.shape[1]
     solved = _by_pivoting(matrix.T @ matrix, target @ matrix) if unknowns > _FEW else None
-    return np.asarray(nnls(matrix, target, maxiter=30 * unknowns)[0]) if solved is None else solved
+    return (
+        np.asarray(scipy.optimize.nnls(matrix, target, maxiter=30 * unknowns)[0])
+        if solved is None
+        else solved
+    )
 
 
 def _by_pivoting(gram: Floats, moments: Floats) -> Floats | None:

@@ -1,5 +1,6 @@
 """Error and coverage beside QuaPy, on the same draws."""
 
+import time
 from dataclasses import asdict
 
 import numpy as np
@@ -21,8 +22,6 @@ def peers_for(data, case):
     peers = list(POINT_PEERS)
     if max(case.holdout_rows, case.batch_rows) <= 2_000:
         peers.append("KDEyML")
-        if case.shift == "dirichlet 1" and len(load_scores(data, case.file)) == 2:
-            peers += INTERVAL_PEERS
     return peers
 
 
@@ -92,7 +91,7 @@ def ratios(results, ours, column, *, by):
 
 
 def report(results):
-    ours, points = results[results.method == OURS], results[~results.method.isin([OURS, *INTERVAL_PEERS])]
+    ours, points = results[results.method == OURS], results[results.method != OURS]
     parts = dict(iter(points.groupby("family"))) | {
         f"`{file}`": part for file, part in points.groupby("file")
     }
@@ -106,12 +105,33 @@ def report(results):
 
     show("Coverage, %", 100 * ours.groupby("family")[["covered", "weights_covered"]].mean(), digits=1)
     show("Coverage by file, %", 100 * ours.groupby("file")[["covered"]].mean(), digits=1)
-    shared = results[results.key.isin(results[results.method == INTERVAL_PEERS[0]].key)]
-    table = (
-        shared.dropna(subset="covered")
-        .groupby("method")
-        .agg(draws=("key", "size"), covered=("covered", "mean"), width=("width", "mean"))
-    )
-    show("Intervals beside QuaPy's", table, digits=3)
     counts = results.groupby("method").error.agg(draws="size", failed=lambda errors: errors.isna().sum())
     show("Draws and failures", counts, digits=0)
+
+
+def intervals(data, repeats):
+    """QuaPy's take seconds for one draw, so these are the small binary draws of one family."""
+    cases = [
+        case
+        for case in grid(data, repeats)
+        if max(case.holdout_rows, case.batch_rows) <= 2_000
+        and case.shift == "dirichlet 1"
+        and len(load_scores(data, case.file)) == 2
+    ]
+    rows = []
+    for case in cases:
+        drawn, start = draw(data, case), time.process_time()
+        found = estimate_shift(drawn.labels, drawn.holdout, drawn.batch)
+        rows.append({"method": OURS, "seconds": time.process_time() - start} | score_estimate(found, drawn))
+    for peer in INTERVAL_PEERS:
+        results = cached_results(data, [{"source": asdict(case), "method": peer} for case in cases])
+        rows += [
+            {"method": peer, "seconds": result["seconds"]} | score(result, draw(data, case))
+            for case, result in zip(cases, results, strict=True)
+            if not failed(result)
+        ]
+    table = pd.DataFrame(rows).groupby("method")
+    figures = {
+        name: (name, how) for name, how in (("covered", "mean"), ("width", "mean"), ("seconds", "median"))
+    }
+    show("Intervals beside QuaPy's", table.agg(draws=("width", "size"), **figures), digits=3)

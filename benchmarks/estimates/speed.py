@@ -1,53 +1,80 @@
-"""CPU time on a million rows beside QuaPy, and memory at a thousand classes."""
+"""CPU time on a million rows beside QuaPy and a bare pass, and at 1,000 classes beside the first release."""
 
-import resource
+import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
+import numpy as np
 import pandas as pd
 
 from airflow_labelshift import estimate_shift
-from benchmarks.common import show
+from benchmarks.common import ROOT, show, spread
 from benchmarks.estimates.draws import synthetic
 from benchmarks.estimates.peer import ask
 
-DEFAULT_RESAMPLES = 500
+CLASSES = (2, 3, 6, 10, 26, 100)
+FIRST_RELEASE = "e7cbedf"
+# The peak is read from /proc, since a child inherits that of getrusage from its parent.
+ONE_CHECK = """
+import json, re, time
+from airflow_labelshift import Monitor
+from benchmarks.estimates.draws import synthetic
+
+drawn = synthetic(1000, 15_000, 15_000)
+start = time.process_time()
+Monitor(drawn.labels, drawn.holdout).check(drawn.batch)
+seconds, peak = time.process_time() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
+print(json.dumps([seconds, int(peak[1]) * 1024 / 1e9]))
+"""
 
 
-def timed(drawn):
+def timed(function, *arguments):
     start = time.process_time()
-    estimate_shift(drawn.labels, drawn.holdout, drawn.batch)
+    function(*arguments)
     return time.process_time() - start
 
 
-def speed(data):
-    """The bootstrap's default 500 resamples take many minutes, so their time is extrapolated."""
-    table = {}
-    for k in (2, 10, 100):
-        source = {"k": k, "holdout_rows": 10_000, "batch_rows": 1_000_000}
-        warm_up = {"k": 2, "holdout_rows": 100, "batch_rows": 100}
-        jobs = [{"source": warm_up, "method": method} for method in ("PACC", "EMQ + BCTS")]
-        jobs += [{"source": source, "method": "EMQ + BCTS"}]
-        jobs += [{"source": source, "method": "PACC bootstrap", "options": {"resamples": n}} for n in (2, 12)]
-        emq, few, more = [line["result"]["seconds"] for line in ask(data, jobs)][2:]
-        bootstrap = few + (more - few) * (DEFAULT_RESAMPLES - 2) / 10
-        timed(synthetic(**warm_up))
-        ours = timed(synthetic(**source))
-        table[f"k = {k}"] = [ours, emq, emq / ours, bootstrap, bootstrap / ours]
-    columns = ["ours", "EMQ + BCTS", "ratio", "PACC bootstrap", "ratio"]
-    show("CPU seconds, a million rows", pd.DataFrame(table, index=columns).T)
+def bare_pass(scores):
+    return scores.argmax(axis=1), scores.sum(axis=0), scores.T @ scores
 
 
-def thousand_classes():
-    seconds = timed(synthetic(1_000, 20_000, 50_000))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"CPU seconds": seconds, "peak GB, with the inputs": peak / 1e9}
+def speed(data, rounds):
+    """Each round runs QuaPy on every number of classes, and then us, and then the bare pass."""
+    sources = [{"k": k, "holdout_rows": 10_000, "batch_rows": 1_000_000} for k in CLASSES]
+    warm_up = {"k": 2, "holdout_rows": 100, "batch_rows": 100}
+    jobs = [{"source": source, "method": "EMQ + BCTS"} for source in (warm_up, *sources)]
+    draws, seconds = [synthetic(**source) for source in sources], []
+    estimate_shift(draws[0].labels, draws[0].holdout, draws[0].holdout)
+    for _ in range(rounds):
+        peer = [line["result"]["seconds"] for line in ask(data, jobs)][1:]
+        ours = [timed(estimate_shift, each.labels, each.holdout, each.batch) for each in draws]
+        seconds.append([peer, ours, [timed(bare_pass, each.batch) for each in draws]])
+    table = {
+        f"{k} classes": {
+            "our seconds": np.median(ours),
+            "EMQ + BCTS over ours": spread(peer / ours),
+            "ours over the bare pass": spread(ours / bare),
+        }
+        for k, (peer, ours, bare) in zip(CLASSES, np.transpose(seconds), strict=True)
+    }
+    show(f"A million rows, {rounds} rounds", pd.DataFrame(table).T)
 
 
-def memory():
-    # Forked by a fresh server, since a child started from here would inherit this process's peak.
-    with ProcessPoolExecutor(1, mp_context=get_context("forkserver")) as pool:
-        result = pool.submit(thousand_classes).result()
-    show("1,000 classes", pd.DataFrame([result], index=["holdout 20,000, batch 50,000"]))
+def many_classes(rounds):
+    def check(package):
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([package, str(ROOT)])}
+        return json.loads(subprocess.check_output([sys.executable, "-P", "-c", ONE_CHECK], env=variables))
+
+    with tempfile.TemporaryDirectory() as released:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "airflow_labelshift"], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=released, check=True)
+        (before, now), peaks = np.transpose([[check(released), check(str(ROOT))] for _ in range(rounds)])
+    figures = {
+        "seconds": np.median(now),
+        "over the first release's": spread(now / before),
+        "GB": peaks[1].max(),
+    }
+    show("1,000 classes and 15,000 rows", pd.DataFrame([figures], index=["Monitor.check"]))

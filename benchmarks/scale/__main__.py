@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
+from benchmarks.common import spread
 from benchmarks.scale.agreement import compare
 from benchmarks.scale.workload import save_model, write_batch
 from tests.support.spark import running_spark
@@ -23,13 +24,14 @@ def measure(model: Path, batch: Path, order: list[str]) -> dict:
 
 
 def overhead(models: dict[tuple[str, int], Path], folder: Path, rows: int, repeats: int) -> None:
-    print(f"\n{rows:,} rows; median CPU seconds of {repeats} alternating runs\n")
+    print(f"\n{rows:,} rows; median CPU seconds of {repeats} alternating runs; boosted with column checks\n")
     print("| Model | Classes | Bare loop | Test step | Ratio |\n|---|---|---|---|---|")
     for (kind, classes), model in models.items():
         batch = write_batch(folder / "batch.parquet", rows, BATCH_MIX[classes])
         result = measure(model, batch, ["bare", "step"] * repeats)
         bare, step = median(result["bare"]), median(result["step"])
-        print(f"| {kind} | {classes} | {bare:.2f} | {step:.2f} | {step / bare:.2f} |", flush=True)
+        ratios = spread([ours / theirs for ours, theirs in zip(result["step"], result["bare"], strict=True)])
+        print(f"| {kind} | {classes} | {bare:.2f} | {step:.2f} | {ratios} |", flush=True)
 
 
 def growth(models: dict[tuple[str, int], Path], folder: Path, rows: int, repeats: int) -> None:

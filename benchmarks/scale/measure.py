@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -20,17 +21,17 @@ from benchmarks.scale.workload import FEATURES
 
 def main(folder: Path, batch: Path, order: list[str]) -> None:
     model = LocalScorer(folder / "model")
-    stored = score_holdout(
-        open_files(folder / "holdout.parquet"), model, Measurement(label="label")
-    ).to_bytes()
+    measurement = Measurement(check_columns=folder.name.startswith("boosted"))
+    measured = score_holdout(open_files(folder / "holdout.parquet"), model, measurement)
+    stored = measured.to_bytes()
 
     def bare() -> None:
         for rows in pq.ParquetFile(batch).iter_batches(columns=FEATURES):
             model.raw.predict_proba(rows.to_pandas())
 
     def step() -> None:
-        holdout = Holdout.from_bytes(stored)
-        summary = summarize_batch(open_files(batch), model, holdout.measurement)
+        holdout = replace(Holdout.from_bytes(stored), columns=measured.columns)
+        summary = summarize_batch(open_files(batch), model, holdout.measurement, columns=holdout.columns)
         assess(holdout, summary, policy=Policy(), memory=Memory(), batch_id="batch", batch_time=None)
 
     seconds: dict[str, list[float]] = {"bare": [], "step": []}

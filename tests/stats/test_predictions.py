@@ -56,7 +56,6 @@ def test_concatenate_skips_empty_parts_and_refuses_unlike_ones():
         (np.zeros((2, 5, 2)), {}, "Multi-label"),
         ([["a", "b"]], {}, "must be numbers"),
         ([0.2, 7.5], {}, "outside 0 to 1.*regressor"),
-        ([0.2, 0.7], {"classes": "abc"}, "regressor.*one column per class"),
         (["ok"], {"threshold": 0.5}, "needs probabilities"),
         ([[1, 0]], {"threshold": 50}, "from 0 to 1"),
         ([[1, 0]], {"positive_class": "spam"}, "'spam'.*'fraud', 'ok'"),
@@ -65,3 +64,9 @@ def test_concatenate_skips_empty_parts_and_refuses_unlike_ones():
 def test_bad_predictions_are_refused(raw, options, message):
     with pytest.raises(LabelShiftError, match=message):
         parse_predictions(raw, Measurement(CLASSES, **options))
+
+
+def test_one_column_of_fractions_is_the_positive_score_of_two_classes_alone():
+    assert parse_predictions([0.2, 0.7], Measurement(CLASSES)).scores[:, 1].tolist() == [0.2, 0.7]
+    with pytest.raises(LabelShiftError, match=r"regressor.*one column per class"):
+        parse_predictions([0.2, 0.7], Measurement(range(3)))

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy.optimize import nnls
 
-from airflow_labelshift.stats import solving
 from airflow_labelshift.stats.calibration import fit_calibration
 from airflow_labelshift.stats.solving import invert, nonnegative_fit
 from tests.support.scores import draw_scores
@@ -17,7 +16,7 @@ def test_many_unknowns_fit_as_well_as_by_scipy(has_twins, monkeypatch):
     if has_twins:
         matrix[:, 1] = matrix[:, 0] + 1e-9 * random.normal(size=2 * K)
     else:
-        monkeypatch.delattr(solving, "nnls")
+        monkeypatch.delattr("scipy.optimize.nnls")
 
     np.testing.assert_allclose(nonnegative_fit(matrix, target), nnls(matrix, target)[0], atol=1e-9)
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy
 from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
 
 from airflow_labelshift.stats.arrays import Floats, central_sums
 from airflow_labelshift.stats.calibration import fit_calibration, temperature_basis
@@ -42,7 +42,9 @@ def maximise_likelihood(posteriors: Floats, shares: Floats, weights: Floats) -> 
         hessian = central_sums(posteriors, np.zeros(k), weights / density**2)[0] / np.outer(shares, shares)
         hessian += np.diag(1e-9 * np.diag(hessian) + 1e-9)
         root = cholesky(hessian)
-        goal, _ = nnls(root, solve_triangular(root, hessian @ mix - gradient, trans="T"), maxiter=30 * k)
+        goal, _ = scipy.optimize.nnls(
+            root, solve_triangular(root, hessian @ mix - gradient, trans="T"), maxiter=30 * k
+        )
         # Stopping short of the boundary keeps every row's density above zero.
         step, before = 0.99 * (goal - mix), loss(mix)
         if -gradient @ step < 1e-13:
