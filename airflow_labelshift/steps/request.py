@@ -24,7 +24,7 @@ from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.drawing import Forecast, Pool, add_to_pool, draw_from_pool, scores_of
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.steps.predictors import features_of, logged_predictions, select_inputs
+from airflow_labelshift.steps.predictors import features_of, logged_predictions, select_inputs, with_segment
 
 CHANCE_COLUMN = "sampling_probability"
 
@@ -118,6 +118,7 @@ def _draw(
     target: Readable, model: Scorer | None, measurement: Measurement, order: Order, batch_mean: Floats
 ) -> _Drawn:
     selection = select_inputs(target, model, needed=[], ignored=[measurement.label, measurement.entity])
+    selection = with_segment(selection, model, measurement)
 
     def score(table: pa.Table) -> Floats:
         frame = to_frame(table)
