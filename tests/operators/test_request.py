@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import Files, LoggedPredictions
 from airflow_labelshift.errors import ConfigurationError
@@ -17,7 +18,7 @@ from tests.support.gate_dags import failure_of, retrying_dag
 from tests.support.s3 import running_s3
 
 
-def request_dag(fraud, target, **requests):
+def request_dag(fraud, target, *, segment=None, **requests):
     """Each keyword names a request's task, and holds its arguments."""
     with retrying_dag() as dag:
         model = FetchModelOperator(
@@ -26,7 +27,9 @@ def request_dag(fraud, target, **requests):
             experiment=fraud.registry.experiment,
             batch_id="{{ ds }}",
         )
-        measured = ConfusionMatrixOperator(task_id="measure", gate=model, holdout=fraud.holdout, label=LABEL)
+        measured = ConfusionMatrixOperator(
+            task_id="measure", gate=model, holdout=fraud.holdout, label=LABEL, segment=segment
+        )
         tested = ShiftTestOperator(task_id="test", gate=measured, target=target)
         for name, arguments in requests.items():
             gate = measured if name == "early" else tested
@@ -63,6 +66,19 @@ def test_rows_go_to_the_file_alone_and_a_second_run_keeps_their_labels(fraud, ru
     filled = path.read_bytes()
     again = run_dag(request_dag(fraud, "batch.parquet", ask=ask)).xcom("ask")["label_request"]
     assert (again["rows"], again["already_labelled"], path.read_bytes()) == (0, 50, filled)
+
+
+def test_a_model_that_names_no_inputs_is_not_given_the_segment(fraud, run_dag):
+    known = pd.read_parquet(fraud.holdout)
+    features = known.drop(columns=LABEL).to_numpy()
+    fraud.registry.register("fraud", LogisticRegression().fit(features, known[LABEL]), features)
+    known.assign(shop="web").to_parquet(fraud.holdout)
+    pd.read_parquet(fraud.batch(SHIFTED)).assign(shop="web").to_parquet("batch.parquet")
+
+    result = run_dag(request_dag(fraud, "batch.parquet", segment="shop", ask={"destination": "ask.csv"}))
+
+    assert result.state == "success"
+    assert set(pd.read_csv("ask.csv")["shop"]) == {"web"}
 
 
 def test_logged_scores_work_and_a_mistake_fails_at_once_and_leaves_the_gates_run_alone(fraud, run_dag):
