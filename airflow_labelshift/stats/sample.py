@@ -130,7 +130,7 @@ def _sort_keys(sample: ScoreSample) -> Keys:
     keys = np.einsum("ij,j->i", bits, mix_bits(np.einsum("ij->j", bits)) | np.uint64(1))
     top = np.uint64((bits.shape[1] - 1).bit_length() + 10)
     keys >>= top
-    keys |= np.left_shift(_cells(sample), 64 - top, dtype=np.uint64)
+    keys |= np.left_shift(_cells(sample), np.uint64(64) - top, dtype=np.uint64)
     return np.asarray(keys)
 
 

@@ -23,7 +23,7 @@ def rough_product(left: Floats, right: Floats) -> Floats:
 
 def invert(means: Floats) -> Floats:
     """An inverse that gives a vast variance to what the feature cannot see; a pseudo-inverse gives none."""
-    if len(means) > _FEW and np.linalg.slogdet(means).sign:
+    if len(means) > _FEW and np.linalg.slogdet(means)[0]:
         inverse = np.linalg.inv(means)
         if np.abs(inverse).max() < _LARGEST_INVERSE:
             return np.asarray(inverse)

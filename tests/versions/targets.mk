@@ -7,6 +7,7 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)
 LAYER_SAMPLE := \
 	tests/stats/test_estimate.py \
 	tests/stats/test_detect.py \
+	tests/stats/test_sample.py \
 	tests/correction/test_comparison.py \
 	tests/data/test_files.py \
 	tests/data/test_delimited.py \
