@@ -43,8 +43,9 @@ class Controls:
 
     @cached_property
     def rows(self) -> Indices:
-        """The sample's rows that are in those runs."""
+        """The rows in those runs. Each class has its own, so that their order does not matter."""
         positions = np.arange(len(self.sample))
+        positions -= np.maximum.accumulate(positions * (np.diff(self.sample.predicted, prepend=0) != 0))
         stride = max(len(positions) // _FITTED_ROWS, 1)
         return np.flatnonzero(positions % (stride * _RUN_ROWS) <= _RUN_ROWS)
 
@@ -63,7 +64,8 @@ class Controls:
 
     @cached_property
     def _scales(self) -> Floats:
-        weights, are_neighbours = self.sample.weights[self.rows[1:]], np.diff(self.rows) == 1
+        are_neighbours = (np.diff(self.rows) == 1) & (np.diff(self.sample.predicted[self.rows]) == 0)
+        weights = self.sample.weights[self.rows[1:]]
         variances = are_neighbours * weights * np.maximum(weights - 1, 0) / 2
         return np.asarray(np.sqrt(variances * len(self.sample) / len(self.rows)) / self.moments.rows)
 
