@@ -4,10 +4,9 @@ import getpass
 import os
 import shutil
 import subprocess
-import time
 from contextlib import contextmanager
 
-from tests.support.mlflow_server import free_port
+from tests.support.mlflow_server import free_port, wait_until_logged
 
 USER, PASSWORD = "labelshift", "mariadb-test-password"
 
@@ -31,11 +30,7 @@ def running_mariadb(folder):
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
     try:
-        deadline = time.monotonic() + 180
-        while "ready for connections" not in log.read_text():
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"MariaDB did not start:\n{log.read_text()}")
-            time.sleep(0.1)
+        wait_until_logged("ready for connections", server, log, name="MariaDB", seconds=180)
         address = {"host": "127.0.0.1", "port": port, "schema": "risk"}
         yield {"conn_type": "mysql", "login": USER, "password": PASSWORD, **address}
     finally:

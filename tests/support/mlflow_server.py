@@ -20,6 +20,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def wait_until_logged(text, server, log, *, name, seconds):
+    deadline = time.monotonic() + seconds
+    while text not in log.read_text():
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"{name} did not start:\n{log.read_text()[-3000:]}")
+        time.sleep(0.1)
+
+
 @contextmanager
 def running_server(folder, *, port=None, password=None, environment=None, python=sys.executable):
     """Yield the server's address. With a `password`, it asks for that of the user `admin`."""

@@ -4,12 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from tests.support.mlflow_server import free_port
+from tests.support.mlflow_server import free_port, wait_until_logged
 
 _VARIABLES = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
 
@@ -64,11 +63,7 @@ def running_connect_server(folder):
             command, cwd=folder, env=variables, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        deadline = time.monotonic() + 300
-        while "Spark Connect server started" not in log.read_text():
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"Spark Connect did not start:\n{log.read_text()[-3000:]}")
-            time.sleep(0.3)
+        wait_until_logged("Spark Connect server started", server, log, name="Spark Connect", seconds=300)
         yield f"sc://127.0.0.1:{port}"
     finally:
         if server.poll() is None:

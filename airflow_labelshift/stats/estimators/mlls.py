@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import scipy
 from scipy.linalg import cholesky, solve_triangular
 
 from airflow_labelshift.stats.arrays import Floats, central_sums
@@ -11,6 +10,7 @@ from airflow_labelshift.stats.calibration import fit_calibration, temperature_ba
 from airflow_labelshift.stats.estimators.efficient import efficient
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.mixture import Solution
+from airflow_labelshift.stats.solving import nonnegative_fit
 from airflow_labelshift.stats.summary import BatchSummary
 
 _MAX_STEPS = 100
@@ -42,9 +42,7 @@ def maximise_likelihood(posteriors: Floats, shares: Floats, weights: Floats) -> 
         hessian = central_sums(posteriors, np.zeros(k), weights / density**2)[0] / np.outer(shares, shares)
         hessian += np.diag(1e-9 * np.diag(hessian) + 1e-9)
         root = cholesky(hessian)
-        goal, _ = scipy.optimize.nnls(
-            root, solve_triangular(root, hessian @ mix - gradient, trans="T"), maxiter=30 * k
-        )
+        goal = nonnegative_fit(root, solve_triangular(root, hessian @ mix - gradient, trans="T"))
         # Stopping short of the boundary keeps every row's density above zero.
         step, before = 0.99 * (goal - mix), loss(mix)
         if -gradient @ step < 1e-13:
