@@ -178,8 +178,8 @@ def _jumps(holdout: Holdout, mix: Floats) -> Floats:
     if scores is None:
         return np.asarray(1 - 2 * np.bincount(holdout.predictions.predicted, weights, len(mix)))
     centred = scores - weights @ scores
-    squares = centred * centred
-    return np.asarray(weights @ (squares * centred) / np.maximum(weights @ squares, 1e-20))
+    third = np.einsum("i,ij,ij,ij->j", weights, centred, centred, centred)
+    return np.asarray(third / np.maximum(np.einsum("i,ij,ij->j", weights, centred, centred), 1e-20))
 
 
 def _widen(estimate: ShiftEstimate, holdout: Holdout, factor: float) -> ShiftEstimate:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from airflow_labelshift.errors import DataError
@@ -51,12 +52,10 @@ def normalise_rows(values: Floats) -> Floats:
 
 def group_sums(values: Floats, groups: Indices, n_groups: int) -> Floats:
     """The sum of the rows in each group, one group to a row."""
-    width = values.shape[1]
-    total = np.zeros(n_groups * width)
-    for block in blocks(*values.shape):
-        cells = groups[block, None] * width + np.arange(width)
-        total += np.bincount(cells.ravel(), values[block].ravel(), minlength=len(total))
-    return total.reshape(n_groups, width)
+    rows = len(groups)
+    members = scipy.sparse.csc_array((np.ones(rows), groups, np.arange(rows + 1)), shape=(n_groups, rows))
+    members.check_format()  # Or a group out of range would be written past the result.
+    return np.asarray(members @ values)
 
 
 def central_sums(values: Floats, centre: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
@@ -70,7 +69,9 @@ def central_sums(values: Floats, centre: Floats, weights: Floats | None = None) 
         centred = part - centres
         weighted = centred if weights is None else centred * weights[block, None]
         products += weighted.T @ centred
-        cubes += column_sums(weighted * centred * centred)
+        powers = weighted * centred
+        powers *= centred
+        cubes += column_sums(powers)
     return (products + products.T) / 2, cubes
 
 

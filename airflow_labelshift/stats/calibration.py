@@ -10,6 +10,7 @@ from scipy.linalg import solve
 from airflow_labelshift.stats.arrays import Floats, Indices, blocks, normalise_rows
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY
 from airflow_labelshift.stats.sample import ScoreSample, thin
+from airflow_labelshift.stats.solving import rough_precision
 
 # Turns n x k probabilities into f x n x k terms of the logits.
 Basis = Callable[[Floats], Floats]
@@ -19,19 +20,22 @@ _FIT_ROWS_PER_CLASS = 8
 _MAX_STEPS = 60
 # With many classes, a whole Newton step from flat scores overshoots so far that it takes dozens to come back.
 _FIRST_SLOPE, _LONGEST_STEP = 0.5, 3.0
-_LOGIT_FLOOR = -200.0
+# By the size of a float. Products of two posteriors stay above the subnormal numbers, which are slow.
+_LOGIT_FLOORS = {4: -40.0, 8: -200.0}
 # A prior worth about one row. Without it an absent class, or a few confident errors, send a bias far out.
 RIDGE = 1.0
 
 
 def flexible_basis(scores: Floats) -> Floats:
     """Logarithms with several floors, which can mend both timid and wildly overconfident scores."""
-    terms = np.empty((4, *scores.shape))
-    for term, floor in zip(terms, (1e-30, 1e-6, 1e-2), strict=False):
-        np.add(scores, floor, out=term)
+    # Logarithms are three times as fast in single precision, which is all that a stored sample keeps.
+    terms = np.empty((4, *scores.shape), np.float64 if scores.shape[1] == 2 else np.float32)
+    np.add(scores, 1e-30, out=terms[0])
+    np.add(terms[0], 1e-6, out=terms[1])
+    np.add(terms[0], 1e-2, out=terms[2])
     np.subtract(1 + 1e-4, scores, out=terms[3])
     np.log(terms, out=terms)
-    terms *= np.array([0.1, 0.5, 1.0, -0.5])[:, None, None]
+    terms *= np.array([0.1, 0.5, 1.0, -0.5], terms.dtype)[:, None, None]
     return terms
 
 
@@ -52,7 +56,7 @@ class Calibration:
         """Class probabilities at the class shares of the rows that were fitted."""
         result = np.empty(scores.shape)
         for block in blocks(*scores.shape):
-            result[block] = _softmax(self.basis(scores[block]), self.slopes, self.biases)
+            _softmax(self.basis(scores[block]), self.slopes, self.biases, out=result[block])
         return result
 
 
@@ -65,7 +69,7 @@ def fit_calibration(
     size = max(_FIT_CELLS // max(k, 10), _FIT_ROWS_PER_CLASS * k)
     if len(sample) > size:
         sample = thin(sample, size)
-    terms = basis(sample.scores)
+    terms = np.asarray(basis(sample.scores), rough_precision(k))
     f = len(terms)
     # The biases' tiny penalty only fixes their common level.
     ridge = np.concatenate([np.full(f, penalty), np.full(k, 1e-6)])
@@ -73,22 +77,26 @@ def fit_calibration(
     theta = np.concatenate([np.full(f, _FIRST_SLOPE), log_shares - log_shares.mean()])
 
     def evaluate(theta: Floats) -> tuple[float, Floats]:
-        fitted = _softmax(terms, theta[:f], theta[f:])
+        fitted = _softmax(terms, theta[:f], theta[f:], out=np.empty_like(terms[0]))
         loss = -sample.weights @ np.log(fitted[np.arange(len(sample)), sample.predicted])
         return float(loss + ridge @ theta**2 / 2), fitted
 
+    # Where the loss is flat, as for a class without errors, rounding alone would make long steps.
+    rounding = 10 * np.finfo(terms.dtype).eps
+    damping = ridge + rounding * np.append(np.zeros(f), np.bincount(sample.predicted, sample.weights, k))
     loss, fitted = evaluate(theta)
     for _ in range(_MAX_STEPS):
         gradient, hessian = _derivatives(terms, fitted, sample)
         gradient += ridge * theta
-        step = solve(hessian + np.diag(ridge), gradient, assume_a="sym", check_finite=False)
-        if gradient @ step < 1e-4:  # This near, one more step is as good as exact.
+        step = solve(hessian + np.diag(damping), gradient, assume_a="sym", check_finite=False)
+        is_near = gradient @ step < 1e-4  # Then one more step is as good as exact.
+        step *= _LONGEST_STEP / max(np.abs(step).max(), _LONGEST_STEP)
+        if is_near:
             theta = theta - step
             break
-        step *= min(1, _LONGEST_STEP / np.abs(step).max())
         for _ in range(40):
             trial, fitted = evaluate(theta - step)
-            if trial <= loss:
+            if trial <= loss * (1 + rounding):
                 break
             step /= 2
         else:
@@ -124,17 +132,22 @@ def fit_factors(scores: Floats, weights: Floats, shares: Floats, *, rows: float)
     return np.asarray(np.exp(bias - bias.mean()))
 
 
-def _softmax(terms: Floats, slopes: Floats, biases: Floats) -> Floats:
-    logits = (slopes @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:]) + biases
+def _softmax(terms: Floats, slopes: Floats, biases: Floats, *, out: Floats) -> Floats:
+    logits = (slopes.astype(terms.dtype) @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:])
+    logits += biases.astype(terms.dtype)
     logits -= (np.asfortranarray(logits) if len(biases) < 32 else logits).max(axis=1, keepdims=True)
-    return normalise_rows(np.exp(np.maximum(logits, _LOGIT_FLOOR, out=logits), out=logits))
+    return normalise_rows(np.exp(np.maximum(logits, _LOGIT_FLOORS[terms.itemsize], out=logits), out=out))
 
 
 def _derivatives(terms: Floats, fitted: Floats, sample: ScoreSample) -> tuple[Floats, Floats]:
     f, _, k = terms.shape
     gradient, hessian = np.zeros(f + k), np.zeros((f + k, f + k))
     for block in blocks(*fitted.shape):
-        p, weights, labels = fitted[block], sample.weights[block], sample.predicted[block]
+        p, weights, labels = (
+            fitted[block],
+            sample.weights[block].astype(fitted.dtype),
+            sample.predicted[block],
+        )
         part, totals = terms[:, block], weights @ p
         weighted = part * p
         means = np.einsum("fnk->fn", weighted)

@@ -46,7 +46,8 @@ def label_losses(scores: Floats, measurement: Measurement, policy: Policy) -> Fl
     """
     n_classes = scores.shape[1]
     if policy.metric == "log_loss":
-        return np.asarray(-np.log(np.clip(scores, SMALLEST_PROBABILITY, 1)))
+        losses = np.clip(scores, SMALLEST_PROBABILITY, 1)
+        return np.asarray(np.negative(np.log(losses, out=losses), out=losses))
     if policy.metric == "brier":
         squares = np.einsum("ij,ij->i", scores, scores)[:, None]
         return np.asarray((squares - 2 * scores + 1) / (2 if n_classes == 2 else 1))

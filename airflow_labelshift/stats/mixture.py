@@ -54,7 +54,7 @@ class Feature:
         """The empirical and implied variance of each entry of `matrix @ h` (rows) in each class (columns)."""
         squares = self._by_class(lambda values: rough_product(values, matrix.T) ** 2)
         empirical, implied = (
-            np.maximum(square - (matrix @ mean) ** 2, 0)
+            np.maximum(square - rough_product(matrix, mean) ** 2, 0)
             for square, mean in zip(squares, self.means, strict=True)
         )
         rows = self.holdout.class_rows
@@ -63,12 +63,11 @@ class Feature:
     def within(self, weights: Floats) -> Floats:
         """The sum over classes of `weights[y]` times the covariance of h in y, averaging the two ways."""
         holdout = self.holdout
-        total = -sum((mean * weights) @ mean.T for mean in self.means)
+        total = -sum(rough_product(mean * np.sqrt(weights)) for mean in self.means)
         for block, values in self._blocks():
             row_weights = (weights / holdout.class_rows)[holdout.labels[block]]
             row_weights += holdout.posteriors[block] @ (weights / self._mass)
-            scaled = values * np.sqrt(row_weights)[:, None]
-            total += scaled.T @ scaled
+            total += rough_product(values.T * np.sqrt(row_weights))
         return np.asarray(total / 2)
 
 

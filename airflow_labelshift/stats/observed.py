@@ -80,8 +80,12 @@ class Controls:
         centred = np.subtract(self.sample.scores[self.rows].T, self.moments.mean[:, None], order="C")
         if len(centred) > _MOST_FOR_POWERS:
             return self._steps(centred)
-        products = [centred[first] * centred[second] for first, second in zip(*self._pairs, strict=True)]
-        return self._steps(np.vstack([centred, *products, centred * centred * centred]))
+        k, pairs = len(centred), list(zip(*self._pairs, strict=True))
+        terms = np.empty((2 * k + len(pairs), len(self.rows)))
+        terms[:k], terms[-k:] = centred, centred * centred * centred
+        for product, (first, second) in zip(terms[k:], pairs, strict=False):
+            np.multiply(centred[first], centred[second], out=product)
+        return self._steps(terms)
 
     @cached_property
     def _among(self) -> Floats:

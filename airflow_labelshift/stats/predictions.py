@@ -155,6 +155,9 @@ def _shape_message(shape: tuple[int, ...], classes: Sequence[Label]) -> str:
 
 
 def _in_range(scores: Floats) -> Floats:
+    # One pass instead of two: as bits, negative numbers and NaN lie above 1.
+    if scores.view(np.uint64).max(initial=0) <= np.float64(1).view(np.uint64):
+        return scores
     low, high = scores.min(initial=0), scores.max(initial=1)
     if np.isnan(low):
         rows = np.flatnonzero(np.isnan(scores).reshape(len(scores), -1).any(axis=1))

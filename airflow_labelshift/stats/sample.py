@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from airflow_labelshift.stats.arrays import Floats, Indices, blocks
 from airflow_labelshift.stats.entities import mix_bits
 
-Keys = NDArray[np.uint64]
-
 _BINS = 4096
 # Thinning a chunk adds noise, which at twice the final rate is at most half of the final thinning's.
 _OVERSAMPLING = 2
@@ -79,9 +77,9 @@ def thin(sample: ScoreSample, size: int) -> ScoreSample:
 def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -> tuple[Indices, Floats]:
     """About `size` rows at most, evenly spaced by confidence within each group's predicted classes.
 
-    The choice depends on the rows' values alone, so their order and that of the classes do not matter.
+    But for a rare clash of hashes, the choice depends on neither the rows' order nor that of the classes.
     """
-    order, strata = _argsort(_sort_keys(sample)), sample.predicted
+    order, strata = _by_confidence(sample), sample.predicted
     if groups is not None:
         order = order[np.argsort(groups[order], kind="stable")]
         strata = groups * sample.scores.shape[1] + strata
@@ -123,21 +121,21 @@ def _cells(sample: ScoreSample) -> NDArray[np.unsignedinteger]:
     return cells
 
 
-def _sort_keys(sample: ScoreSample) -> Keys:
-    """The cell in the top bits, and then a hash of the row."""
+def _by_confidence(sample: ScoreSample) -> Indices:
+    """The rows in the order of their cells, and within a cell in that of a hash."""
     bits = np.ascontiguousarray(sample.scores).view(np.uint64)
+    n, k = bits.shape
     # A column's salt comes from its own values, so it follows the column when the classes are reordered.
     keys = np.einsum("ij,j->i", bits, mix_bits(np.einsum("ij->j", bits)) | np.uint64(1))
-    top = np.uint64((bits.shape[1] - 1).bit_length() + 10)
+    top, numbers = np.uint64((k - 1).bit_length() + 10), np.uint64((1 << n.bit_length()) - 1)
+    # A key ends in its row's number, since NumPy sorts values three times as fast as it sorts positions.
     keys >>= top
+    keys &= ~numbers
+    keys |= np.arange(n, dtype=np.uint64)
     keys |= np.left_shift(_cells(sample), np.uint64(64) - top, dtype=np.uint64)
-    return np.asarray(keys)
-
-
-def _argsort(keys: Keys) -> Indices:
-    """NumPy sorts 16-bit keys by radix. After two such passes, a merge sort has little left to do."""
-    order = np.lexsort([(keys >> np.uint64(shift)).astype(np.uint16) for shift in (32, 48)])
-    return np.asarray(order.take(np.argsort(keys.take(order), kind="stable")))
+    keys.sort()
+    keys &= numbers
+    return np.asarray(keys.view(np.int64))
 
 
 def _histogram(sample: ScoreSample) -> ScoreSample:

@@ -12,13 +12,18 @@ _PIVOTS, _LEAST_PIVOT = 30, 1e-4
 _LARGEST_INVERSE = 1e9
 
 
-def rough_product(left: Floats, right: Floats) -> Floats:
-    """`left @ right`, in single precision where that halves a long wait. For figures with sampling noise."""
-    if right.shape[1] <= _FEW:
-        return left @ right
-    # The tiny term keeps products above the subnormal numbers, on which some processors crawl.
-    first, second = (np.add(each, 1e-18, dtype=np.float32) for each in (left, right))
-    return np.asarray(first @ second, np.float64)
+def rough_precision(n_classes: int) -> type:
+    """Single where that halves a long wait. For figures that have sampling noise anyway."""
+    return np.float32 if n_classes > _FEW else np.float64
+
+
+def rough_product(left: Floats, right: Floats | None = None) -> Floats:
+    """`left @ right` in `rough_precision`. By default `right` is the transpose, at half the cost."""
+    if rough_precision(len(left) if right is None else right.shape[1]) is np.float32:
+        # The tiny term keeps products above the subnormal numbers, on which some processors crawl.
+        left = np.add(left, 1e-18, dtype=np.float32)
+        right = None if right is None else np.add(right, 1e-18, dtype=np.float32)
+    return np.asarray(left @ (left.T if right is None else right), np.float64)
 
 
 def invert(means: Floats) -> Floats:

@@ -6,16 +6,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
 from airflow_labelshift import estimate_shift
 from benchmarks.common import ROOT, show, spread
-from benchmarks.estimates.draws import synthetic
+from benchmarks.estimates.draws import Case, draw, synthetic
 from benchmarks.estimates.peer import ask
 
 CLASSES = (2, 3, 6, 10, 26, 100)
+REAL_SCORES = (
+    "probs_imdb",
+    "replays/airline_tweets-text",
+    "replays/shelter_outcomes-hgb",
+    "replays/verbal_autopsy-lr",
+    "fashion_rf",
+    "probs_20news",
+)
+HOLDOUT_ROWS, BATCH_ROWS = 10_000, 1_000_000
 FIRST_RELEASE = "e7cbedf"
 # The peak is read from /proc, since a child inherits that of getrusage from its parent.
 ONE_CHECK = """
@@ -42,23 +52,28 @@ def bare_pass(scores):
 
 
 def speed(data, rounds):
-    """Each round runs QuaPy on every number of classes, and then us, and then the bare pass."""
-    sources = [{"k": k, "holdout_rows": 10_000, "batch_rows": 1_000_000} for k in CLASSES]
+    """Each round runs QuaPy on every set of scores, and then us, and then the bare pass."""
+    sources = [{"k": k, "holdout_rows": HOLDOUT_ROWS, "batch_rows": BATCH_ROWS} for k in CLASSES]
+    cases = [Case(file, HOLDOUT_ROWS, BATCH_ROWS, "dirichlet 1", 0) for file in REAL_SCORES]
     warm_up = {"k": 2, "holdout_rows": 100, "batch_rows": 100}
-    jobs = [{"source": source, "method": "EMQ + BCTS"} for source in (warm_up, *sources)]
-    draws, seconds = [synthetic(**source) for source in sources], []
-    estimate_shift(draws[0].labels, draws[0].holdout, draws[0].holdout)
+    jobs = [{"source": source, "method": "EMQ + BCTS"} for source in (warm_up, *sources, *map(asdict, cases))]
+    draws, seconds = [synthetic(**source) for source in sources] + [draw(data, case) for case in cases], []
+    for each in draws[len(sources) :]:
+        # They are drawn class by class, which no real batch is.
+        each.batch[:] = each.batch[np.random.default_rng(0).permutation(BATCH_ROWS)]
+    estimate_shift(draws[1].labels, draws[1].holdout, draws[1].holdout)
     for _ in range(rounds):
         peer = [line["result"]["seconds"] for line in ask(data, jobs)][1:]
         ours = [timed(estimate_shift, each.labels, each.holdout, each.batch) for each in draws]
         seconds.append([peer, ours, [timed(bare_pass, each.batch) for each in draws]])
+    names = ["synthetic"] * len(sources) + list(REAL_SCORES)
     table = {
-        f"{k} classes": {
+        f"{name}, {len(drawn.source)} classes": {
             "our seconds": np.median(ours),
             "EMQ + BCTS over ours": spread(peer / ours),
             "ours over the bare pass": spread(ours / bare),
         }
-        for k, (peer, ours, bare) in zip(CLASSES, np.transpose(seconds), strict=True)
+        for name, drawn, (peer, ours, bare) in zip(names, draws, np.transpose(seconds), strict=True)
     }
     show(f"A million rows, {rounds} rounds", pd.DataFrame(table).T)
 

@@ -57,11 +57,7 @@ def _one_variance(name, index, test):
 
 
 def _without_controls(name, part):
-    mute = f"steps[{part}] = 0; return steps"
-    edits = {
-        "return self._steps(np.vstack(": "k = len(centred); steps = self._steps(np.vstack(",
-        "]))": f"])); {mute}",
-    }
+    edits = {"return self._steps(terms)": f"terms[{part}] = 0; return self._steps(terms)"}
     return Switch(f"No {name} as controls", "observed:Controls._own_steps", edits, CONTROLS)
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import nnls
 
+from airflow_labelshift.stats import calibration
 from airflow_labelshift.stats.calibration import fit_calibration
 from airflow_labelshift.stats.solving import invert, nonnegative_fit
 from tests.support.scores import draw_scores
@@ -36,3 +37,21 @@ def test_the_calibration_of_many_classes_converges():
 
     # At the optimum, each class's posteriors sum to its rows.
     np.testing.assert_allclose(posteriors.sum(axis=0), np.bincount(labels), atol=1e-3)
+
+
+def test_single_precision_fits_many_classes_as_well_as_double_and_in_as_few_steps(monkeypatch):
+    labels, scores = draw_scores(np.random.default_rng(1), np.full(300, 1 / 300), 6000, margin=6)
+    solve, steps = calibration.solve, []
+    monkeypatch.setattr(calibration, "solve", lambda *given, **how: steps.append(1) or solve(*given, **how))
+
+    def fit():
+        steps.clear()
+        posteriors = fit_calibration(scores, labels).posteriors(scores)
+        return -np.log(posteriors[np.arange(len(labels)), labels]).sum(), len(steps)
+
+    loss, count = fit()
+    monkeypatch.setattr(calibration, "rough_precision", lambda _: np.float64)
+    exact_loss, exact_count = fit()
+
+    assert loss == pytest.approx(exact_loss, abs=0.1)
+    assert count <= exact_count + 3
