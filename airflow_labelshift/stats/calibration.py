@@ -69,7 +69,7 @@ def fit_calibration(
     size = max(_FIT_CELLS // max(k, 10), _FIT_ROWS_PER_CLASS * k)
     if len(sample) > size:
         sample = thin(sample, size)
-    terms = np.asarray(basis(sample.scores), rough_precision(k))
+    terms: Floats = np.asarray(basis(sample.scores), rough_precision(k))
     f = len(terms)
     # The biases' tiny penalty only fixes their common level.
     ridge = np.concatenate([np.full(f, penalty), np.full(k, 1e-6)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, row_sums
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, row_sums
 from airflow_labelshift.stats.classes import Label, as_array, encode_labels, show
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.segments.rows import Segments, as_segments, join_segments
@@ -177,8 +177,14 @@ def count_decimals(scores: Floats) -> int | None:
     """The decimals to which all the probabilities were rounded, or None if they were not."""
 
     def have(values: Floats, decimals: int) -> bool:
-        rounded = values.round(decimals)
-        return bool((np.abs(values - rounded) <= 1e-7 * (rounded > 0)).all())
+        for block in blocks(len(values), values[:1].size or 1):
+            units = values[block] * 10**decimals
+            whole = np.rint(units)
+            units -= whole
+            # A score that would round to 0 must be 0.
+            if (np.abs(units, out=units) > np.minimum(whole, 1e-7 * 10**decimals, out=whole)).any():
+                return False
+        return True
 
     # Most scores are not rounded, and their first rows show it.
     likely = (each for each in range(1, _MOST_DECIMALS + 1) if have(scores[:_PROBED_ROWS], each))
