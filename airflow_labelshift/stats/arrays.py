@@ -67,12 +67,12 @@ def central_sums(values: Floats, centre: Floats, weights: Floats | None = None) 
         # Broadcasting along short rows is several times slower than subtracting a whole block.
         centres = np.tile(centre, (len(part), 1)) if centres is None else centres[: len(part)]
         centred = part - centres
-        weighted = centred if weights is None else centred * weights[block, None]
-        products += weighted.T @ centred
-        powers = weighted * centred
+        scaled = centred if weights is None else centred * np.sqrt(weights[block, None])
+        products += scaled.T @ scaled
+        powers = np.square(scaled)
         powers *= centred
         cubes += column_sums(powers)
-    return (products + products.T) / 2, cubes
+    return products, cubes
 
 
 def whitener(covariance: Floats) -> Floats:

@@ -7,7 +7,7 @@ can be done is to weigh its commonest form against label shift, and to say what 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import entr, rel_entr
+from scipy.special import entr
 
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.calibration import fit_factors
@@ -70,8 +70,12 @@ def measure_downside(
     else:
         posteriors = holdout.calibration.posteriors(summary.sample.scores)
         weights = summary.sample.weights / summary.rows
-    right, corrected = (reweight_scores(posteriors, mix / holdout.shares) for mix in (serving, candidate))
-    share = weights @ rel_entr(right, corrected).sum(axis=1) / (weights @ entr(right).sum(axis=1))
+    serving = np.maximum(serving, 1e-12)
+    right, factors = reweight_scores(posteriors, serving / holdout.shares), candidate / serving
+    prevalence = weights @ right
+    # The divergence of the corrected probabilities from the right ones, which differ by `factors`.
+    added = weights @ np.log(right @ factors) - prevalence @ np.log(factors)
+    share = added / (weights @ entr(right).sum(axis=1))
     # The scores are what is in question, so the count does not lean on them.
     forecast = Forecast(holdout, estimate, summary.rows, trusts_scores=False)
-    return Downside(float(share), weights @ right, forecast.labels_to_tell(weights @ right, alpha=alpha)[1])
+    return Downside(float(share), prevalence, forecast.labels_to_tell(prevalence, alpha=alpha)[1])

@@ -62,9 +62,8 @@ def compress(sample: ScoreSample, *, after: int | None = None) -> ScoreSample:
         size = _OVERSAMPLING * capacity(k) * len(sample) // max(after + len(sample), 1)
         if size > len(sample) / 2:
             return sample
-        return _take(
-            sample, *_spaced(sample, np.argsort(_cells(sample), kind="stable"), sample.predicted, size)
-        )
+        order = np.argsort(_cells(sample.scores, sample.predicted), kind="stable")
+        return _take(sample, *_spaced(sample, order, sample.predicted, size))
     if len(sample) <= capacity(k):
         return sample
     return _histogram(sample) if k == 2 else thin(sample, capacity(k))
@@ -95,44 +94,44 @@ def _spaced(sample: ScoreSample, order: Indices, strata: Indices, size: int) -> 
     # Rare classes get more than their share, since their estimates rest on few rows.
     roots = np.sqrt(np.bincount(strata, sample.weights))
     quotas = np.maximum(size * roots / roots.sum(), 1).astype(np.intp)
-    kept, weights = [], []
+    kept, weights, is_unweighted = [], [], (sample.weights == 1).all()
     for rows, quota in zip(np.split(order, np.cumsum(lengths)[:-1]), quotas, strict=True):
         if len(rows) <= quota:
             kept.append(rows)
             weights.append(sample.weights[rows])
             continue
-        reached = np.cumsum(sample.weights.take(rows))
-        step = reached[-1] / quota
-        hits = np.searchsorted(reached, (np.arange(quota) + 0.5) * step)
+        if is_unweighted:  # The same rows as below, without gathering every weight.
+            step = len(rows) / quota
+            hits = np.ceil((np.arange(quota) + 0.5) * step).astype(np.intp) - 1
+        else:
+            reached = np.cumsum(sample.weights.take(rows))
+            step = reached[-1] / quota
+            hits = np.searchsorted(reached, (np.arange(quota) + 0.5) * step)
         firsts = np.flatnonzero(np.diff(hits, prepend=-1))
         kept.append(rows[hits[firsts]])
         weights.append(np.diff(firsts, append=quota) * step)
     return np.concatenate(kept), np.concatenate(weights)
 
 
-def _cells(sample: ScoreSample) -> NDArray[np.unsignedinteger]:
+def _cells(scores: Floats, predicted: Indices) -> NDArray[np.unsignedinteger]:
     """The predicted class, and in the last ten bits the doubt on a log scale."""
-    n, k = sample.scores.shape
-    cells = np.empty(n, np.min_scalar_type((k << 10) - 1))
-    for block in blocks(n, 2):
-        predicted = sample.predicted[block]
-        doubt = 1 + 1e-12 - sample.scores[block].take(np.arange(0, len(predicted) * k, k) + predicted)
-        cells[block] = predicted << 10 | doubt.view(np.int64) >> 48 & 0x3FF
-    return cells
+    n, k = scores.shape
+    doubt = 1 + 1e-12 - scores.take(np.arange(0, n * k, k) + predicted)
+    return np.asarray(predicted << 10 | doubt.view(np.int64) >> 48 & 0x3FF, np.min_scalar_type((k << 10) - 1))
 
 
 def _by_confidence(sample: ScoreSample) -> Indices:
     """The rows in the order of their cells, and within a cell in that of a hash."""
-    bits = np.ascontiguousarray(sample.scores).view(np.uint64)
-    n, k = bits.shape
+    scores = np.ascontiguousarray(sample.scores)
+    bits, (n, k) = scores.view(np.uint64), scores.shape
     # A column's salt comes from its own values, so it follows the column when the classes are reordered.
-    keys = np.einsum("ij,j->i", bits, mix_bits(np.einsum("ij->j", bits)) | np.uint64(1))
+    salts = mix_bits(np.einsum("ij->j", bits)) | np.uint64(1)
     top, numbers = np.uint64((k - 1).bit_length() + 10), np.uint64((1 << n.bit_length()) - 1)
     # A key ends in its row's number, since NumPy sorts values three times as fast as it sorts positions.
-    keys >>= top
-    keys &= ~numbers
-    keys |= np.arange(n, dtype=np.uint64)
-    keys |= np.left_shift(_cells(sample), np.uint64(64) - top, dtype=np.uint64)
+    keys = np.arange(n, dtype=np.uint64)
+    for block in blocks(n, 8):
+        keys[block] |= np.einsum("ij,j->i", bits[block], salts) >> top & ~numbers
+        keys[block] |= _cells(scores[block], sample.predicted[block]).astype(np.uint64) << np.uint64(64) - top
     keys.sort()
     keys &= numbers
     return np.asarray(keys.view(np.int64))

@@ -7,14 +7,14 @@ from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from airflow_labelshift.stats.arrays import Floats
 
 # Up to this many unknowns, the sturdier method costs nothing to speak of.
-_FEW = 100
+FEW_CLASSES = 100
 _PIVOTS, _LEAST_PIVOT = 30, 1e-4
 _LARGEST_INVERSE = 1e9
 
 
 def rough_precision(n_classes: int) -> type:
     """Single where that halves a long wait. For figures that have sampling noise anyway."""
-    return np.float32 if n_classes > _FEW else np.float64
+    return np.float32 if n_classes > FEW_CLASSES else np.float64
 
 
 def rough_product(left: Floats, right: Floats | None = None) -> Floats:
@@ -28,7 +28,7 @@ def rough_product(left: Floats, right: Floats | None = None) -> Floats:
 
 def invert(means: Floats) -> Floats:
     """An inverse that gives a vast variance to what the feature cannot see; a pseudo-inverse gives none."""
-    if len(means) > _FEW and np.linalg.slogdet(means)[0]:
+    if len(means) > FEW_CLASSES and np.linalg.slogdet(means)[0]:
         inverse = np.linalg.inv(means)
         if np.abs(inverse).max() < _LARGEST_INVERSE:
             return np.asarray(inverse)
@@ -39,7 +39,7 @@ def invert(means: Floats) -> Floats:
 def nonnegative_fit(matrix: Floats, target: Floats) -> Floats:
     """The least-squares solution that has no entry below zero."""
     unknowns = matrix.shape[1]
-    solved = _by_pivoting(matrix.T @ matrix, target @ matrix) if unknowns > _FEW else None
+    solved = _by_pivoting(matrix.T @ matrix, target @ matrix) if unknowns > FEW_CLASSES else None
     return (
         np.asarray(scipy.optimize.nnls(matrix, target, maxiter=30 * unknowns)[0])
         if solved is None

@@ -1,7 +1,10 @@
+from importlib import import_module
+
 import numpy as np
 import pytest
 from scipy.optimize import nnls
 
+from airflow_labelshift import estimate_shift
 from airflow_labelshift.stats import calibration
 from airflow_labelshift.stats.calibration import fit_calibration
 from airflow_labelshift.stats.solving import invert, nonnegative_fit
@@ -55,3 +58,18 @@ def test_single_precision_fits_many_classes_as_well_as_double_and_in_as_few_step
 
     assert loss == pytest.approx(exact_loss, abs=0.1)
     assert count <= exact_count + 3
+
+
+def test_many_classes_are_estimated_in_one_pass_as_well_as_in_three(monkeypatch):
+    random = np.random.default_rng(0)
+    mix = random.dirichlet(np.full(K, 0.1))
+    labels, holdout = draw_scores(random, np.full(K, 1 / K), 4000, margin=3.5)
+    _, batch = draw_scores(random, mix, 5000, margin=3.5)
+
+    def error():
+        return np.abs(estimate_shift(labels, holdout, batch).prevalence - mix).mean()
+
+    in_one = error()
+    monkeypatch.setattr(import_module("airflow_labelshift.stats.estimators.efficient"), "FEW_CLASSES", K)
+
+    assert in_one < 1.1 * error()

@@ -16,11 +16,13 @@ from airflow_labelshift.stats.mixture import (
     solve_on_simplex,
 )
 from airflow_labelshift.stats.observed import Controls, Observed
-from airflow_labelshift.stats.solving import invert
+from airflow_labelshift.stats.solving import FEW_CLASSES, invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 # The best tilt depends on the answer. For a rare class the first pass is too rough to give it.
 _PASSES = 3
+# With many classes a pass takes seconds. These steps of Saerens' EM then stand in for all but the last.
+_EM_STEPS = 10
 # Standard errors by which a tilt lies above the estimate: at zero, a class would vanish from the feature.
 # The interval's lies near its upper limit, where a lower one would make a rare class's variance vast.
 _PILOT_MARGIN, _INTERVAL_MARGIN = 1, 2
@@ -36,18 +38,25 @@ def efficient(holdout: Holdout, summary: BatchSummary) -> Solution:
     k, m = len(holdout.classes), summary.moments.effective_rows
     shares, controls = summary.sample.weights / summary.rows, Controls.of(summary)
 
+    def tilted_mean(tilt: Floats) -> Floats:
+        return np.asarray((shares / (batch @ tilt)) @ batch * tilt)
+
     def tilted(mix: Floats, *, rough: bool = False) -> tuple[Feature, Observed]:
         # Each class counts by the noise that it brings, from the batch and from the holdout.
         tilt = (mix / m + mix**2 / holdout.effective_class_rows) / holdout.shares
         tilt /= tilt.max()
         feature = Feature(holdout, lambda rows: normalise_rows(holdout.posteriors[rows] * tilt))
-        mean = (shares / (batch @ tilt)) @ batch * tilt
+        mean = tilted_mean(tilt)
         if rough or controls is None:
             return feature, Observed.exactly(mean)
         return feature, controls.improve(mean, normalise_rows(batch[controls.rows] * tilt))
 
-    pilot = np.full(k, 1 / k)
-    for remaining in reversed(range(_PASSES)):
+    pilot, passes = np.full(k, 1 / k), _PASSES
+    if k > FEW_CLASSES:
+        for _ in range(_EM_STEPS):
+            pilot = tilted_mean(pilot / holdout.shares)
+        pilot, passes = _raised(pilot, _PILOT_MARGIN * np.sqrt((pilot + 1 / m) / m)), 1
+    for remaining in reversed(range(passes)):
         feature, observed = tilted(pilot, rough=remaining > 0)
         means = (feature.means[0] + feature.means[1]) / 2
         noise = mixture_noise(feature, means, observed, pilot, m)
