@@ -1,3 +1,5 @@
+import sys
+
 import mlflow.sklearn
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.spark import open_spark_table
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.stats.estimate import estimate_from_summary, estimate_shift
 from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
@@ -84,6 +87,20 @@ def test_the_executors_give_the_in_memory_result(holdout, model, estimator, monk
     assert (gap < np.sqrt(np.diag(expected.covariance)) / 4).all()
     in_memory = sum(count_columns(holdout.columns, BATCH[part::6]).counts for part in range(6))
     assert summary.columns.counts.tolist() == in_memory.tolist()
+
+
+def test_the_executors_run_the_model_in_its_own_environment(holdout, model, estimator, tmp_path):
+    python, starts = tmp_path / "python", tmp_path / "starts"
+    python.write_text(f'#!/bin/sh\necho $PPID >> "{starts}"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    source = open_spark_table(SparkTable("events", filters={"day": DAY}))
+
+    with open_scorer(model.directory, str(python)) as remote:
+        summary = summarize_batch(source, remote, holdout.measurement)
+
+    scores = estimator.predict_proba(BATCH[FEATURES].astype(float))
+    np.testing.assert_allclose(summary.moments.score_sums, scores.sum(axis=0))
+    assert len(set(starts.read_text().split())) > 1  # The driver and an executor.
 
 
 def test_the_executors_total_each_segment(spark, model, estimator):

@@ -336,3 +336,13 @@ def test_segments_keep_the_callers_names_and_are_needed_on_both_sides():
     assert set(check(monitor, known).segments) == {0, 1, 2}
     with pytest.raises(ConfigurationError, match="given for the holdout, but not for the batch"):
         monitor.check(known["score"])
+
+
+def test_a_flag_that_the_batch_spells_as_numbers_gets_a_plain_answer_with_the_batchs_rows():
+    known, rows = regions(0), regions(1)
+    monitor = monitor_of(known.assign(region=known["region"] == "north"))
+
+    found = check(monitor, rows.assign(region=(rows["region"] == "north") * 1))
+
+    assert (found.verdict, found.finding) == ("inconclusive", "unknown_segments")
+    assert {name: each.rows for name, each in found.segments.items()} == {0: 6000, 1: 2000}
