@@ -29,11 +29,16 @@ class DeltaSource(TableSource):
 
     def _batches(self, columns: list[str], shard: Shard) -> Iterator[pa.RecordBatch]:
         conditions = [*self._conditions(), *([self._share(columns, shard)] if shard[1] > 1 else [])]
-        reader = self.table.scan(columns=columns, predicate=" AND ".join(conditions) or None)
-        yield from pa.RecordBatchReader.from_stream(reader)
+        engine = library("deltalake", "delta").QueryBuilder()
+        # Files that are read side by side arrive in another order each time, and readings are matched by row.
+        engine.execute("SET datafusion.execution.target_partitions = 1").read_all()
+        query = (
+            f"SELECT {', '.join(map(_name, columns))} FROM delta WHERE {' AND '.join(conditions) or 'true'}"
+        )
+        yield from pa.RecordBatchReader.from_stream(engine.register("delta", self.table).execute(query))
 
     def _share(self, columns: list[str], shard: Shard) -> str:
-        """The engine reads no chosen files and keeps no order, so rows are shared out by their values."""
+        """The engine reads no chosen files, so rows are shared out by their values."""
         schema = self._schema()
         hashed = [f"CAST({_name(name)} AS VARCHAR)" for name in columns if not _is_opaque(schema.field(name))]
         digits = f"substr(md5(concat_ws('|', '', {', '.join(hashed) or 'NULL'})), 1, {_HASH_DIGITS})"

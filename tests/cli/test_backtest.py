@@ -33,6 +33,17 @@ def test_a_shift_is_corrected_once_and_undone(history):
     assert loss["gate"] < 0.95 * loss["never"]
 
 
+@pytest.mark.slow
+def test_the_rows_of_a_delta_table_stay_in_their_periods(history, tmp_path):
+    from deltalake import write_deltalake
+
+    write_deltalake(tmp_path / "history", history, partition_by=["week"])
+
+    for _ in range(3):
+        periods = labelshift(f"{BACKTEST} --history {tmp_path / 'history'} --json").json["periods"]
+        assert [period["true_prevalence"][1] for period in periods] == SHARES
+
+
 def test_the_table_ends_with_the_conclusion_and_progress_stays_apart():
     answer = labelshift(BACKTEST)
 

@@ -153,6 +153,15 @@ def test_shards_hold_each_row_once(empty):
     assert min(map(len, shards)) > 70
 
 
+def test_each_reading_gives_the_rows_in_the_same_order(empty):
+    for day in range(1, 9):
+        empty.append(payments(day, range(10_000 * day, 10_000 * (day + 1))))
+
+    readings = [read_table(opened(empty.source()), columns=names)["id"] for names in [["id"], None] * 4]
+
+    assert all(reading.equals(readings[0]) for reading in readings)
+
+
 def test_the_first_rows_come_before_the_last_file_is_opened(tmp_path):
     table = Iceberg(tmp_path)
     for day in (1, 2, 3):
