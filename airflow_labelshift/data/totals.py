@@ -41,15 +41,21 @@ def _sign_of_sum(cell: str, above: Sequence[str], decimal: str) -> int:
     terms = [term for text in above if (term := _number(text, decimal))]
     sizes = list(map(abs, terms))
     if len(above) + 1 == ROWS_COMPARED:  # The sum has earlier rows too, so it can only be called too large.
-        return 2 * (2 * len(terms) > len(above) and abs(total) >= sum(sizes))
+        if 2 * len(terms) > len(above) and abs(total) >= sum(sizes):
+            return 2
+        return int(abs(total) > 2 * max(sizes, default=math.inf))
     if len(terms) < 2 or not math.isclose(total, sum(terms), rel_tol=_TOLERANCE):
         return 0
     return 2 if len(terms) > 2 and abs(total) > max(sizes) else 1
 
 
 def _number(text: str, decimal: str) -> float:
+    mark, text = "," if decimal == "." else ".", "".join(text.split())
+    # Without its mark, a fraction with many digits would pass for a huge number.
+    if re.match(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?!\d)", text):
+        text = text.replace(mark, "")
     try:
-        number = float("".join(text.split()).replace("," if decimal == "." else ".", "").replace(",", "."))
+        number = 0.0 if mark in text else float(text.replace(",", "."))
     except ValueError:
         return 0.0
     return number if math.isfinite(number) else 0.0

@@ -394,6 +394,8 @@ TOTALS = {
     "of rounded figures": "shop,amount\na,10.33\nb,10.33\nc,10.33\nTotal,31\n",
     "of averages": "id,amount,city\n1,5,a\n2,7,b\nMean,6,\n",
     "below more rows than are compared": "shop,amount\n" + "a,2.5\n" * 1500 + "Total,3750\n",
+    "of many figures that cancel": "shop,amount,city\n" + "a,2.5,x\nb,-2.25,y\n" * 750 + "Total,187.5,\n",
+    "of many rare events": "shop,amount,city\n" + ("a,0,x\n" * 9 + "b,1,y\n") * 150 + "Total,150,\n",
 }
 
 
@@ -414,8 +416,10 @@ def test_a_totals_row_is_known_by_its_figures(tmp_path, monkeypatch, content, is
         "name,amount\nann,1\nbo,-1\ncy,1\ndi,1\n",
         "id,amount\nc1,1\nc2,2\nc3,3\nc4,6\n",
         "word,amount\n" + "a,2.5\n" * 1500 + "sum,90\n",
+        "name,amount\n" + "ann,41.5\n" * 1500 + "bo,37.41923076923077\n",
+        "name;amount\n" + "ann;41,5\n" * 1500 + "bo;0,30000000000000004\n",
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_last_row_that_only_resembles_a_total_is_data(tmp_path, content):
     assert len(read(tmp_path, content, columns=["amount"])) == content.count("\n") - 1
