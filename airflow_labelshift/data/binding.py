@@ -15,7 +15,10 @@ _PLACEHOLDERS = {
     "pyformat": "%({name})s",
 }
 # After a word or a bracket, a colon is a path or a slice, as in parse_json(x):score. After a colon, a cast.
-_PARAMETER = r"""(?P<within>\b(?i:in)\s+)?(?<![\w:)\]"`\\]):(?P<name>[^\W\d]\w*)"""
+_PARAMETER = (
+    r"(?P<within>\b(?i:in)(?:(?P<bracket>\s*\(\s*)|\s+))?"
+    r"""(?<![\w:)\]"`\\]):(?P<name>[^\W\d]\w*)"""
+)
 
 
 def parameter_names(query: str, driver: Driver) -> list[str]:
@@ -26,6 +29,7 @@ def parameter_names(query: str, driver: Driver) -> list[str]:
 
 def bind(query: str, parameters: Any, driver: Driver) -> tuple[Any, ...]:
     """The arguments of the cursor's ``execute``."""
+    query = query.removeprefix("\ufeff")  # with which editors on Windows start a file
     query = query.rstrip().removesuffix(";")  # Trino and Oracle refuse one
     if not parameters:
         return (query,)
@@ -53,14 +57,16 @@ def _bind_names(query: str, parameters: Mapping[str, Any], driver: Driver) -> tu
         name, within = match["name"], match["within"] or ""
         if name is None or name not in parameters:
             return match[0]
-        if not within:
-            return placeholder(name, parameters[name])
-        if not isinstance(values := parameters[name], list | tuple | set):
+        is_list = isinstance(values := parameters[name], list | tuple | set)
+        if not within or (match["bracket"] and not is_list):
+            return within + placeholder(name, values)
+        if not is_list:
             raise ConfigurationError(
                 f"The parameter {name!r} follows IN, but is a {type(values).__name__}. Give it a list."
             )
         items = ", ".join(placeholder(f"{name}__{at}", value) for at, value in enumerate(values))
-        return f"{within}({items or driver.no_rows})"
+        items = items or driver.no_rows
+        return within + (items if match["bracket"] else f"({items})")
 
     # A backslash before a colon keeps it from starting a parameter.
     def rewrite(text: str) -> str:

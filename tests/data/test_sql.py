@@ -32,6 +32,8 @@ def query(tmp_path):
         ("day = :day", {"day": "mon"}, [1, 2]),
         ("day = :day", {"day": INJECTION}, [3]),
         ("day IN :days", {"days": ["mon", "tue"]}, [1, 2, 4]),
+        ("day IN (:days)", {"days": ["mon", "tue"]}, [1, 2, 4]),
+        ("day IN( :day ) OR id IN (:n, 1)", {"day": "tue", "n": 2}, [1, 2, 4]),
         ("day = ?", ["tue"], [4]),
         ("day LIKE 't%' OR day = ' :x'", None, [4]),
         ("day = :day", {"day": "sun"}, []),
@@ -45,6 +47,10 @@ def test_parameters_are_bound(query, condition, parameters, ids):
         read_table(query(f"SELECT * FROM rows WHERE {condition}", parameters), columns=["ID"])["ID"].tolist()
         == ids
     )
+
+
+def test_a_query_from_a_file_may_start_with_a_byte_order_mark():
+    assert bind("\ufeffSELECT 1;\r\n", None, Driver()) == ("SELECT 1",)
 
 
 def test_a_query_shards_by_its_own_condition(query):
