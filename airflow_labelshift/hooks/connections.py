@@ -1,6 +1,7 @@
 """Look a connection up. Airflow says "not found" when a secrets backend fails, so each is asked again."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from airflow_labelshift.compat import AirflowNotFoundException, BaseHook, connection_lookups
 from airflow_labelshift.errors import ConfigurationError, SecretsUnavailableError
@@ -33,3 +34,17 @@ def required_connection(conn_id: str, role: str) -> Any:
             "Create it, or correct conn_id."
         )
     return connection
+
+
+def url_of(connection: Any) -> str:
+    """Join the address from the fields, which a form, JSON and a URI each fill differently."""
+    host, schema = str(connection.host).strip(), connection.schema or ""
+    scheme = "https" if connection.conn_type == "https" else "http"
+    if schema in ("http", "https"):
+        scheme, schema = schema, ""
+    parts = urlsplit(host if "://" in host else f"{scheme}://{host}")
+    if parts.scheme not in ("http", "https", "thrift"):
+        return host
+    if connection.port and not parts.port:
+        parts = parts._replace(netloc=f"{parts.netloc}:{connection.port}")
+    return f"{parts.geturl().rstrip('/')}/{schema.strip('/')}".rstrip("/")

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_labelshift.compat import BaseHook, mask_secret
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError
-from airflow_labelshift.hooks.connections import find_connection
+from airflow_labelshift.hooks.connections import find_connection, url_of
 from airflow_labelshift.provider_info import CONNECTION_FIELDS, FIELD_BEHAVIOUR
 from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
 
@@ -114,24 +114,14 @@ def _to_endpoint(connection: Any) -> Endpoint:
 
 
 def _tracking_uri(connection: Any) -> str:
-    """Join the address from the fields, which a form, JSON and a URI each fill differently."""
-    host, schema = (connection.host or "").strip(), connection.schema or ""
+    host = (connection.host or "").strip()
     if not host:
         raise ConfigurationError(
             f"The connection {connection.conn_id!r} has no host. Set it to MLflow's tracking URI, such as "
             "https://mlflow.example.com."
         )
     # Databricks' and SageMaker's tracking URIs have no "://". With a port, "databricks" is just a host.
-    is_web = connection.port or schema or connection.conn_type != MlflowHook.conn_type
+    is_web = connection.port or connection.schema or connection.conn_type != MlflowHook.conn_type
     if re.match(r"arn:aws[\w-]*:", host) or (host == "databricks" and not is_web):
         return host
-    scheme = "https" if connection.conn_type == "https" else "http"
-    if schema in ("http", "https"):
-        scheme, schema = schema, ""
-    uri = host if "://" in host else f"{scheme}://{host}"
-    if not is_http(uri):
-        return uri
-    parts = urlsplit(uri)
-    if connection.port and not parts.port:
-        parts = parts._replace(netloc=f"{parts.netloc}:{connection.port}")
-    return f"{parts.geturl().rstrip('/')}/{schema.strip('/')}".rstrip("/")
+    return url_of(connection)

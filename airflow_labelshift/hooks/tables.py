@@ -7,12 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.hooks.connections import required_connection
+from airflow_labelshift.hooks.connections import required_connection, url_of
 from airflow_labelshift.hooks.stores import Store, connection_of, locate, mask_secrets
 from airflow_labelshift.sources import DeltaTable, IcebergTable
 
 if TYPE_CHECKING:
     from airflow_labelshift.data import Readable
+
+# deltalake takes either of two spellings of one option by chance, and passes over those of s3fs.
+_S3_NAMES = {
+    **dict.fromkeys(("access_key_id", "key"), "aws_access_key_id"),
+    **dict.fromkeys(("secret_access_key", "secret"), "aws_secret_access_key"),
+    **dict.fromkeys(("session_token", "token"), "aws_session_token"),
+    **dict.fromkeys(("endpoint_url", "endpoint"), "aws_endpoint_url"),
+    **dict.fromkeys(("region", "region_name"), "aws_region"),
+    **dict.fromkeys(("skip_signature", "anon"), "aws_skip_signature"),
+    "allow_http": "aws_allow_http",
+}
 
 
 def open_delta(table: DeltaTable, role: str) -> Readable:
@@ -22,7 +33,7 @@ def open_delta(table: DeltaTable, role: str) -> Readable:
     store, url = locate(table.path, table.conn_id, role)
     if store.scheme == "runs":
         raise ConfigurationError(f"{role} is a Delta table in an MLflow run. Give its folder or its URL.")
-    options = {**_storage_options(store, role), **store.options, **(table.options or {})}
+    options = _storage_options(store, table.options or {}, role)
     mask_secrets(options)
     return DeltaSource(table, url, options, _number("version", table.version, role))
 
@@ -37,14 +48,15 @@ def open_iceberg(table: IcebergTable, role: str) -> Readable:
     if table.conn_id is not None:
         connection = required_connection(table.conn_id, role)
         credential = ":".join(filter(None, (connection.login, connection.password)))
-        properties = {"uri": connection.host, "credential" if connection.login else "token": credential}
+        uri = connection.host and url_of(connection)
+        properties = {"uri": uri, "credential" if connection.login else "token": credential}
         properties = {name: value for name, value in properties.items() if value} | connection.extra_dejson
     properties |= table.options or {}
     mask_secrets(properties)
     return IcebergSource(table, properties, _number("snapshot_id", table.snapshot_id, role))
 
 
-def _storage_options(store: Store, role: str) -> dict[str, Any]:
+def _storage_options(store: Store, given: Mapping[str, Any], role: str) -> dict[str, Any]:
     """deltalake has its own clients, which take credentials as text."""
     if not store.scheme.startswith("s3"):
         if store.conn_id is not None:
@@ -52,7 +64,29 @@ def _storage_options(store: Store, role: str) -> dict[str, Any]:
                 f"{role} has the connection {store.conn_id!r}, but a Delta table takes one only on S3. Give "
                 "deltalake's storage options in options, where a template can read the connection."
             )
-        return {}
+        return {**store.options, **given}
+    of_path = dict(store.options)
+    of_path |= of_path.pop("client_kwargs", {})
+    if unknown := [name for name in of_path if _s3_name(name) not in _S3_NAMES.values()]:
+        raise ConfigurationError(
+            f"The path of {role} has the option {unknown[0]!r}, which deltalake would pass over. Give its "
+            "own storage options in options."
+        )
+    own = {_s3_name(name): value for name, value in {**of_path, **given}.items() if value is not None}
+    if "aws_access_key_id" not in own:
+        options = _connection_options(store, role) | own
+    else:  # Another key's session token would spoil these, and the default connection's server is not theirs.
+        options = _connection_options(store, role) if store.conn_id else {}
+        options = {name: value for name, value in options.items() if name != "aws_session_token"} | own
+    is_plain = str(options.get("aws_endpoint_url")).startswith("http:")
+    return ({"aws_allow_http": "true"} if is_plain else {}) | options
+
+
+def _s3_name(name: str) -> str:
+    return _S3_NAMES.get(name.lower().removeprefix("aws_"), name)
+
+
+def _connection_options(store: Store, role: str) -> dict[str, Any]:
     if (connection := connection_of(store, role)) is None:
         return {}
     try:
@@ -70,7 +104,6 @@ def _storage_options(store: Store, role: str) -> dict[str, Any]:
         "aws_session_token": keys and keys.token,
         "aws_region": session.region_name,
         "aws_endpoint_url": endpoint,
-        "aws_allow_http": endpoint and endpoint.startswith("http:") and "true",
     }
     return {name: value for name, value in options.items() if value}
 

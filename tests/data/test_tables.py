@@ -4,6 +4,8 @@ import json
 import struct
 import zlib
 from datetime import UTC, date, datetime
+from importlib import import_module
+from unittest import mock
 from uuid import uuid4
 
 import numpy as np
@@ -13,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_labelshift import DeltaTable, IcebergTable, LabelShiftTaskGroup, LateLabels
+from airflow_labelshift.compat import AIRFLOW_VERSION
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.hooks.sources import open_source
@@ -241,6 +244,54 @@ def test_a_connection_names_an_iceberg_catalog(tmp_path, monkeypatch):
     )
 
     assert ids_in(opened(table.source(conn_id="lake", options=None))) == [0]
+
+
+@pytest.mark.parametrize(
+    ("connection", "uri"),
+    [
+        ("https://127.0.0.1:8181/api", "https://127.0.0.1:8181/api"),
+        ('{"conn_type": "generic", "host": "http://127.0.0.1", "port": 8181}', "http://127.0.0.1:8181"),
+        ('{"conn_type": "generic", "host": "thrift://127.0.0.1", "port": 9084}', "thrift://127.0.0.1:9084"),
+    ],
+)
+def test_an_iceberg_catalog_s_address_has_the_connection_s_port(monkeypatch, connection, uri):
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", connection)
+    with mock.patch("pyiceberg.catalog.load_catalog") as load_catalog:
+        assert opened(IcebergTable("risk.payments", conn_id="lake")).table
+    load_catalog.assert_called_once_with("default", uri=uri)
+
+
+@pytest.mark.parametrize("conn_id", [None, "aws_default"])
+def test_a_delta_table_s_own_keys_are_not_mixed_with_a_connection_s(tmp_path, monkeypatch, conn_id):
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
+
+    answer, signers = Server.__call__, set()
+
+    def noting(server, request, respond):
+        key = request["HTTP_AUTHORIZATION"].partition("Credential=")[2].partition("/")[0]
+        signers.add((key, request.get("HTTP_X_AMZ_SECURITY_TOKEN")))
+        return answer(server, request, respond)
+
+    path = import_module("airflow.sdk" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.path").ObjectStoragePath
+    Delta(tmp_path).append(payments(1, [0, 1]))
+    with running_s3() as s3:
+        for file in tmp_path.rglob("*.*"):
+            s3.put(f"s3://tables/{file.relative_to(tmp_path)}", file.read_bytes())
+        connection = json.loads(s3.airflow_connection())
+        connection["extra"]["aws_session_token"] = "dummy-session"
+        monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
+        monkeypatch.setattr(Server, "__call__", noting)
+        url, at = "s3://tables/payments", {"endpoint_url": s3.endpoint}
+        options = {"AWS_ACCESS_KEY_ID": "dummy-own", "AWS_SECRET_ACCESS_KEY": "dummy-too", **at}
+
+        for table in (
+            DeltaTable(url, conn_id=conn_id, options=options),
+            DeltaTable(path(url, key="dummy-own", secret="dummy-too", client_kwargs=at), conn_id=conn_id),
+        ):
+            assert ids_in(opened(table)) == [0, 1]
+            assert signers == {("dummy-own", None)}
+        with pytest.raises(ConfigurationError, match="option 'profile', which deltalake"):
+            opened(DeltaTable(path(url, profile="other", **at)))
 
 
 def test_a_connection_opens_a_delta_table_on_s3(tmp_path, monkeypatch):
