@@ -23,7 +23,11 @@ class IcebergSource(TableSource):
         catalog = library("pyiceberg.catalog", "iceberg").load_catalog(
             self._given.catalog, **self._properties
         )
-        return catalog.load_table(self._given.table)
+        table = catalog.load_table(self._given.table)
+        # pyiceberg looks a filter's names up in the latest schema, where they may mean other columns.
+        schema = table.scan(snapshot_id=self._snapshot_id).projection()
+        table.metadata = table.metadata.model_copy(update={"current_schema_id": schema.schema_id})
+        return table
 
     def _schema(self) -> pa.Schema:
         return self.table.scan(snapshot_id=self._snapshot_id).projection().as_arrow()

@@ -135,6 +135,17 @@ def test_a_task_reads_one_snapshot_and_no_deleted_row(table):
     assert ids_in(opened(table.source(first=True))) == [0, 1, 2]
 
 
+def test_a_filter_on_an_earlier_snapshot_means_the_column_that_had_the_name_then(tmp_path):
+    table = Iceberg(tmp_path)
+    table.append(pa.table({"id": [1, 2], "flag": [1, 0], "new_flag": [0, 1]}))
+    for name, later in (("flag", "old_flag"), ("new_flag", "flag")):
+        table.table.update_schema().rename_column(name, later).commit()
+
+    assert ids_in(opened(table.source(filters={"flag": 1}))) == [2]
+    assert ids_in(opened(table.source(first=True, filters={"flag": 1}))) == [1]
+    assert ids_in(opened(table.source(first=True, where="new_flag = 1"))) == [2]
+
+
 def test_only_a_write_to_its_own_rows_changes_the_fingerprint(table):
     def fingerprint(day="2026-01-01"):
         return opened(table.source(filters={"day": day})).fingerprint()
