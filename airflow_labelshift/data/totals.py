@@ -24,10 +24,12 @@ def refuse_totals_row(rows: pa.Table, chunk: Chunk) -> None:
     # The row just above may be a subtotal.
     data = [cells[:-1] or cells for cells in above]
     is_among_numbers = all(cell[:1].isdigit() for cell in data[at])
-    has_only_gap = any(not cell and all(cells) for cell, cells in zip(last, data, strict=True))
+    gaps = sum(not cell and all(cells) for cell, cells in zip(last, data, strict=True))
+    # A sheet that was saved before its formulas were worked out has the word alone.
+    is_bare = gaps > 1 and sum(map(bool, last)) == 1
     sums = (_sign_of_sum(cell, cells, mark) for cell, cells in zip(last, above, strict=True) for mark in ".,")
     # Data shows any one of these signs now and then.
-    if is_among_numbers + has_only_gap + max(sums) >= 2:
+    if is_bare or is_among_numbers + bool(gaps) + max(sums) >= 2:
         raise DataError(
             f"{chunk.where(chunk.table.num_rows - 1)} is a totals row ({word[:60]!r}), not data. Remove it. "
             "If it is data, move it up."

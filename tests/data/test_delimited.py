@@ -391,6 +391,7 @@ TOTALS = {
     "with every cell filled": "shop,amount\na,1\nb,2.5\nc,4\nAll shops,7.5\n",
     "of a column that is not read": "shop,amount,n\na,1,2\nb,,3\nc,4,6\nTotal,,11\n",
     "with decimal commas": "id;shop;amount\n1;a;1.000,5\n2;b;2,5\n3;c;1\n;Summe;1.004\n",
+    "without its figures": "shop,amount,n\na,1,2\nb,2,3\nc,4,6\nTotal,,\n",
     "of rounded figures": "shop,amount\na,10.33\nb,10.33\nc,10.33\nTotal,31\n",
     "of averages": "id,amount,city\n1,5,a\n2,7,b\nMean,6,\n",
     "below more rows than are compared": "shop,amount\n" + "a,2.5\n" * 1500 + "Total,3750\n",
