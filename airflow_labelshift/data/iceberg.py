@@ -30,7 +30,7 @@ class IcebergSource(TableSource):
         return table
 
     def _schema(self) -> pa.Schema:
-        return self.table.scan(snapshot_id=self._snapshot_id).projection().as_arrow()
+        return self.table.schema().as_arrow()
 
     def _batches(self, columns: list[str], shard: Shard) -> Iterator[pa.RecordBatch]:
         from pyiceberg.io.pyarrow import ArrowScan

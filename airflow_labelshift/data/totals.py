@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from airflow_labelshift.data.source import Chunk
+from airflow_labelshift.data.values import grouped_digits
 from airflow_labelshift.errors import DataError
 
 ROWS_COMPARED = 1000
@@ -54,7 +55,7 @@ def _sign_of_sum(cell: str, above: Sequence[str], decimal: str) -> int:
 def _number(text: str, decimal: str) -> float:
     mark, text = "," if decimal == "." else ".", "".join(text.split())
     # Without its mark, a fraction with many digits would pass for a huge number.
-    if re.match(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?!\d)", text):
+    if re.match(rf"[-+]?{grouped_digits(mark)}(?!\d)", text):
         text = text.replace(mark, "")
     try:
         number = 0.0 if mark in text else float(text.replace(",", "."))

@@ -113,9 +113,14 @@ def _numbers(values: pa.ChunkedArray, name: str, chunk: Chunk, *, may_be_whole: 
     )
 
 
+def grouped_digits(mark: str) -> str:
+    """The pattern of a whole number with `mark` between its thousands."""
+    return rf"[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+"
+
+
 def _number_pattern(decimal: str, thousands: str | None) -> str:
-    point, mark = re.escape(decimal), re.escape(thousands or _OTHER[decimal])
-    digits = rf"(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)({point}\d*)?|{point}\d+"
+    point = re.escape(decimal)
+    digits = rf"(\d+|{grouped_digits(thousands or _OTHER[decimal])})({point}\d*)?|{point}\d+"
     return rf"^[-+]?(({digits})([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
 
 

@@ -73,7 +73,8 @@ def fit_calibration(
     f = len(terms)
     # The biases' tiny penalty only fixes their common level.
     ridge = np.concatenate([np.full(f, penalty), np.full(k, 1e-6)])
-    log_shares = np.log(np.bincount(labels, minlength=k))
+    class_rows = np.bincount(labels, minlength=k)
+    log_shares = np.log(class_rows)
     theta = np.concatenate([np.full(f, _FIRST_SLOPE), log_shares - log_shares.mean()])
 
     def evaluate(theta: Floats) -> tuple[float, Floats]:
@@ -83,7 +84,7 @@ def fit_calibration(
 
     # Where the loss is flat, as for a class without errors, rounding alone would make long steps.
     rounding = 10 * np.finfo(terms.dtype).eps
-    damping = ridge + rounding * np.append(np.zeros(f), np.bincount(sample.predicted, sample.weights, k))
+    damping = ridge + rounding * np.append(np.zeros(f), class_rows)
     loss, fitted = evaluate(theta)
     for _ in range(_MAX_STEPS):
         gradient, hessian = _derivatives(terms, fitted, sample)
