@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from airflow_labelshift.data.source import Chunk
-from airflow_labelshift.data.values import grouped_digits
+from airflow_labelshift.data.values import OTHER_MARK, grouped_digits
 from airflow_labelshift.errors import DataError
 
 ROWS_COMPARED = 1000
@@ -53,7 +53,7 @@ def _sign_of_sum(cell: str, above: Sequence[str], decimal: str) -> int:
 
 
 def _number(text: str, decimal: str) -> float:
-    mark, text = "," if decimal == "." else ".", "".join(text.split())
+    mark, text = OTHER_MARK[decimal], "".join(text.split())
     # Without its mark, a fraction with many digits would pass for a huge number.
     if re.match(rf"[-+]?{grouped_digits(mark)}(?!\d)", text):
         text = text.replace(mark, "")

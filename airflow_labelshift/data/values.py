@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 GAPS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"])
 _TRUE = pa.array(["true", "t", "yes", "1", "1.0"])
 _FALSE = pa.array(["false", "f", "no", "0", "0.0"])
-_OTHER = {".": ",", ",": "."}
+OTHER_MARK = {".": ",", ",": "."}
 _SAY_WHICH = "Set the reader option decimal_separator to '.' or ','"
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
@@ -39,7 +39,7 @@ def infer_type(name: str, chunk: Chunk, so_far: str | None) -> str | None:
     # As numbers, 007 would lose digits, and 10.100.200.100 would be ten billion.
     if _any(filled, r"^0\d+$") or _all(filled, r"^\d+(\.\d+){3}$"):
         return "text"
-    either = "|".join(_number_pattern(mark, chunk.notation.thousands) for mark in _OTHER)
+    either = "|".join(_number_pattern(mark, chunk.notation.thousands) for mark in OTHER_MARK)
     is_other = pc.invert(pc.match_substring_regex(values, either))
     if so_far != "number" and 2 * pc.sum(is_other).as_py() > len(filled):
         return "text"
@@ -58,7 +58,7 @@ def learn_decimal_separators(chunk: Chunk, kinds: Mapping[str, str | None]) -> N
     vouch for that reading or cast doubt on it, but never give it another.
     """
     notation, learned = chunk.notation, chunk.notation.learned_separators
-    if given := notation.decimal_separator or _OTHER.get(notation.thousands or ""):
+    if given := notation.decimal_separator or OTHER_MARK.get(notation.thousands or ""):
         learned |= dict.fromkeys(kinds, given)
     doubtful = []
     for name in [name for name in kinds if name not in learned]:
@@ -76,10 +76,13 @@ def learn_decimal_separators(chunk: Chunk, kinds: Mapping[str, str | None]) -> N
         if notation.delimiter == ",":
             likely, stands_alone = ".", not (is_whole and "," in shown)
         else:
-            likely, stands_alone = _OTHER[mark] if is_whole else mark, notation.delimiter != ";" and not shown
+            likely, stands_alone = (
+                OTHER_MARK[mark] if is_whole else mark,
+                notation.delimiter != ";" and not shown,
+            )
         if shown != {likely} and not (stands_alone and likely == mark == "."):
             _refuse(chunk, name, row, f"which may be a fraction or thousands. {_SAY_WHICH}")
-        if shown == {_OTHER[likely]}:
+        if shown == {OTHER_MARK[likely]}:
             log.warning("%s, which is read as a fraction. %s.", _finding(chunk, name, row), _SAY_WHICH)
         learned[name] = likely
 
@@ -97,7 +100,7 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
 
 def _numbers(values: pa.ChunkedArray, name: str, chunk: Chunk, *, may_be_whole: bool) -> pa.ChunkedArray:
     decimal = chunk.notation.learned_separators.get(name, ".")
-    thousands = chunk.notation.thousands or _OTHER[decimal]
+    thousands = chunk.notation.thousands or OTHER_MARK[decimal]
     has_groups = pc.any(pc.match_substring(values, thousands)).as_py()
     pattern = _number_pattern(decimal, thousands)
     if not has_groups or _all(values, pattern):
@@ -120,7 +123,7 @@ def grouped_digits(mark: str) -> str:
 
 def _number_pattern(decimal: str, thousands: str | None) -> str:
     point = re.escape(decimal)
-    digits = rf"(\d+|{grouped_digits(thousands or _OTHER[decimal])})({point}\d*)?|{point}\d+"
+    digits = rf"(\d+|{grouped_digits(thousands or OTHER_MARK[decimal])})({point}\d*)?|{point}\d+"
     return rf"^[-+]?(({digits})([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
 
 

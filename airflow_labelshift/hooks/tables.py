@@ -73,11 +73,12 @@ def _storage_options(store: Store, given: Mapping[str, Any], role: str) -> dict[
             "own storage options in options."
         )
     own = {_s3_name(name): value for name, value in {**of_path, **given}.items() if value is not None}
-    if "aws_access_key_id" not in own:
-        options = _connection_options(store, role) | own
-    else:  # Another key's session token would spoil these, and the default connection's server is not theirs.
-        options = _connection_options(store, role) if store.conn_id else {}
-        options = {name: value for name, value in options.items() if name != "aws_session_token"} | own
+    has_own_keys = "aws_access_key_id" in own
+    # The default connection's server is not that of other keys, and any connection's token would spoil them.
+    options = _connection_options(store, role) if store.conn_id or not has_own_keys else {}
+    if has_own_keys:
+        options.pop("aws_session_token", None)
+    options |= own
     is_plain = str(options.get("aws_endpoint_url")).startswith("http:")
     return ({"aws_allow_http": "true"} if is_plain else {}) | options
 

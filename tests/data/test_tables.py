@@ -272,6 +272,12 @@ def test_an_iceberg_catalog_s_address_has_the_connection_s_port(monkeypatch, con
     load_catalog.assert_called_once_with("default", uri=uri)
 
 
+def upload_payments(s3, folder):
+    Delta(folder).append(payments(1, [0, 1]))
+    for file in folder.rglob("*.*"):
+        s3.put(f"s3://tables/{file.relative_to(folder)}", file.read_bytes())
+
+
 @pytest.mark.parametrize("conn_id", [None, "aws_default"])
 def test_a_delta_table_s_own_keys_are_not_mixed_with_a_connection_s(tmp_path, monkeypatch, conn_id):
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
@@ -284,10 +290,8 @@ def test_a_delta_table_s_own_keys_are_not_mixed_with_a_connection_s(tmp_path, mo
         return answer(server, request, respond)
 
     path = import_module("airflow.sdk" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.path").ObjectStoragePath
-    Delta(tmp_path).append(payments(1, [0, 1]))
     with running_s3() as s3:
-        for file in tmp_path.rglob("*.*"):
-            s3.put(f"s3://tables/{file.relative_to(tmp_path)}", file.read_bytes())
+        upload_payments(s3, tmp_path)
         connection = json.loads(s3.airflow_connection())
         connection["extra"]["aws_session_token"] = "dummy-session"
         monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
@@ -306,10 +310,8 @@ def test_a_delta_table_s_own_keys_are_not_mixed_with_a_connection_s(tmp_path, mo
 
 
 def test_a_connection_opens_a_delta_table_on_s3(tmp_path, monkeypatch):
-    Delta(tmp_path).append(payments(1, [0, 1]))
     with running_s3() as s3:
-        for file in tmp_path.rglob("*.*"):
-            s3.put(f"s3://tables/{file.relative_to(tmp_path)}", file.read_bytes())
+        upload_payments(s3, tmp_path)
         monkeypatch.setenv("AIRFLOW_CONN_LAKE", s3.airflow_connection())
 
         assert ids_in(opened(DeltaTable("s3://tables/payments", conn_id="lake"))) == [0, 1]
