@@ -7,9 +7,17 @@ from typing import Any, Literal
 
 from airflow_labelshift.compat import TaskGroup, XComArg
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.operators.arms import DoneOperator, InvestigateOperator, KeepOperator
-from airflow_labelshift.operators.branch import ShiftBranchOperator
-from airflow_labelshift.operators.correct import PriorAdjustOperator, ReweightedRetrainOperator
+from airflow_labelshift.operators.branch import (
+    DoneOperator,
+    InvestigateOperator,
+    KeepOperator,
+    ShiftBranchOperator,
+)
+from airflow_labelshift.operators.correct import (
+    PriorAdjustOperator,
+    PromoteModelOperator,
+    ReweightedRetrainOperator,
+)
 from airflow_labelshift.operators.fetch import FetchModelOperator, model_settings
 from airflow_labelshift.operators.measure import (
     ConfusionMatrixOperator,
@@ -17,7 +25,6 @@ from airflow_labelshift.operators.measure import (
     ShiftTestOperator,
 )
 from airflow_labelshift.operators.notifying import Notifiers
-from airflow_labelshift.operators.promote import PromoteModelOperator
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.sources import LateLabels, LoggedPredictions, Source, checked_labels, for_rendering
 

@@ -15,10 +15,15 @@ from airflow_labelshift.data.stream import read_selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.backtest import Labelling, Period, replay
 from airflow_labelshift.policy import Policy
-from airflow_labelshift.report.backtest import backtest_lines, conclusion, followed_class
+from airflow_labelshift.report.backtest import (
+    backtest_lines,
+    conclusion,
+    find_decay,
+    followed_class,
+    track_records,
+)
 from airflow_labelshift.report.backtest_page import render_backtest
 from airflow_labelshift.report.formats import plain
-from airflow_labelshift.report.hindsight import find_decay, track_records
 from airflow_labelshift.steps.scoring import score_labelled
 
 

@@ -11,8 +11,8 @@ from airflow_labelshift.cli.terminal import paragraph, print_json, working
 from airflow_labelshift.gate.monitor import Monitor
 from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.report.documents import describe
+from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.page import render_report
-from airflow_labelshift.report.text import summary_lines
 from airflow_labelshift.steps.scoring import summarize_batch
 
 

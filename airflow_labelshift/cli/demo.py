@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_labelshift.cli.terminal import paragraph, working
-from airflow_labelshift.demo.folder import claimed, environment, tracking_uri
-from airflow_labelshift.demo.results import BatchResult
+from airflow_labelshift.demo import BatchResult, claimed, environment, tracking_uri
 from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.report.formats import aligned, number, percent, pvalue
 

@@ -9,13 +9,13 @@ from airflow_labelshift.cli.terminal import paragraph, print_json
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.status import GateStatus
-from airflow_labelshift.report.status_text import gate_lines, overview_lines
+from airflow_labelshift.report.status_views import gate_lines, overview_lines
 from airflow_labelshift.steps.history import with_history
 from airflow_labelshift.steps.status import gates_named, read_gates
+from airflow_labelshift.tracking.batch_run import parse_model_uri
 from airflow_labelshift.tracking.endpoint import Endpoint
 from airflow_labelshift.tracking.runs import require_experiment
 from airflow_labelshift.tracking.session import Session, connect
-from airflow_labelshift.tracking.watch import parse_model_uri
 
 # Every later run carries an answer in its tags for a while.
 _LONGEST_NOTE, _LONGEST_NAME = 1000, 200
@@ -29,7 +29,7 @@ def run_status(
         if name is not None:
             gates = [with_history(session, gate) for gate in gates]
     if report is not None:
-        from airflow_labelshift.report.status_page import render_histories, render_overview
+        from airflow_labelshift.report.status_views import render_histories, render_overview
 
         report.write_text((render_overview if name is None else render_histories)(gates), encoding="utf-8")
     if as_json:

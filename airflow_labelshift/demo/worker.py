@@ -22,6 +22,7 @@ from mlflow.artifacts import download_artifacts, load_dict
 from mlflow.models import infer_signature
 from sklearn.metrics import log_loss
 
+from airflow_labelshift.demo import BatchResult
 from airflow_labelshift.demo.flights import (
     BATCHES,
     LABEL,
@@ -32,7 +33,6 @@ from airflow_labelshift.demo.flights import (
     split_flights,
     train_model,
 )
-from airflow_labelshift.demo.results import BatchResult
 
 _MODEL, _ALIAS, _EXPERIMENT = "late-arrivals", "champion", "late-arrivals-label-shift"
 

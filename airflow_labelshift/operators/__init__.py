@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from airflow_labelshift.operators.arms import InvestigateOperator
-from airflow_labelshift.operators.audit import LabelAuditOperator
 from airflow_labelshift.operators.base import record_failure
-from airflow_labelshift.operators.branch import ShiftBranchOperator
-from airflow_labelshift.operators.correct import PriorAdjustOperator, ReweightedRetrainOperator
+from airflow_labelshift.operators.branch import InvestigateOperator, ShiftBranchOperator
+from airflow_labelshift.operators.correct import (
+    PriorAdjustOperator,
+    PromoteModelOperator,
+    ReweightedRetrainOperator,
+)
 from airflow_labelshift.operators.fetch import FetchModelOperator
+from airflow_labelshift.operators.labels import LabelAuditOperator, LabelRequestOperator
 from airflow_labelshift.operators.measure import (
     ConfusionMatrixOperator,
     ScoreShardOperator,
     ShiftTestOperator,
 )
-from airflow_labelshift.operators.promote import PromoteModelOperator
-from airflow_labelshift.operators.request import LabelRequestOperator
 
 if TYPE_CHECKING:
     from airflow_labelshift.operators.approve import ApproveModelOperator as ApproveModelOperator

@@ -11,7 +11,7 @@ from airflow_labelshift.compat import (
     response_time_limit,
 )
 from airflow_labelshift.operators.base import push_links
-from airflow_labelshift.operators.promote import ChallengeOperator
+from airflow_labelshift.operators.correct import ChallengeOperator
 
 if TYPE_CHECKING:
     from airflow.providers.standard.operators.hitl import HITLOperator
@@ -62,7 +62,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         self.approval_timeout = approval_timeout
 
     def execute(self, context: Context) -> Any:
-        from airflow_labelshift.report.approval import approval_request
+        from airflow_labelshift.report.messages import approval_request
         from airflow_labelshift.steps.promote import awaits_decision
         from airflow_labelshift.steps.record import publish_report
         from airflow_labelshift.tracking.runs import page_links

@@ -21,7 +21,6 @@ from airflow_labelshift.compat import (
 )
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError, SecretsUnavailableError
 from airflow_labelshift.links import LINKS_KEY, MlflowRunLink, ModelVersionLink, ReportLink
-from airflow_labelshift.operators.routing import is_mapped
 from airflow_labelshift.policy import Action
 from airflow_labelshift.sources import LateLabels, Source, for_rendering
 
@@ -123,8 +122,7 @@ class GateOperator(MlflowOperator):
     @contextmanager
     def step(self, context: Context) -> Iterator[tuple[Session, BatchRun]]:
         run = self.enter(context)
-        from airflow_labelshift.tracking.inputs import log_inputs
-        from airflow_labelshift.tracking.runs import running
+        from airflow_labelshift.tracking.runs import log_inputs, running
 
         with (
             _keeping_the_error(context),
@@ -211,6 +209,12 @@ def open_late(labels: LateLabels | None, context: Context) -> LateSource | None:
     if late := open_labels(labels, context):
         _noted(context, "labels", late.readable)
     return late
+
+
+def is_mapped(context: Context) -> bool:
+    """Tell whether the task runs in a mapped group, where Airflow's branching cannot be relied on."""
+    map_index = context["ti"].map_index
+    return map_index is not None and map_index >= 0
 
 
 def name_mapped_task(context: Any, model_name: str, gate_id: str) -> None:

@@ -1,14 +1,16 @@
-"""The task that follows the gate's action."""
+"""The task that follows the gate's action, the arms that leave the model alone, and their join."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
-from airflow_labelshift.compat import AirflowFailException, BaseBranchOperator, Context, XComArg
-from airflow_labelshift.operators.base import GateOperator
-from airflow_labelshift.operators.promote import ChallengeOperator
-from airflow_labelshift.operators.routing import TaskIds, as_list, full_ids, is_mapped
+from airflow_labelshift.compat import AirflowFailException, BaseBranchOperator, BaseOperator, Context, XComArg
+from airflow_labelshift.operators.base import GateOperator, is_mapped, name_mapped_task
+from airflow_labelshift.operators.correct import ChallengeOperator
+from airflow_labelshift.operators.notifying import declare_asset, emit_asset
 from airflow_labelshift.policy import Action
 
 GATE_KEY = "gate"
+TaskIds: TypeAlias = str | Iterable[str] | None
 
 
 class ShiftBranchOperator(GateOperator, BaseBranchOperator):
@@ -76,3 +78,84 @@ class ShiftBranchOperator(GateOperator, BaseBranchOperator):
                 "its own, and then pass arms_skip_themselves=True."
             )
         return chosen
+
+
+class InvestigateOperator(GateOperator):
+    """
+    Call for a person, with an event on the asset ``labelshift://investigate/<model name>``.
+
+    :param gate: The ``ShiftBranchOperator``.
+    :param fail: Fail instead, so that the alerts you have for failed tasks fire.
+    """
+
+    arm_of = Action.INVESTIGATE
+    ui_color = "#fbe7c6"
+
+    def __init__(self, *, fail: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fail = fail
+        declare_asset(self, "investigate")
+
+    def execute(self, context: Context) -> Any:
+        self.enter(context)
+        message = f"{self.gate['model_uri']}, batch {self.gate['batch_id']}: {_said(self.gate)}"
+        if self.fail:
+            raise AirflowFailException(message)
+        self.log.warning("%s", message)
+        emit_asset(context, "investigate", self.gate)
+        return self.gate
+
+
+class KeepOperator(GateOperator):
+    """Mark that the model was kept. Unlike an empty task, it skips itself in a mapped group."""
+
+    arm_of = Action.KEEP
+
+    def execute(self, context: Context) -> None:
+        self.enter(context)
+        self.log.info("%s", _said(self.gate))
+
+
+class DoneOperator(BaseOperator):
+    """Return the gate's value as it ended, whichever arm ran."""
+
+    def __init__(self, *, test_id: str, promote_id: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.test_id = test_id
+        self.promote_id = promote_id
+
+    def execute(self, context: Context) -> Any:
+        ti: Any = context["ti"]
+        own = {"map_indexes": ti.map_index} if is_mapped(context) else {}
+        if not (tested := ti.xcom_pull(task_ids=self.test_id, **own)):
+            return None
+        name_mapped_task(context, tested["model_name"], tested["gate_id"])
+        # An arm that is skipped after a rerun keeps its old value, so the action says which to believe.
+        return (
+            tested["action"] == Action.RETRAIN and ti.xcom_pull(task_ids=self.promote_id, **own)
+        ) or tested
+
+
+def _said(gate: Mapping[str, Any]) -> str:
+    return f"{gate['reason']} {gate.get('todo', '')}".strip()
+
+
+def as_list(task_ids: TaskIds) -> list[str]:
+    return [task_ids] if isinstance(task_ids, str) else list(task_ids or ())
+
+
+def full_ids(operator: Any, task_ids: list[str]) -> list[str]:
+    """Give the ids of siblings their group's prefix, which Airflow insists on."""
+    known = {*operator.dag.task_ids, *operator.dag.task_group_dict}
+    resolved = []
+    for task_id in task_ids:
+        found = next(
+            (name for name in (operator.task_group.child_id(task_id), task_id) if name in known), None
+        )
+        if found is None:
+            raise AirflowFailException(
+                f"{operator.task_id!r} routes to {task_id!r}, which is not in the DAG. The tasks directly "
+                f"after it are {sorted(operator.downstream_task_ids)}."
+            )
+        resolved.append(found)
+    return resolved

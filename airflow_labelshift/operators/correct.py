@@ -1,16 +1,28 @@
-"""The tasks that make a candidate."""
+"""The tasks that make a candidate, compare it with the serving model, and promote it if it wins."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from datetime import date
+from os import PathLike, fspath
+from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_labelshift.compat import Context
-from airflow_labelshift.operators.base import GateOperator, open_data, open_late
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.operators.base import (
+    GateOperator,
+    open_data,
+    open_late,
+    output_of,
+    push_links,
+    required_text,
+)
+from airflow_labelshift.operators.notifying import NotifyingOperator, declare_asset, emit_asset
 from airflow_labelshift.policy import Action
-from airflow_labelshift.sources import LateLabels, Source, checked_labels, for_rendering
+from airflow_labelshift.sources import LateLabels, LoggedPredictions, Source, checked_labels, for_rendering
 
 if TYPE_CHECKING:
+    from airflow_labelshift.report.documents import Progress
     from airflow_labelshift.tracking.batch_run import BatchRun
     from airflow_labelshift.tracking.session import Session
 
@@ -90,3 +102,112 @@ class PriorAdjustOperator(GateOperator):
 
         progress = correct_model(session, run, holdout=open_data(self.holdout, "holdout", context))
         return {"candidate_uri": progress.candidate_uri}
+
+
+class ChallengeOperator(GateOperator, NotifyingOperator):
+    """A task that first has the candidate compared with the serving model, and registered if it wins."""
+
+    template_fields: Sequence[str] = ("gate", "holdout", "candidate", "labels", "trained_until")
+
+    def __init__(
+        self,
+        *,
+        holdout: Source,
+        candidate: Any = None,
+        labels: LateLabels | None = None,
+        renew: bool = False,
+        trained_until: str | date | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.holdout = for_rendering(holdout)
+        if (renew and candidate is None) or (trained_until is not None and not renew):
+            raise ConfigurationError(
+                "On this task, renew=True and trained_until are for a model that your own task retrained. "
+                "Pass renew=True together with candidate=."
+            )
+        self.candidate = output_of(candidate)
+        self.labels = checked_labels(labels, renew=renew)
+        if renew and labels and isinstance(labels.source, LoggedPredictions):
+            raise ConfigurationError(
+                "renew=True judges your model on the features of labelled rows. Pass labels that are not "
+                "LoggedPredictions."
+            )
+        self.renew = renew
+        self.trained_until = trained_until
+        self.arm_of = None if renew else Action.RETRAIN
+
+    def challenge(self, session: Session, run: BatchRun, context: Context) -> Progress:
+        from airflow_labelshift.steps.correct import adopt_model
+        from airflow_labelshift.steps.promote import challenge
+        from airflow_labelshift.steps.renew import offer_renewal
+
+        uri = self.candidate.get("candidate_uri") if isinstance(self.candidate, Mapping) else self.candidate
+        uri, labels = fspath(uri) if isinstance(uri, PathLike) else uri, open_late(self.labels, context)
+        if self.renew and labels:
+            self.chosen_action()
+            until = None if self.trained_until is None else str(self.trained_until)
+            offer_renewal(
+                session,
+                run,
+                candidate_uri=required_text("candidate", uri),
+                labels=labels,
+                trained_until=until,
+            )
+        elif self.candidate is not None:
+            adopt_model(session, run, candidate_uri=required_text("candidate", uri))
+        return challenge(session, run, holdout=open_data(self.holdout, "holdout", context), labels=labels)
+
+
+class PromoteModelOperator(ChallengeOperator):
+    """
+    Compare the candidate with the serving model, and register it if it clearly wins.
+
+    :param gate: The task that made the candidate; with ``candidate``, the ``ShiftBranchOperator``,
+        for which the ``ShiftTestOperator`` may stand under ``renew=True``.
+    :param holdout: The gate's holdout.
+    :param candidate: The MLflow URI of a model that your own task logged, or that task.
+    :param promote: ``False`` gives a winner the alias ``<watched>-challenger``. ``True`` moves the watched
+        alias to it. ``"approval"`` does so if the ``ApproveModelOperator`` before this task was approved,
+        and ``"confirmed"`` once labels show that it beats the serving model.
+    :param labels: The gate's late labels, on whose rows a candidate from labels is judged.
+    :param renew: ``candidate`` was trained afresh. It is judged whatever the verdict, on labelled rows that
+        it never saw, and a winner is the new base.
+    :param trained_until: The last batch whose labels it saw. By default it waits for labels yet to come.
+    :param notifiers: Who is told of a challenger that waits, a promotion and a withdrawal.
+    """
+
+    emits = ("challenger",)
+
+    def __init__(self, *, promote: bool | Literal["approval", "confirmed"] = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(promote, bool) and promote not in ("approval", "confirmed"):
+            raise ConfigurationError(
+                f"promote is {promote!r}, but must be True, False, 'approval' or 'confirmed'."
+            )
+        self.promote = promote
+        declare_asset(self, "promoted")
+
+    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+        from airflow_labelshift.report.todo import needs_of, todo_line
+        from airflow_labelshift.steps.promote import promote_model
+        from airflow_labelshift.steps.record import read_documents
+        from airflow_labelshift.tracking.registry import resolve
+        from airflow_labelshift.tracking.runs import page_links
+
+        self.challenge(session, run, context)
+        progress = promote_model(session, run, promote=self.promote)
+        links = page_links(session, run, version=progress.version)
+        push_links(context, links)
+        result = {
+            "outcome": str(progress.outcome),
+            "new_version": progress.version,
+            "reason": progress.reason,
+            "todo": todo_line(needs_of(read_documents(session, run.run_id))),
+            "links": links,
+        }
+        self.tell(session, run, context, {**self.gate, **result})
+        # A rerun must not announce a version that has since stopped serving.
+        if progress.outcome == "promoted" and resolve(session, run.watch) == progress.version:
+            emit_asset(context, "promoted", {**self.gate, **result})
+        return result

@@ -79,9 +79,8 @@ class FetchModelOperator(MlflowOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_labelshift.steps.fetch import Caller, fetch_model
-        from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch
+        from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch, parse_model_uri
         from airflow_labelshift.tracking.runs import page_links
-        from airflow_labelshift.tracking.watch import parse_model_uri
 
         logical_date = context.get("logical_date")
         with without_retries():

@@ -6,15 +6,15 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from urllib.parse import quote
 
-from airflow_labelshift.compat import Context
+from airflow_labelshift.compat import Asset, AssetAlias, Context
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.operators import assets
 from airflow_labelshift.operators.base import MlflowOperator
 
 if TYPE_CHECKING:
-    from airflow_labelshift.report.notices import Notice
+    from airflow_labelshift.report.messages import Notice
     from airflow_labelshift.tracking.batch_run import BatchRun
     from airflow_labelshift.tracking.session import Session
 
@@ -30,6 +30,18 @@ _FILLERS = {
     "body": "text",
     "message": "text",
 }
+AssetEvent = Literal["investigate", "promoted", "challenger", "contradicted"]
+_SHARED = (
+    "gate_id",
+    "batch_id",
+    "model_uri",
+    "model_version",
+    "new_version",
+    "run_id",
+    "verdict",
+    "reason",
+    "todo",
+)
 
 
 class NotifyingOperator(MlflowOperator):
@@ -41,13 +53,13 @@ class NotifyingOperator(MlflowOperator):
     """
 
     tells: ClassVar[Sequence[str]] = EVENTS
-    emits: ClassVar[Sequence[assets.Event]] = ()
+    emits: ClassVar[Sequence[AssetEvent]] = ()
 
     def __init__(self, *, notifiers: Notifiers | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.notifiers_by_event = _checked(notifiers or {})
         for event in self.emits:
-            assets.declare(self, event)
+            declare_asset(self, event)
 
     def tell(
         self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any], **links: str
@@ -68,7 +80,7 @@ class NotifyingOperator(MlflowOperator):
         from airflow_labelshift.tracking.names import digest
 
         for event in set(self.emits) & set(notice.events):
-            yield "assets", partial(assets.emit, context, event, {**gate, "reason": notice.reason})
+            yield "assets", partial(emit_asset, context, event, {**gate, "reason": notice.reason})
         wanted = {
             id(notifier): (notifier, event, position)
             for event in notice.events
@@ -114,3 +126,16 @@ def _checked(notifiers: object) -> dict[str, list[Notifier]]:
                 "SmtpNotifier(...), or functions of the context."
             )
     return listed
+
+
+def declare_asset(operator: Any, event: AssetEvent) -> None:
+    """An alias, since a plain outlet emits on every success and the model's name may be a template."""
+    operator.outlets = [*operator.outlets, AssetAlias(f"labelshift-{event}")]
+
+
+def emit_asset(context: Context, event: AssetEvent, gate: Mapping[str, Any]) -> None:
+    if gate.get("dry_run"):
+        return
+    asset = Asset(f"labelshift://{event}/{quote(gate['model_name'], safe='')}")
+    extra = {key: gate[key] for key in _SHARED if key in gate}
+    context["outlet_events"][AssetAlias(f"labelshift-{event}")].add(asset, extra=extra)

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from airflow_labelshift.gate.backtest import Backtest
 from airflow_labelshift.report import backtest as words
-from airflow_labelshift.report.axes import Axis, linear_axis
+from airflow_labelshift.report.backtest import find_decay
+from airflow_labelshift.report.charts import Axis, linear_axis
 from airflow_labelshift.report.formats import NAME_LIMIT, class_name, performance, plain
-from airflow_labelshift.report.hindsight import find_decay
 from airflow_labelshift.report.tables import Table, performance_names
 from airflow_labelshift.report.templating import Banner, templates
 

@@ -3,8 +3,7 @@
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.report.documents import Decision, Documents, Progress
 from airflow_labelshift.report.formats import p_equals, plain, row_count, span
-from airflow_labelshift.report.segments import moved_names
-from airflow_labelshift.report.tables import ClassRow
+from airflow_labelshift.report.tables import ClassRow, moved_names
 from airflow_labelshift.report.templating import Banner
 
 FAILED = Banner("!", "The run failed", "other_shift")

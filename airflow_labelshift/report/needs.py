@@ -1,6 +1,8 @@
 """What a gate can ask of a person: the task in their words, and the commands that answer it."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
@@ -8,11 +10,9 @@ from msgspec import Struct
 
 from airflow_labelshift.gate.snapshot import Acknowledgement, Call, Challenger, Contradiction, Snapshot
 from airflow_labelshift.reasons import Reason
-from airflow_labelshift.report.commands import Commands
 from airflow_labelshift.report.formats import plain
 
 Kind = Literal["damaged", "failed", "not_owner", "investigate", "challenger", "contradicted", "silent"]
-
 _MORE_HOLDOUT = "add labelled rows to the holdout, or use a model that tells the classes apart better"
 # By the code of the finding.
 _TASKS = {
@@ -38,6 +38,37 @@ _TASKS = {
 }
 _ANY_TASK = "look into this batch before any model is changed"
 REVIEW = "check that the labels are right, and if they are, review the serving model"
+
+
+@dataclass(frozen=True)
+class Commands:
+    """`options` tell the gate from others with its id. Where there is no gate, there is nothing to run."""
+
+    gate_id: str | None
+    options: tuple[str, ...] = ()
+
+    def to(self, verb: str, *options: str) -> str:
+        gate, options = self.gate_id or "GATE", (*options, *self.options)
+        words = (*options, "--", gate) if gate.startswith("-") else (gate, *options)
+        return " ".join(("labelshift", verb, *map(_quoted, words)))
+
+    def any_of(self, *verbs: str, version: str | None = None) -> tuple[str, ...]:
+        """With `version`, a command that was copied from an old message cannot act on a newer model."""
+        options = ("--version", version) if version else ()
+        return tuple(self.to(verb, *options) for verb in verbs if self.gate_id)
+
+
+def _quoted(word: str) -> str:
+    """A character that cannot be shown is spelt out, as Bash and Zsh read it."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelt = (
+        char
+        if char.isprintable() and char not in "'\\"
+        else "".join(f"\\x{byte:02x}" for byte in char.encode())
+        for char in word
+    )
+    return f"$'{''.join(spelt)}'"
 
 
 class Need(Struct, frozen=True, kw_only=True):

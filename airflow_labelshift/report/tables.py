@@ -1,4 +1,4 @@
-"""The rows that the page, the task log and the approval form have in common."""
+"""A batch's classes, segments and model comparison as tables, for the page, the task log and the approval."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -10,12 +10,39 @@ from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.documents import Decision, Documents, Weights
-from airflow_labelshift.report.formats import MISSING, class_name, performance, whole_percents
+from airflow_labelshift.report.formats import (
+    MISSING,
+    class_name,
+    number,
+    percent,
+    performance,
+    plain,
+    span,
+    whole_percents,
+)
 
 _DECISION_FIGURES = ("accuracy", "alert_rate", "precision", "recall")
 
 Table = list[tuple[str, ...]]
 """Rows of cells, of which the first row is the heading."""
+
+_FIELDS = {
+    "source": "source_prevalence",
+    "before": "serving_prevalence",
+    "now": "prevalence",
+    "low": "prevalence_low",
+    "high": "prevalence_high",
+    "weight": "weights",
+    "weight_low": "weights_low",
+    "weight_high": "weights_high",
+    "best": "best_prevalence",
+    "best_low": "best_prevalence_low",
+    "best_high": "best_prevalence_high",
+    "correction": "correction_weights",
+}
+_MIXES = ("source", "before", "now", "best")
+_FOLLOWED_CLASSES = 3
+_UNTESTED = {"segment_tiny": "too few rows", "segment_new": "new", "segment_gone": "absent"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,24 +74,6 @@ class ClassRow:
         """On a scale where a rare class's doubling counts."""
         now = self.now if self.best is None else self.best
         return 0.0 if now is None else abs(sqrt(max(now, 0)) - sqrt(self.before))
-
-
-_FIELDS = {
-    "source": "source_prevalence",
-    "before": "serving_prevalence",
-    "now": "prevalence",
-    "low": "prevalence_low",
-    "high": "prevalence_high",
-    "weight": "weights",
-    "weight_low": "weights_low",
-    "weight_high": "weights_high",
-    "best": "best_prevalence",
-    "best_low": "best_prevalence_low",
-    "best_high": "best_prevalence_high",
-    "correction": "correction_weights",
-}
-_MIXES = ("source", "before", "now", "best")
-_FOLLOWED_CLASSES = 3
 
 
 def class_rows(weights: Weights) -> list[ClassRow]:
@@ -159,3 +168,62 @@ def measured_table(audit: Audit, decision: Decision) -> Table | None:
                 (title[0].upper() + title[1:], *[estimate] * has_estimates, performance(name, value))
             )
     return table if len(table) > 1 else None
+
+
+def segment_table(documents: Documents, limit: int) -> Table | None:
+    """Of the class that the report follows."""
+    if (found := documents.segments) is None:
+        return None
+    at = _followed(documents)
+    labelled = documents.audit.segments if documents.audit else {}
+    weights = found.weights if documents.verdict.action == "retrain" else {}
+    heading = [
+        "Segment",
+        "Rows",
+        "Before",
+        "Now",
+        f"{100 * documents.weights.confidence_level:g}% interval",
+        "Moved",
+    ]
+    table = [(*heading, *["Own weight"] * bool(weights), *["Labelled"] * bool(labelled))]
+    for each in found.results[:limit]:
+        key, is_tested = (
+            str(each.name),
+            each.rows and each.holdout_rows and each.grounds.code != "segment_tiny",
+        )
+        cells = [
+            class_name(each.name),
+            f"{each.rows:,}",
+            percent(each.serving_prevalence[at]) if each.holdout_rows else "",
+            percent(each.prevalence[at]) if each.rows else "",
+            span(each.prevalence_low[at], each.prevalence_high[at]) if each.rows else "",
+            ("yes" if each.moved else "no") if is_tested else _UNTESTED[each.grounds.code],
+        ]
+        cells += [number(weights[key][at]) if key in weights else ""] * bool(weights)
+        cells += [percent(labelled[key].prevalence[at]) if key in labelled else ""] * bool(labelled)
+        table.append(tuple(cells))
+    return table
+
+
+def split_sentence(documents: Documents) -> str | None:
+    if (found := documents.segments) is None:
+        return None
+    at = _followed(documents)
+    shares, within = (f"{100 * each[at]:+.1f}" for each in (found.from_shares, found.within_segments))
+    return (
+        f"Since the source, class {class_name(documents.weights.classes[at])} has moved by {shares} points "
+        f"because the segments' shares changed, and by {within} within segments."
+    )
+
+
+def moved_names(documents: Documents, limit: int) -> tuple[str, ...]:
+    results = documents.segments.results if documents.segments else []
+    return tuple(plain(each.name, 60) for each in results[:limit] if each.moved)
+
+
+def _followed(documents: Documents) -> int:
+    """Of more than two classes, the one that moved most in the segment that did."""
+    first = next(iter(documents.segments.results if documents.segments else ()), None)
+    if first and first.moved and len(first.prevalence) > 2:
+        return int(abs(first.prevalence**0.5 - first.serving_prevalence**0.5).argmax())
+    return followed_rows(class_rows(documents.weights), documents)[0].index

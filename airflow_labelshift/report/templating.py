@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report import formats
-from airflow_labelshift.report.timeline import MARKS
+from airflow_labelshift.report.charts import MARKS
 
 
 @dataclass(frozen=True)

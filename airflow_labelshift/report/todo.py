@@ -5,9 +5,8 @@ from datetime import datetime
 from airflow_labelshift.gate.snapshot import Call
 from airflow_labelshift.policy import Action
 from airflow_labelshift.report import needs
-from airflow_labelshift.report.commands import Commands
 from airflow_labelshift.report.documents import Decision, Documents, Failure
-from airflow_labelshift.report.needs import Need
+from airflow_labelshift.report.needs import Commands, Need
 
 
 def call_of(documents: Documents) -> Call | None:

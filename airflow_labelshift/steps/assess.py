@@ -19,7 +19,7 @@ from airflow_labelshift.gate.renewal import with_renewal
 from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Documents, Origin, Progress, Provenance, describe
-from airflow_labelshift.report.text import summary_lines
+from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.catalogue import Entry

@@ -14,8 +14,8 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import WAITING, Candidate
 from airflow_labelshift.gate.snapshot import Acknowledgement
 from airflow_labelshift.reasons import Reason, because
-from airflow_labelshift.report.commands import Commands
 from airflow_labelshift.report.documents import Provenance
+from airflow_labelshift.report.needs import Commands
 from airflow_labelshift.report.status import TITLES, GateStatus
 from airflow_labelshift.steps.promote import conclude
 from airflow_labelshift.steps.record import open_gate, publish_report, read_progress, upgraded

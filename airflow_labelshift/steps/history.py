@@ -21,13 +21,12 @@ from airflow_labelshift.gate.events import (
 )
 from airflow_labelshift.report.formats import class_name
 from airflow_labelshift.report.status import Deed, GateStatus, PastRun
+from airflow_labelshift.tracking.batch_run import parse_model_uri
 from airflow_labelshift.tracking.documents import encode
-from airflow_labelshift.tracking.long_tags import Events, read_tag
 from airflow_labelshift.tracking.names import Tag, class_keys
-from airflow_labelshift.tracking.runs import failure_in
+from airflow_labelshift.tracking.runs import Events, failure_in, read_tag
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import last_active, recent_runs, runs_with_deeds
-from airflow_labelshift.tracking.watch import parse_model_uri
 
 
 def with_history(session: Session, gate: GateStatus) -> GateStatus:

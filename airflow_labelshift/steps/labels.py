@@ -41,12 +41,12 @@ from airflow_labelshift.tracking.corrections import read_correction
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import load_holdout
+from airflow_labelshift.tracking.label_book import StoredScores
 from airflow_labelshift.tracking.names import Tag, class_keys
 from airflow_labelshift.tracking.recovery import RecordFile
 from airflow_labelshift.tracking.renewals import read_renewal
 from airflow_labelshift.tracking.runs import get_run, log_values
 from airflow_labelshift.tracking.session import Session, if_exists
-from airflow_labelshift.tracking.stored_scores import StoredScores
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,8 @@ from typing import Any
 from msgspec import structs
 
 from airflow_labelshift.gate.snapshot import Snapshot
-from airflow_labelshift.report.commands import Commands
-from airflow_labelshift.report.needs import standing_needs
-from airflow_labelshift.report.notices import Notice
+from airflow_labelshift.report.messages import Notice
+from airflow_labelshift.report.needs import Commands, standing_needs
 from airflow_labelshift.steps.snapshot import change
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.names import digest

@@ -13,8 +13,8 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import Candidate
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
-from airflow_labelshift.report.commands import Commands
 from airflow_labelshift.report.documents import Approval, Outcome, Progress
+from airflow_labelshift.report.needs import Commands
 from airflow_labelshift.steps.comparing import compare_candidate
 from airflow_labelshift.steps.correct import asked_correction
 from airflow_labelshift.steps.record import (

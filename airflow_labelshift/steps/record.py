@@ -21,12 +21,11 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.corrections import read_correction, with_base
 from airflow_labelshift.tracking.documents import read_document, write_documents, write_files
-from airflow_labelshift.tracking.dry_alias import DryAlias
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.recovery import earlier_source, recover
-from airflow_labelshift.tracking.registry import RegistryAlias
+from airflow_labelshift.tracking.registry import DryAlias, RegistryAlias
 from airflow_labelshift.tracking.renewals import as_renewed, read_renewal
 from airflow_labelshift.tracking.runs import (
     DESCRIPTION,

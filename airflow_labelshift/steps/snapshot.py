@@ -26,8 +26,7 @@ from airflow_labelshift.policy import Action
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import batch_name, plain
 from airflow_labelshift.report.headline import is_reliable, lasting_reason
-from airflow_labelshift.report.segments import moved_names
-from airflow_labelshift.report.tables import class_rows, followed_rows
+from airflow_labelshift.report.tables import class_rows, followed_rows, moved_names
 from airflow_labelshift.report.todo import call_of, cause_in
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.session import Session

@@ -10,13 +10,12 @@ from msgspec import structs
 
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.gate.snapshot import Challenger, Snapshot
-from airflow_labelshift.report.commands import Commands
 from airflow_labelshift.report.formats import moment
-from airflow_labelshift.report.needs import Need, mend_run, standing_needs
+from airflow_labelshift.report.needs import Commands, Need, mend_run, standing_needs
 from airflow_labelshift.report.status import GateStatus, LastRun, most_urgent_first
-from airflow_labelshift.tracking.batch_run import DRY_RUN
+from airflow_labelshift.tracking.batch_run import DRY_RUN, Watch, parse_model_uri
 from airflow_labelshift.tracking.names import Tag
-from airflow_labelshift.tracking.registry import owner_in, version_in
+from airflow_labelshift.tracking.registry import owner_in, version_in, watched_models
 from airflow_labelshift.tracking.runs import links_to
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import (
@@ -26,8 +25,6 @@ from airflow_labelshift.tracking.snapshots import (
     latest_runs,
     read_snapshot,
 )
-from airflow_labelshift.tracking.watch import Watch, parse_model_uri
-from airflow_labelshift.tracking.watched_models import watched_models
 
 # A gate is silent after this many times the longest recent gap between its batches, so that one late run
 # is not. Runs that a person starts can be seconds apart, and after a single batch a month may be usual.

@@ -21,10 +21,9 @@ from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.label_book import LabelBook, read_book, write_book
-from airflow_labelshift.tracking.long_tags import Events, as_tags, read_tag
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.recovery import format_1_batch
-from airflow_labelshift.tracking.runs import log_values, search_runs
+from airflow_labelshift.tracking.runs import Events, as_tags, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, if_exists
 
 # Runs that write at the same moment do not see each other's events, so a reader merges the latest few.

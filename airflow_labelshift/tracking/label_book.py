@@ -1,4 +1,4 @@
-"""The events of labels arriving. They hold scores, too many for tags, so they are in files.
+"""Labelled rows and their scores, which are too many for tags and so are stored in a run's files.
 
 Each run stores a copy of all that it knew. An audit, which may run beside others, stores only its own
 batch, on that batch's run, and the next run takes it up.
@@ -6,17 +6,19 @@ batch, on that batch's run, and the next run takes it up.
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.labelled import KEPT_BATCHES, Labelled
-from airflow_labelshift.stats.arrays import pack, unpack
+from airflow_labelshift.stats.arrays import Indices, pack, unpack
+from airflow_labelshift.stats.predictions import Predictions, concatenate
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import read_file, write_files
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, digest, tag_filter
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _FORMAT = 1
 _ALL, _AUDITED = "labels/all.npz", "labels/audited.npz"
+_SCORES = "labels/scores.npz"
 
 
 class LabelBook(Struct, frozen=True):
@@ -98,3 +101,53 @@ def _read(session: Session, run_id: str, name: str) -> LabelBook:
         return arrays[name].astype(np.intp if arrays[name].dtype.kind == "u" else np.float64)
 
     return msgspec.convert(header["book"], LabelBook, dec_hook=put_back)
+
+
+class StoredScores:
+    """Rows are known by `hashes` of their features. A batch with no run has nowhere to store them."""
+
+    def __init__(
+        self, session: Session, run: BatchRun | None, hashes: NDArray[np.uint64], *, is_stored: bool
+    ) -> None:
+        self._session, self._run, self._hashes = session, run, hashes
+        self._known: dict[str, Any] = {}
+        self._found: dict[str, Predictions] = {}
+        content = read_file(session, run.run_id, _SCORES) if run and is_stored else None
+        try:
+            header, self._known = unpack(content or b"", version=1, what="scores")
+            self._uris = header["uris"]
+        except DataError:
+            self._uris = []
+
+    def of(self, uri: str, predict: Callable[[Indices], Predictions]) -> Predictions:
+        hashes, at = self._hashes, self._uris.index(uri) if uri in self._uris else None
+        if at is None:
+            self._found[uri] = predict(np.arange(len(hashes)))
+            return self._found[uri]
+        stored = Predictions(
+            self._known[f"predicted{at}"].astype(np.intp),
+            self._known.get(f"scores{at}"),
+            int(self._known["classes"]),
+        )
+        rows = np.minimum(np.searchsorted(self._known["hashes"], hashes), len(stored) - 1)
+        new = np.flatnonzero(self._known["hashes"][rows] != hashes)
+        rows[new] = len(stored) + np.arange(len(new))
+        self._found[uri] = (concatenate([stored, predict(new)]) if len(new) else stored).take(rows)
+        return self._found[uri]
+
+    def save(self) -> None:
+        if self._run and self._found:
+            hashes, rows = np.unique(self._hashes, return_index=True)
+            arrays: dict[str, Any] = {"hashes": hashes}
+            for at, found in enumerate(self._found.values()):
+                kept = found.take(rows)
+                arrays |= {
+                    f"predicted{at}": kept.predicted.astype(np.uint16),
+                    f"scores{at}": kept.scores,
+                    "classes": kept.n_classes,
+                }
+            write_files(
+                self._session,
+                self._run.run_id,
+                {_SCORES: pack({"uris": list(self._found)}, arrays, version=1)},
+            )

@@ -12,12 +12,10 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 
 from airflow_labelshift.errors import ModelError, TrackingError
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BatchRun, parse_model_uri
 from airflow_labelshift.tracking.endpoint import without_credentials
-from airflow_labelshift.tracking.failures import error_code
 from airflow_labelshift.tracking.registry import get_version, resolve
-from airflow_labelshift.tracking.session import Session, if_exists
-from airflow_labelshift.tracking.watch import parse_model_uri
+from airflow_labelshift.tracking.session import Session, error_code, if_exists
 
 # How servers without logged models, such as MLflow 2 and Azure ML, answer.
 _NO_SUCH_CALL = ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "NOT_FOUND", "FEATURE_DISABLED")

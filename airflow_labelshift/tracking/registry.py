@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 from urllib.parse import unquote
@@ -12,14 +12,16 @@ from mlflow.exceptions import MlflowException
 
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.events import Role
+from airflow_labelshift.tracking.batch_run import Watch
 from airflow_labelshift.tracking.endpoint import without_credentials
 from airflow_labelshift.tracking.names import Tag
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
-from airflow_labelshift.tracking.watch import Watch
 
 T = TypeVar("T")
 
 _ESCAPED = "escaped_"
+# Up to this many, asking for each is quicker than listing a registry of unknown size.
+_FEW = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,3 +198,39 @@ def _plain(key: str) -> str:
 def _escaped(value: str) -> str:
     escaped = re.sub(r"[.,=/:%-]", lambda mark: f"%{ord(mark[0]):02X}", value)
     return value if escaped == value else _ESCAPED + escaped
+
+
+class DryAlias(RegistryAlias):
+    """It sees what serves, but no challenger or owner that would stop a comparison. It writes nothing."""
+
+    def version(self, role: Role) -> str | None:
+        return None if role == "challenger" else super().version(role)
+
+    def point(self, role: Role, version: str | None) -> None:
+        pass
+
+    def owner(self) -> str | None:
+        return None
+
+    def claim(self, gate_id: str | None) -> None:
+        pass
+
+
+def watched_models(session: Session, names: Collection[str]) -> dict[str, Registered]:
+    """Those that exist, and that the user may read."""
+    found: dict[str, RegisteredModel] = {}
+    if len(names) > _FEW and not session.is_unity_catalog:
+        listed = all_pages(session.client.search_registered_models, max_results=1000)
+        # Some registries leave aliases and tags out of a listing.
+        found = {model.name: model for model in listed if model.name in names and model.aliases}
+    for name in set(names) - set(found):
+        try:
+            found[name] = session.client.get_registered_model(name)
+        except MlflowException as error:
+            if error.error_code not in (
+                "RESOURCE_DOES_NOT_EXIST",
+                "PERMISSION_DENIED",
+                "INVALID_PARAMETER_VALUE",
+            ):
+                raise
+    return {name: Registered.of(session, model) for name, model in found.items()}

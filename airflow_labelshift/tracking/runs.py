@@ -1,30 +1,35 @@
-"""The one MLflow run of each gate and batch."""
+"""The one MLflow run of each gate and batch: its status, tags, metrics, inputs and links."""
 
+import json
 import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from mlflow.entities import Metric, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from msgspec import Struct
 
 from airflow_labelshift.errors import TrackingError
+from airflow_labelshift.gate.events import Event
 from airflow_labelshift.policy import Action
-from airflow_labelshift.tracking.batch_run import Batch, BatchRun
-from airflow_labelshift.tracking.documents import FOLDER
+from airflow_labelshift.tracking.batch_run import Batch, BatchRun, Watch
+from airflow_labelshift.tracking.documents import FOLDER, RUN_REMEDY, decode, encode
 from airflow_labelshift.tracking.names import Tag, digest, tag_filter
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
-from airflow_labelshift.tracking.watch import Watch
 
 log = logging.getLogger(__name__)
 
 TAG_LENGTH = 5000
 # The tag that MLflow shows as a run's description, in Markdown.
 DESCRIPTION = "mlflow.note.content"
+_CONTEXT = "mlflow.data.context"
+T = TypeVar("T")
 
 
 def find_experiment(session: Session, name: str) -> str | None:
@@ -228,3 +233,59 @@ def links_to(
         "report": f"{page}/artifacts/{FOLDER}/report.html{session.ui_query}",
         "model_version": (f"{model}/versions/{version}" if version else model) + session.ui_query,
     }
+
+
+def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, str | None]]) -> None:
+    """`sources` has a description and a fingerprint for each role, such as `holdout`."""
+    if not sources:
+        return
+    run = get_run(session, run_id)
+    earlier = run.inputs.dataset_inputs if run.inputs else []
+    logged = {tag.value for each in earlier for tag in each.tags if tag.key == _CONTEXT}
+    # A run that has changed the registry keeps its result, so a repeated task has read nothing.
+    is_sealed = not run.data.tags.keys().isdisjoint({Tag.SEALED, Tag.NEW_VERSION})
+    inputs = [
+        DatasetInput(
+            Dataset(
+                name=f"{role}: {description}"[:500],
+                digest=digest(description, fingerprint or run_id),
+                source_type="labelshift",
+                source=json.dumps({"source": description, "fingerprint": fingerprint}),
+            ),
+            [InputTag(_CONTEXT, role)],
+        )
+        for role, (description, fingerprint) in sources.items()
+        if not (is_sealed and role in logged)
+    ]
+    try:
+        if inputs:
+            session.client.log_inputs(run_id, inputs)
+    except MlflowException as error:
+        log.warning("MLflow did not record the run's inputs (%s). Its result stands.", error.error_code)
+
+
+class Events(Struct):
+    events: list[Event]
+
+
+def as_tags(tag: Tag, record: Any) -> dict[str, str]:
+    """A short part ends the text, so what a longer text left behind is never read."""
+    text = encode(record).decode()
+    text += " " * (len(text) % TAG_LENGTH == 0)
+    return {
+        _part(tag, number): text[start : start + TAG_LENGTH]
+        for number, start in enumerate(range(0, len(text), TAG_LENGTH))
+    }
+
+
+def read_tag(run: Run, tag: Tag, kind: type[T], *, remedy: str = RUN_REMEDY) -> T:
+    text = ""
+    for number in count():
+        text += run.data.tags.get(_part(tag, number), "")
+        if len(text) < (number + 1) * TAG_LENGTH:
+            break
+    return decode(text or None, kind, where=f"The tag {tag} of MLflow run {run.info.run_id}", remedy=remedy)
+
+
+def _part(tag: Tag, number: int) -> str:
+    return f"{tag}.{number}" if number else tag

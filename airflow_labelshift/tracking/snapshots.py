@@ -16,9 +16,8 @@ from msgspec import structs
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.snapshot import Call, FailedRun, LatestBatch, Snapshot
 from airflow_labelshift.policy import Action
-from airflow_labelshift.tracking.long_tags import as_tags, read_tag
 from airflow_labelshift.tracking.names import Tag, tag_filter
-from airflow_labelshift.tracking.runs import failure_in, log_values, search_runs
+from airflow_labelshift.tracking.runs import as_tags, failure_in, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 
 log = logging.getLogger(__name__)

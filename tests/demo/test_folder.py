@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_labelshift.demo.folder import claimed, environment
+from airflow_labelshift.demo import claimed, environment
 from airflow_labelshift.errors import ConfigurationError
 
 

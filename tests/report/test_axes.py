@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_labelshift.report.axes import linear_axis, ratio_axis, share_axis
+from airflow_labelshift.report.charts import linear_axis, ratio_axis, share_axis
 
 
 def test_marks_lie_where_their_values_do():

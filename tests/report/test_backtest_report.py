@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 
 from airflow_labelshift.gate.backtest import Labelling
-from airflow_labelshift.report.backtest import backtest_lines, conclusion
+from airflow_labelshift.report.backtest import backtest_lines, conclusion, find_decay, track_records
 from airflow_labelshift.report.backtest_page import render_backtest
-from airflow_labelshift.report.hindsight import find_decay, track_records
 from airflow_labelshift.report.plot import draw_backtest
 from tests.support import reports
 from tests.support.pages import assert_inert, words

@@ -12,11 +12,10 @@ from airflow_labelshift.correction.comparison import Build, by_weights
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.gate.labelled import KEPT_BATCHES
 from airflow_labelshift.reasons import WORDS, Reason
-from airflow_labelshift.report.approval import approval_request
 from airflow_labelshift.report.documents import Documents, Progress
 from airflow_labelshift.report.formats import span
+from airflow_labelshift.report.messages import approval_request, summary_lines
 from airflow_labelshift.report.page import render_report
-from airflow_labelshift.report.text import summary_lines
 from airflow_labelshift.stats.gain import Gain
 from tests.support import reports
 from tests.support.pages import assert_inert, elements, words

@@ -1,8 +1,7 @@
 import pytest
 
-from airflow_labelshift.report.approval import approval_request
 from airflow_labelshift.report.formats import number, percent, plain
-from airflow_labelshift.report.text import summary_lines
+from airflow_labelshift.report.messages import approval_request, summary_lines
 from tests.support import reports
 
 

@@ -9,8 +9,8 @@ from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.hooks.mlflow import find_endpoint
 from airflow_labelshift.steps.status import read_gates
 from airflow_labelshift.tracking.endpoint import Endpoint
+from airflow_labelshift.tracking.registry import watched_models
 from airflow_labelshift.tracking.session import connect
-from airflow_labelshift.tracking.watched_models import watched_models
 from tests.support.fraud import SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import gate_dag
 from tests.support.gate_steps import run_gate
