@@ -10,8 +10,7 @@ from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.status import GateStatus
 from airflow_labelshift.report.status_views import gate_lines, overview_lines
-from airflow_labelshift.steps.history import with_history
-from airflow_labelshift.steps.status import gates_named, read_gates
+from airflow_labelshift.steps.status import gates_named, read_gates, with_history
 from airflow_labelshift.tracking.batch_run import parse_model_uri
 from airflow_labelshift.tracking.endpoint import Endpoint
 from airflow_labelshift.tracking.runs import require_experiment

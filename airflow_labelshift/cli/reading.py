@@ -25,7 +25,7 @@ from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout
 
 if TYPE_CHECKING:

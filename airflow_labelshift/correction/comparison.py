@@ -14,10 +14,9 @@ from airflow_labelshift.stats.gain import Gain, expected_gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, Paired, paired_gain
 from airflow_labelshift.stats.losses import label_losses, reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, concatenate
+from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate
 from airflow_labelshift.stats.segments.gains import SegmentGains, gains_at_mixes, gains_on_labels
-from airflow_labelshift.stats.segments.results import SegmentResult
+from airflow_labelshift.stats.segments.mixes import SegmentResult
 from airflow_labelshift.stats.segments.rows import OwnWeights
 
 

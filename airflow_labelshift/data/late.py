@@ -18,7 +18,7 @@ from airflow_labelshift.gate.labelled import batch_key
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import encode_labels, match_labels
 from airflow_labelshift.stats.labelled import weights_from_chances
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 
 # Over five years of hourly batches. More means that the column holds each row's own time or id.
 _MAX_BATCHES = 50_000

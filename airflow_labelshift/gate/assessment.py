@@ -18,7 +18,7 @@ from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.fit import MixtureFit
 from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.rival import Downside
-from airflow_labelshift.stats.segments.results import SegmentResult, Split
+from airflow_labelshift.stats.segments.mixes import SegmentResult, Split
 from airflow_labelshift.stats.summary import Moments
 
 

@@ -25,7 +25,7 @@ from airflow_labelshift.stats.labelled import Labels, keep_rows
 from airflow_labelshift.stats.losses import cost_matrix, floored_weights, reweight_scores, row_losses
 from airflow_labelshift.stats.performance import measure_performance
 from airflow_labelshift.stats.predictions import Predictions
-from airflow_labelshift.stats.segments.results import most_moved_first
+from airflow_labelshift.stats.segments.mixes import most_moved_first
 from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.stats.summary import summarize
 

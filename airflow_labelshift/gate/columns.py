@@ -7,8 +7,7 @@ import numpy as np
 
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.column_moves import ColumnMove, find_moves
-from airflow_labelshift.stats.columns import FIRST_VALUE, MISSING, OTHER, Size
+from airflow_labelshift.stats.columns import FIRST_VALUE, MISSING, OTHER, ColumnMove, Size, find_moves
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.summary import BatchSummary
 

@@ -12,11 +12,16 @@ from airflow_labelshift.gate.memory import Memory
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.detect import ShiftTest, compare_moments
-from airflow_labelshift.stats.estimate import ShiftEstimate, estimate_from_summary
+from airflow_labelshift.stats.estimate import (
+    Pools,
+    ShiftEstimate,
+    estimate_from_summary,
+    estimate_in_pools,
+    find_pools,
+)
 from airflow_labelshift.stats.fit import MixtureFit, fit_mixture, misfit_size
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import weight_interval
-from airflow_labelshift.stats.pools import Pools, estimate_in_pools, find_pools
 from airflow_labelshift.stats.summary import BatchSummary, Moments
 
 # A misfit that is this unlikely bars a correction, and delays one true shift in a hundred.

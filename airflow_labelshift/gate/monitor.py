@@ -27,8 +27,7 @@ from airflow_labelshift.stats.classes import Label, resolve_classes
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays
 from airflow_labelshift.stats.labelled import labels_from_arrays
 from airflow_labelshift.stats.losses import cost_matrix, floored_weights
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
 from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.stats.summary import BatchSummary, summarize
 

@@ -11,8 +11,7 @@ from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.outputs import Answer
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, encode_labels, match_labels
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, as_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions
 
 _SCORE_PREFIX = re.compile(r"^(probability|proba|prob|score|p)[_ ]?(class[_ ]?)?", re.IGNORECASE)
 

@@ -19,7 +19,7 @@ from airflow_labelshift.models.outputs import Answer
 from airflow_labelshift.models.predictions import ModelOutput, match_classes
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.segments.rows import OwnWeights, Segments, weights_by_row
 
 ONLY_LABELS = (

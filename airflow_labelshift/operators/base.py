@@ -267,7 +267,7 @@ def _is_written_in_a_mapping(value: Any) -> bool:
 
 
 def _mark_run_failed(gate: Any, context: Context) -> None:
-    from airflow_labelshift.steps.failure import report_failure
+    from airflow_labelshift.steps.fetch import report_failure
 
     values = gate if isinstance(gate, Mapping) else gate.resolve(context)
     if not isinstance(values, Mapping) or "run_id" not in values:

@@ -79,7 +79,7 @@ class ConfusionMatrixOperator(GateOperator):
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.stats.classes import resolve_classes
-        from airflow_labelshift.stats.measurement import Measurement
+        from airflow_labelshift.stats.predictions import Measurement
         from airflow_labelshift.steps.measure import measure_model
 
         measurement = Measurement(
@@ -115,7 +115,7 @@ class ScoreShardOperator(GateOperator):
         self.shards = shards
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_labelshift.steps.shards import score_shard
+        from airflow_labelshift.steps.measure import score_shard
         from airflow_labelshift.tracking.runs import failing
 
         run = self.enter(context)

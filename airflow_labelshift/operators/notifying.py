@@ -65,7 +65,7 @@ class NotifyingOperator(MlflowOperator):
         self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any], **links: str
     ) -> None:
         """`gate` is the task's result, and `links` are added to each message's."""
-        from airflow_labelshift.steps.notices import tell
+        from airflow_labelshift.steps.snapshot import tell
 
         tell(
             session,

@@ -16,7 +16,7 @@ from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.arrays import finite, listed
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.segments.results import SegmentResult, most_moved_first
+from airflow_labelshift.stats.segments.mixes import SegmentResult, most_moved_first
 
 PerClass = list[float] | None
 Outcome = Literal["lost", "superseded", "challenger", "declined", "promoted", "untried", "dry_run"]

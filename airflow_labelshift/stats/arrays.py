@@ -1,4 +1,4 @@
-"""Array types, and passes over long arrays that keep temporaries small."""
+"""Array types, sums over long arrays, linear solvers, and the file format of stored arrays."""
 
 import io
 import json
@@ -18,6 +18,10 @@ Mask = NDArray[np.bool_]
 
 _BLOCK_CELLS = 1 << 16
 _MIN_BLOCK_ROWS = 1024
+# Up to this many unknowns, the sturdier method costs nothing to speak of.
+FEW_CLASSES = 100
+_PIVOTS, _LEAST_PIVOT = 30, 1e-4
+_LARGEST_INVERSE = 1e9
 
 
 def finite(value: float | None) -> float | None:
@@ -109,3 +113,61 @@ def unpack(data: bytes, *, version: int, what: str) -> tuple[dict[str, Any], dic
             "Use the same release of airflow-labelshift on every worker."
         )
     return header, arrays
+
+
+def rough_precision(n_classes: int) -> type:
+    """Single where that halves a long wait. For figures that have sampling noise anyway."""
+    return np.float32 if n_classes > FEW_CLASSES else np.float64
+
+
+def rough_product(left: Floats, right: Floats | None = None) -> Floats:
+    """`left @ right` in `rough_precision`. By default `right` is the transpose, at half the cost."""
+    if rough_precision(len(left) if right is None else right.shape[1]) is np.float32:
+        # The tiny term keeps products above the subnormal numbers, on which some processors crawl.
+        left = np.add(left, 1e-18, dtype=np.float32)
+        right = None if right is None else np.add(right, 1e-18, dtype=np.float32)
+    return np.asarray(left @ (left.T if right is None else right), np.float64)
+
+
+def invert(means: Floats) -> Floats:
+    """An inverse that gives a vast variance to what the feature cannot see; a pseudo-inverse gives none."""
+    if len(means) > FEW_CLASSES and np.linalg.slogdet(means)[0]:
+        inverse = np.linalg.inv(means)
+        if np.abs(inverse).max() < _LARGEST_INVERSE:
+            return np.asarray(inverse)
+    left, values, right = np.linalg.svd(means)
+    return np.asarray((right.T / np.maximum(values, 1e-12)) @ left.T)
+
+
+def nonnegative_fit(matrix: Floats, target: Floats) -> Floats:
+    """The least-squares solution that has no entry below zero."""
+    unknowns = matrix.shape[1]
+    solved = _by_pivoting(matrix.T @ matrix, target @ matrix) if unknowns > FEW_CLASSES else None
+    return (
+        np.asarray(scipy.optimize.nnls(matrix, target, maxiter=30 * unknowns)[0])
+        if solved is None
+        else solved
+    )
+
+
+def _by_pivoting(gram: Floats, moments: Floats) -> Floats | None:
+    """Frees or fixes all unknowns that are wrong at once, where SciPy takes one at a time (Judice and Pires).
+
+    None if that does not settle, or if the columns are too alike for the normal equations.
+    """
+    is_free = np.ones(len(gram), bool)
+    for _ in range(_PIVOTS):
+        part = gram[np.ix_(is_free, is_free)]
+        try:
+            factor = scipy.linalg.cho_factor(part, check_finite=False)
+        except np.linalg.LinAlgError:
+            return None
+        if (np.diag(factor[0]) < _LEAST_PIVOT * np.sqrt(np.diag(part))).any():
+            return None
+        solved = np.zeros(len(gram))
+        solved[is_free] = scipy.linalg.cho_solve(factor, moments[is_free], check_finite=False)
+        is_wrong = np.where(is_free, solved < 0, gram @ solved < moments)
+        if not is_wrong.any():
+            return solved
+        is_free ^= is_wrong
+    return None

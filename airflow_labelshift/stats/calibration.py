@@ -7,10 +7,9 @@ import numpy as np
 import scipy
 from scipy.linalg import solve
 
-from airflow_labelshift.stats.arrays import Floats, Indices, blocks, normalise_rows
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, normalise_rows, rough_precision
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY
 from airflow_labelshift.stats.sample import ScoreSample, thin
-from airflow_labelshift.stats.solving import rough_precision
 
 # Turns n x k probabilities into f x n x k terms of the logits.
 Basis = Callable[[Floats], Floats]

@@ -21,8 +21,13 @@ from airflow_labelshift.stats.classes import (
 )
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, holds_scores, is_lone_score, parse_predictions
+from airflow_labelshift.stats.predictions import (
+    Measurement,
+    Predictions,
+    holds_scores,
+    is_lone_score,
+    parse_predictions,
+)
 from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance, pool_third
 
 # Up to here SciPy's two-sample test is exact.

@@ -1,19 +1,27 @@
 """The class mix of an unlabelled batch, and the importance weights that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 from airflow_labelshift.errors import ConfigurationError, DataError, InseparableClassesError
-from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.bbse import bbse, bbse_soft
 from airflow_labelshift.stats.classes import Label, resolve_classes, show
-from airflow_labelshift.stats.estimators import ESTIMATORS
-from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays
+from airflow_labelshift.stats.efficient import efficient
+from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_separations
 from airflow_labelshift.stats.intervals import LabelAdvice, Uncertainty, advise_labels, weight_interval
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.mlls import mlls
+from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, summarize
+
+# Each takes a holdout and a batch's summary, and returns a `Solution`.
+ESTIMATORS = {"bbse": bbse, "bbse-soft": bbse_soft, "mlls": mlls, "efficient": efficient}
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,4 +183,78 @@ def _check_separable(holdout: Holdout) -> None:
     raise InseparableClassesError(
         f"On the holdout the predictions do not tell class {first!r} from class {second!r}, so no mix can be "
         "estimated. Merge those classes, or use a model that separates them."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Pools:
+    """`groups` numbers each class's pool, and `holdout` has those pools for its classes."""
+
+    groups: Indices
+    holdout: Holdout
+
+
+def find_pools(holdout: Holdout, *, min_separation: float) -> Pools | None:
+    """Join the main classes of each change of mix that does not show. None if that leaves one pool."""
+    pools = Pools(np.arange(len(holdout.classes)), holdout)
+    while (joined := pools.holdout).separation < min_separation:
+        k = len(joined.classes)
+        changes = measure_separations(joined.predictions, joined.labels, joined.effective_class_rows, count=k)
+        weak = [change.confused for change in changes[1:] if change.z < min_separation]
+        pairs = np.array([changes[0].confused, *weak])
+        links = coo_array((np.ones(len(pairs)), tuple(pairs.T.astype(np.int32))), shape=(k, k))
+        count, groups = connected_components(links, directed=False)
+        if count == 1:  # Pooling one pair may be enough, where all at once would leave nothing.
+            count, groups = k - 1, np.unique(_joining(k, *pairs[0]), return_inverse=True)[1]
+        if count == 1:
+            return None
+        groups = groups[pools.groups].astype(np.intp)
+        pools = Pools(groups, _pooled(holdout, groups))
+    return pools
+
+
+def estimate_in_pools(
+    holdout: Holdout, pools: Pools, summary: BatchSummary, *, method: str, confidence_level: float
+) -> ShiftEstimate:
+    """A pool's classes keep their source proportions. Each one's interval runs from none of it to all."""
+    groups, source = pools.groups, holdout.source_prevalence
+    found = estimate_from_summary(
+        pools.holdout, summary.pooled(groups), method=method, confidence_level=confidence_level
+    )
+    parts, is_alone = source / found.source_prevalence[groups], np.bincount(groups)[groups] == 1
+    prevalence = found.prevalence[groups] * parts
+    low, high = found.prevalence_low[groups] * is_alone, found.prevalence_high[groups]
+    weights_low, weights_high = weight_interval(holdout, prevalence, low, high, confidence_level)
+    members = (np.flatnonzero(groups == group) for group in np.unique(groups[~is_alone]))
+    return replace(
+        found,
+        classes=holdout.classes,
+        source_prevalence=source.copy(),
+        joint=holdout.joint.copy(),
+        sigma_min=holdout.sigma_min,
+        prevalence=prevalence,
+        prevalence_low=low,
+        prevalence_high=high,
+        weights=prevalence / source,
+        weights_low=weights_low,
+        weights_high=weights_high,
+        covariance=found.covariance[np.ix_(groups, groups)] * np.outer(parts, parts),
+        advice=None,
+        pooled=tuple(tuple(holdout.classes[at] for at in pool) for pool in members),
+    )
+
+
+def _joining(k: int, first: int, second: int) -> Indices:
+    return np.where(np.arange(k) == second, first, np.arange(k))
+
+
+def _pooled(holdout: Holdout, groups: Indices) -> Holdout:
+    count, scores = groups.max() + 1, holdout.predictions.scores
+    joins, stated = np.eye(count)[groups], holdout.stated_prevalence
+    return Holdout(
+        Measurement(range(count), scored=scores is not None),
+        groups[holdout.labels],
+        Predictions(groups[holdout.predictions.predicted], None if scores is None else scores @ joins, count),
+        None if stated is None else stated @ joins,
+        holdout.entity_buckets,
     )

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.linalg import helmert
 
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, normalise_rows, pack, unpack
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, normalise_rows, pack, unpack
 from airflow_labelshift.stats.calibration import Calibration, fit_calibration, fit_offset
 from airflow_labelshift.stats.classes import Label, encode_labels, resolve_classes, show
 from airflow_labelshift.stats.columns import ColumnProfile
@@ -20,16 +21,21 @@ from airflow_labelshift.stats.entities import (
     within_class_effects,
 )
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, count_decimals, parse_predictions, round_scores
+from airflow_labelshift.stats.predictions import (
+    Measurement,
+    Predictions,
+    count_decimals,
+    parse_predictions,
+    round_scores,
+)
 from airflow_labelshift.stats.segments.rows import Segments
-from airflow_labelshift.stats.separation import Separation, measure_separations
 from airflow_labelshift.stats.summary import Moments, measure_moments
 
 T = TypeVar("T")
 
 _FORMAT = 1
 _HEADER = ("classes", "threshold", "positive_class")
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +168,7 @@ class Holdout:
         return tuple(self.classes[index] for index in np.flatnonzero(self.counts.sum(axis=1) == 0))
 
     @cached_property
-    def _separation(self) -> Separation:
+    def _separation(self) -> "Separation":
         return measure_separations(self.predictions, self.labels, self.effective_class_rows)[0]
 
     @cached_property
@@ -319,3 +325,49 @@ def _stated_shares(stated: Any, classes: tuple[Label, ...], positive: int) -> Fl
             raise problem
         shares = shares[np.argsort(positions)]
     return np.asarray(shares / shares.sum())
+
+
+@dataclass(frozen=True)
+class Separation:
+    """A change of mix: how far it moves the output, in standard errors, and its two main classes."""
+
+    z: float
+    confused: tuple[int, int]
+
+
+def measure_separations(
+    predictions: Predictions, labels: Indices, effective_rows: Floats, *, count: int = 1
+) -> list[Separation]:
+    """The `count` changes of mix that move the output least, the least first.
+
+    For two classes z is Welch's t. It is infinite where the output is constant within each class.
+    """
+    k, scores = predictions.n_classes, predictions.scores
+    rows = np.bincount(labels, minlength=k)
+    if scores is None:
+        sums = np.bincount(labels * k + predictions.predicted, minlength=k * k).reshape(k, k).astype(float)
+    else:
+        sums = group_sums(scores, labels, k)
+    means = sums / rows[:, None]
+    contrasts = helmert(k)
+    left, values, right = np.linalg.svd(contrasts @ means.T @ contrasts.T)
+    outputs, mixes = contrasts.T @ left[:, ::-1][:, :count], right[::-1][:count] @ contrasts
+    projected = outputs[predictions.predicted] if scores is None else scores @ outputs
+    centres = means @ outputs
+    squares = sum(
+        group_sums((projected[block] - centres[labels[block]]) ** 2, labels[block], k)
+        for block in blocks(*projected.shape)
+    )
+    # One row shows no spread of its own, so it borrows the widest that the output allows.
+    widest = np.ptp(projected, axis=0) ** 2 / 4
+    variances = np.where(rows[:, None] > 1, squares / np.maximum(rows - 1, 1)[:, None], widest)
+    errors = np.sqrt((mixes.T**2 * variances / effective_rows[:, None]).sum(axis=0))
+    return [
+        Separation(_in_errors(value, error), (min(pair), max(pair)))
+        for value, error, mix in zip(values[::-1], errors, mixes, strict=False)
+        for pair in [(int(mix.argmax()), int(mix.argmin()))]
+    ]
+
+
+def _in_errors(value: float, error: float) -> float:
+    return 0.0 if value < _ROUNDING else float(value / error) if error > _ROUNDING else np.inf

@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.arrays import Floats, invert
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.mixture import Solution
-from airflow_labelshift.stats.solving import invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 _WORTHWHILE = 0.01

@@ -14,8 +14,7 @@ from airflow_labelshift.stats.classes import as_column, encode_labels, has_label
 from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
 from airflow_labelshift.stats.sample import ScoreSample, spaced_rows
 from airflow_labelshift.stats.segments.rows import Segments
 

@@ -7,7 +7,7 @@ import numpy as np
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 
 # Trees give exact zeros; unclipped, one such row would make every comparison infinite.
 SMALLEST_PROBABILITY = 1e-15

@@ -6,7 +6,7 @@ from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.losses import cost_matrix, row_losses
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 
 _CALIBRATION_BINS = 10
 

@@ -11,10 +11,10 @@ from scipy.special import entr
 
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.calibration import fit_factors
-from airflow_labelshift.stats.drawing import Forecast
 from airflow_labelshift.stats.fit import MixtureFit
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
+from airflow_labelshift.stats.shares import Forecast
 from airflow_labelshift.stats.summary import BatchSummary
 from airflow_labelshift.stats.tables import counted_rows
 

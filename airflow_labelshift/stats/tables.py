@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import orth
 
-from airflow_labelshift.stats.arrays import Floats, normalise_rows
-from airflow_labelshift.stats.solving import nonnegative_fit
+from airflow_labelshift.stats.arrays import Floats, nonnegative_fit, normalise_rows
 
 # Beyond this the holdout's noise is all that counts, and its sparse cells would decide the test.
 _BATCH_ROWS_PER_HOLDOUT_ROW = 2

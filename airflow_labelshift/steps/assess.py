@@ -22,11 +22,10 @@ from airflow_labelshift.report.documents import Documents, Origin, Progress, Pro
 from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.catalogue import Entry
 from airflow_labelshift.steps.feasibility import check_before_promising
-from airflow_labelshift.steps.labels import take_in_labels
-from airflow_labelshift.steps.loading import scorer_for
-from airflow_labelshift.steps.logs import check_log
+from airflow_labelshift.steps.labels import Entry, take_in_labels
+from airflow_labelshift.steps.loading import check_log, scorer_for
+from airflow_labelshift.steps.measure import merge_shards
 from airflow_labelshift.steps.record import (
     Plan,
     is_sealed,
@@ -37,7 +36,6 @@ from airflow_labelshift.steps.record import (
     viewpoint,
 )
 from airflow_labelshift.steps.scoring import summarize_batch
-from airflow_labelshift.steps.shards import merge_shards
 from airflow_labelshift.steps.snapshot import note_batch
 from airflow_labelshift.tracking import runs
 from airflow_labelshift.tracking.batch_run import BatchRun

@@ -1,5 +1,6 @@
-"""Check a past batch's estimate against labels that have arrived since."""
+"""The tasks on a batch that has been assessed: ask for its labels, and check the estimate against them."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import time
@@ -7,6 +8,7 @@ from typing import Any
 
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import MIN_LABELS
 from airflow_labelshift.gate.labelled import as_instant, batch_key
@@ -14,16 +16,20 @@ from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Weights
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.catalogue import entry_of
-from airflow_labelshift.steps.labels import Teacher, row_limit
+from airflow_labelshift.steps.labels import Teacher, entry_of, row_limit
+from airflow_labelshift.steps.loading import scorer_for
 from airflow_labelshift.steps.record import open_gate, read_provenance, under_source, upgraded
+from airflow_labelshift.steps.request import LabelRequest, Order, request_labels
 from airflow_labelshift.tracking import runs
 from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun
 from airflow_labelshift.tracking.documents import read_document
 from airflow_labelshift.tracking.holdouts import latest_holdout, load_holdout
 from airflow_labelshift.tracking.label_book import write_audited
 from airflow_labelshift.tracking.names import Tag, digest, tag_filter
+from airflow_labelshift.tracking.recovery import RecordFile
 from airflow_labelshift.tracking.session import Session
+
+log = logging.getLogger(__name__)
 
 
 def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str | None) -> BatchRun:
@@ -92,3 +98,24 @@ def _holdout_of(session: Session, run: BatchRun, weights: Weights) -> Holdout:
         if holdout is None or holdout.classes != weights.classes:
             raise
         return holdout
+
+
+def request_for_run(
+    session: Session,
+    run: BatchRun,
+    *,
+    target: Readable,
+    destination: Destination,
+    rows: int,
+    batch_column: str,
+) -> LabelRequest:
+    holdout, file = load_holdout(session, run.run_id)
+    batch = read_document(session, run.run_id, "record", RecordFile).record
+    mix = read_document(session, run.run_id, "weights", Weights)
+    order = Order(
+        destination=destination, rows=rows, batch_id=run.batch_id, batch_column=batch_column, label=file.label
+    )
+    with scorer_for(session, run, target) as base:
+        request = request_labels(target, base, order, holdout=holdout, batch=batch, mix=mix)
+    log.info("%s", request.reason)
+    return request

@@ -18,8 +18,7 @@ from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions
 from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
 from airflow_labelshift.steps.scoring import Features, read_features, score_frame
 from airflow_labelshift.steps.unadjusting import Weighting

@@ -1,18 +1,21 @@
-"""Open the batch's run, pin the model, and take note of what has happened to its alias."""
+"""Open the batch's run, pin the model, note what has happened to its alias, and record a failure."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
-from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.steps.failure import reporting_failure
-from airflow_labelshift.steps.record import is_sealed, open_gate
+from airflow_labelshift.report.formats import plain
+from airflow_labelshift.steps.record import is_sealed, open_gate, publish_report
 from airflow_labelshift.tracking import registry, runs
 from airflow_labelshift.tracking.batch_run import Batch, BatchRun
 from airflow_labelshift.tracking.corrections import with_base
 from airflow_labelshift.tracking.names import PREFIX, Tag, digest, tag_filter
+from airflow_labelshift.tracking.runs import fail_run
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import hand_over, last_active
 
@@ -20,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # How far back to look for this alias's last run among those of the model's other aliases.
 _RECENT_RUNS = 20
+_ERROR_LENGTH = 1500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,3 +113,23 @@ def _drop_challenger_of_another_base(session: Session, gate: Gate, run: BatchRun
         if lineage not in (None, run.lineage_key):
             registry.tag_version(session, run.watch.name, challenger, Tag.STATE, "withdrawn")
             gate.alias.point("challenger", None)
+
+
+def report_failure(session: Session, run_id: str, *, task_id: str, error: str | None) -> None:
+    """Mark the run FAILED, and have its report say why. `error` is None where failing is how a gate calls."""
+    said = None if error is None else plain(" ".join(session.endpoint.redact(error).split()), _ERROR_LENGTH)
+    fail_run(session, run_id, task_id=task_id, error=said)
+    if said:
+        # The task's own error matters more than any here.
+        with suppress(Exception):
+            publish_report(session, run_id)
+
+
+@contextmanager
+def reporting_failure(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
+    """For the first task, whose run no callback can know."""
+    try:
+        yield
+    except LabelShiftError as error:  # Any other may pass with a retry.
+        report_failure(session, run_id, task_id=task_id, error=str(error))
+        raise

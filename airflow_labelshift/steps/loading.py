@@ -1,17 +1,31 @@
-"""Models from MLflow, loaded for as long as a step needs them."""
+"""Get the base's scores: by loading a model from MLflow, or from the log of a known version."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from airflow_labelshift.data import Readable
+from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.models.scorer import Scorer
-from airflow_labelshift.steps.logs import as_declared
+from airflow_labelshift.reasons import Reason, because
+from airflow_labelshift.sources import LoggedPredictions
+from airflow_labelshift.stats.fit import MixtureFit, fit_mixture
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.steps.scoring import summarize_batch
+from airflow_labelshift.steps.unadjusting import VersionedLog, Weighting, as_version, version_column
+from airflow_labelshift.tracking import corrections, registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.model_files import download_model
 from airflow_labelshift.tracking.session import Session
+
+# Scores are plainly another version's if they surely misfit as declared, and that one explains most of it.
+_SURE_MISFIT, _MOST_LEFT = 1e-4, 0.25
 
 
 @contextmanager
@@ -35,3 +49,106 @@ def scorer_for(session: Session, run: BatchRun, source: Readable) -> Iterator[Sc
         yield None
     finally:
         source.logged = logged
+
+
+def as_declared(session: Session, run: BatchRun, logged: LoggedPredictions) -> LoggedPredictions:
+    """The log, to be read as the base's. A version that cannot be is refused before any row is read."""
+    if logged.model_version is None:
+        if run.model_version != run.base:
+            raise ConfigurationError(
+                f"The correction in version {run.model_version} serves, and the logged predictions do not "
+                f"say which version made them. {_why(run)} Declare the base's scores with "
+                f"LoggedPredictions(..., model_version={run.base_version}), or give as model_version the "
+                "column with each row's."
+            )
+        return logged
+    look_up = cache(partial(_weighting, session, run))
+    if version_column(logged) is None and look_up(as_version(logged.model_version)) is None:
+        return logged
+    return VersionedLog(
+        **_arguments(logged),
+        look_up=look_up,
+        everything=lambda: {
+            run.base_version,
+            *(str(each.version) for each in registry.list_versions(session, run.watch.name)),
+        },
+    )
+
+
+def check_log(
+    session: Session, run: BatchRun, target: Readable, holdout: Holdout, summary: BatchSummary
+) -> list[Reason]:
+    """Refuse scores that are plainly not of the version that they are declared as. Return any notes."""
+    if (logged := target.logged) is None:
+        return []
+    notes = [because("note_log_the_base", version=run.base_version)] * (run.correction == "retrain")
+    if run.model_version == run.base or not summary.rows or summary.sample is None:
+        return notes
+    declared = _fit(holdout, summary)
+    if declared.pvalue > _SURE_MISFIT:
+        return notes
+    serving = corrections.read_correction(session, run, run.model_version)
+    stated = None if version_column(logged) else as_version(logged.model_version)
+    suspects: dict[str, Weighting | None] = {run.base_version: None}
+    if serving:
+        suspects[run.model_version] = Weighting(
+            run.model_version, serving.classes, serving.weights, by_segment=serving.anchor.own_weights
+        )
+    for version, weighting in suspects.items():
+        if version != stated and _explains(weighting, version, target, holdout, declared):
+            made_by = "the base" if weighting is None else "the correction that serves"
+            raise DataError(
+                f"The logged scores are declared with model_version={logged.model_version!r}, but are "
+                f"plainly those of version {version}, {made_by}: as declared no class mix explains them, "
+                f"and as that version's one does. {_why(run)} Correct model_version, or what serving logs."
+            )
+    return notes
+
+
+def _explains(
+    weighting: Weighting | None, version: str, target: Readable, holdout: Holdout, declared: MixtureFit
+) -> bool:
+    assert target.logged is not None
+    arguments: dict[str, Any] = {**_arguments(target.logged), "model_version": version, "prediction": None}
+    source = target.with_logged(VersionedLog(**arguments, look_up=lambda _: weighting, is_exact=False))
+    try:
+        fit = _fit(holdout, summarize_batch(source, None, holdout.measurement))
+    except LabelShiftError:
+        return False
+    return fit.statistic - fit.degrees < _MOST_LEFT * (declared.statistic - declared.degrees)
+
+
+def _fit(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
+    return fit_mixture(holdout.rounded(summary.decimals), summary)
+
+
+def _arguments(logged: LoggedPredictions) -> dict[str, Any]:
+    return {field.name: getattr(logged, field.name) for field in fields(LoggedPredictions)}
+
+
+def _weighting(session: Session, run: BatchRun, version: str) -> Weighting | None:
+    # Unless the base is registered elsewhere, and its number there is a correction's here.
+    if version == run.base_version and (run.base == version or version != run.model_version):
+        return None
+    is_ours, own = corrections.relation_to_base(session, run, version)
+    if is_ours and own is None:
+        return None
+    if is_ours and own is not None and own.method == "adjust":
+        return Weighting(version, own.classes, own.weights, own.cut, own.anchor.own_weights)
+    cause = (
+        "It was refitted, so no weights lead from its scores back to the base's. Have serving log the base's "
+        f"scores too, declared with model_version={run.base_version}, or use correction='adjust'"
+        if is_ours
+        else "It is neither that base nor a registered correction of it. Leave its rows out"
+    )
+    raise ConfigurationError(
+        f"The logged predictions are from version {version}. {_why(run)} {cause}, or pass the features "
+        "instead."
+    )
+
+
+def _why(run: BatchRun) -> str:
+    return (
+        f"The gate measures with the base, {run.base_uri}: it would take any other version's scores for a "
+        "shift, and a correction's own effect would compound on every run."
+    )

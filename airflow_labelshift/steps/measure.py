@@ -1,19 +1,22 @@
-"""Measure the base on the holdout."""
+"""Score with the base: the holdout, and a batch in shards on separate workers."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from airflow_labelshift.data import Readable
-from airflow_labelshift.errors import ModelError, TrackingError
+from airflow_labelshift.errors import DataError, ModelError, TrackingError
 from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.feasibility import check_at_the_start
 from airflow_labelshift.steps.loading import loaded, scorer_for
 from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
-from airflow_labelshift.steps.scoring import score_holdout
+from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.documents import read_document, write_documents
+from airflow_labelshift.tracking.documents import read_document, read_file, write_documents, write_files
 from airflow_labelshift.tracking.holdouts import (
     HoldoutFile,
     checksum,
@@ -29,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # Raise it whenever a model comes to be fed or read otherwise: stored scores would no longer match a batch's.
 _FEEDING = 2
+_REDO = "Clear every score_shard task of this run, and the tasks after them."
 
 
 def measure_model(
@@ -89,3 +93,62 @@ def _takes(session: Session, run: BatchRun, column: str) -> bool:
     except ModelError as error:
         log.warning("The segments will get no weights of their own. %s", error)
         return False
+
+
+def score_shard(
+    session: Session, run: BatchRun, *, target: Readable, index: int, count: int
+) -> dict[str, Any]:
+    """Store one shard's summary in the run, and return the receipt that `merge_shards` needs."""
+    if is_sealed(session, run.run_id):
+        return {"index": index, "count": count}
+    holdout, file = load_holdout(session, run.run_id, with_columns=True)
+    inputs = _inputs(run, target, file)
+    with scorer_for(session, run, target) as base:
+        summary = summarize_batch(
+            target, base, holdout.measurement, shard=(index, count), columns=holdout.columns
+        )
+    content = summary.to_bytes()
+    write_files(session, run.run_id, {_name(index): content})
+    return {
+        "index": index,
+        "count": count,
+        "rows": summary.rows,
+        "inputs": inputs,
+        "sha256": checksum(content),
+    }
+
+
+def merge_shards(
+    session: Session,
+    run: BatchRun,
+    receipts: Iterable[Mapping[str, Any]],
+    *,
+    target: Readable,
+    file: HoldoutFile,
+) -> BatchSummary:
+    """Merge the shards, provided that all are there and all were cut from the same files."""
+    shards = sorted(receipts, key=lambda receipt: receipt["index"])
+    found = [(shard["index"], shard["count"]) for shard in shards]
+    if not shards or found != [(index, len(shards)) for index in range(len(shards))]:
+        raise DataError(f"Only some shards of the batch were scored (index, count): {found}. {_REDO}")
+    if {shard["inputs"] for shard in shards} != {_inputs(run, target, file)}:
+        raise DataError(
+            f"{target.description}, the holdout or the model changed while the shards were scored, so rows "
+            f"could be missed or counted twice. Wait until the batch is complete. {_REDO}"
+        )
+    return merge_summaries(_read_shard(session, run, shard) for shard in shards)
+
+
+def _read_shard(session: Session, run: BatchRun, shard: Mapping[str, Any]) -> BatchSummary:
+    content = read_file(session, run.run_id, _name(shard["index"]))
+    if content is None or checksum(content) != shard["sha256"]:
+        raise TrackingError(f"The summary of shard {shard['index']} is missing or damaged in MLflow. {_REDO}")
+    return BatchSummary.from_bytes(content)
+
+
+def _inputs(run: BatchRun, target: Readable, file: HoldoutFile) -> str:
+    return digest(run.base_version, file.sha256, target.fingerprint(), *filter(None, [file.columns]))
+
+
+def _name(index: int) -> str:
+    return f"shards/{index}.npz"

@@ -19,8 +19,7 @@ from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.classes import Label, match_labels, show
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, as_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions
 from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.steps.unadjusting import as_the_bases, version_column
 

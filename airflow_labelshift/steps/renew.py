@@ -21,8 +21,7 @@ from airflow_labelshift.models.scorer import Training
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Progress
 from airflow_labelshift.steps.candidates import Refit, build_candidate
-from airflow_labelshift.steps.catalogue import Entry
-from airflow_labelshift.steps.labels import select_labelled, take_in_labels
+from airflow_labelshift.steps.labels import Entry, select_labelled, take_in_labels
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import (
     Plan,

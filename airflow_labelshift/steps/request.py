@@ -21,9 +21,9 @@ from airflow_labelshift.policy import Verdict
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Weights
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.drawing import Forecast, Pool, add_to_pool, draw_from_pool, scores_of
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool, scores_of
 from airflow_labelshift.steps.predictors import features_of, logged_predictions, select_inputs, with_segment
 
 CHANCE_COLUMN = "sampling_probability"

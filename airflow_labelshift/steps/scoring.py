@@ -31,8 +31,7 @@ from airflow_labelshift.stats.classes import (
 )
 from airflow_labelshift.stats.columns import ColumnProfile
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, as_predictions, concatenate
+from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions, concatenate
 from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
 from airflow_labelshift.steps.predictors import (

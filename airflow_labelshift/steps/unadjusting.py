@@ -12,8 +12,7 @@ from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, order_by_name, show
 from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, count_decimals, round_scores
+from airflow_labelshift.stats.predictions import Measurement, Predictions, count_decimals, round_scores
 from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
 
 _VERSION = re.compile(r"\s*v?(\d+)(\.0*)?\s*")

@@ -25,8 +25,7 @@ from airflow_labelshift.hooks.mlflow import find_endpoint
 from airflow_labelshift.operators import FetchModelOperator
 from airflow_labelshift.report.status import GateStatus, most_urgent_first
 from airflow_labelshift.report.status_views import render_histories, render_message, render_overview
-from airflow_labelshift.steps.history import with_history
-from airflow_labelshift.steps.status import read_gates
+from airflow_labelshift.steps.status import read_gates, with_history
 from airflow_labelshift.tracking.session import Session, connect
 
 _UNREADABLE = (LabelShiftError, TrackingUnavailableError)

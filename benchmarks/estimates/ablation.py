@@ -16,8 +16,7 @@ from airflow_labelshift.stats.arrays import normalise_rows
 from airflow_labelshift.stats.detect import compare_moments
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.sample import ScoreSample, thin
 from airflow_labelshift.stats.shares import estimate_shares
 from airflow_labelshift.stats.summary import summarize

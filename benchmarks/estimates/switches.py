@@ -39,8 +39,8 @@ class Switch:
             function.__code__ = original
 
 
-EFFICIENT, POOL = "estimators.efficient:efficient", "estimators.efficient:pool_weights"
-BLEND, INTERVAL = "estimators.efficient:_blended_means", "intervals:Uncertainty.interval"
+EFFICIENT, POOL = "efficient:efficient", "efficient:pool_weights"
+BLEND, INTERVAL = "efficient:_blended_means", "intervals:Uncertainty.interval"
 REBUILT = "test_the_manual_rebuilds_the_estimate_and_its_interval"
 CONTROLS = "test_a_sample_gives_the_batch_s_mean_of_a_polynomial"
 MENDS = "test_the_calibration_mends_scores_that_lose_their_meaning_at_a_floor"
@@ -58,7 +58,7 @@ def _one_variance(name, index, test):
 
 def _without_controls(name, part):
     edits = {"return self._steps(terms)": f"terms[{part}] = 0; return self._steps(terms)"}
-    return Switch(f"No {name} as controls", "observed:Controls._own_steps", edits, CONTROLS)
+    return Switch(f"No {name} as controls", "mixture:Controls._own_steps", edits, CONTROLS)
 
 
 AT_THE_ESTIMATE = Switch(
@@ -184,7 +184,7 @@ SWITCHES = {
         _without_controls("cubes", "-k:"),
         Switch(
             "No ridge",
-            "observed:Controls._among",
+            "mixture:Controls._among",
             {"1e-3": "1e-12"},
             "test_a_control_that_the_sample_has_hardly_seen_vary_is_muted",
         ),

@@ -7,7 +7,7 @@ import numpy as np
 from airflow_labelshift.gate.monitor import Monitor
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.stats.losses import reweight_scores, row_losses
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import merge_summaries, summarize
 from benchmarks.gate.draws import Population, generator
 from benchmarks.gate.switches import without

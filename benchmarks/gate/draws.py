@@ -11,8 +11,7 @@ import pandas as pd
 from airflow_labelshift.gate.backtest import Period
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import Predictions, as_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions
 
 FILES = (
     "shirt_hgb",

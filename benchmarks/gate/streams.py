@@ -14,8 +14,7 @@ from sklearn.preprocessing import OrdinalEncoder
 from airflow_labelshift.gate.backtest import Backtest, Period, replay
 from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 
 CLASSES = (0, 1)
 HOLDOUT_SHARE = 0.3

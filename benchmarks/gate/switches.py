@@ -30,8 +30,8 @@ SWITCHES = {
     "told once": {"gate.ruling._is_told": _never},
     # Is it label shift?
     "rounded alike": {"stats.holdout.Holdout.rounded": lambda holdout, _: holdout},
-    "cells within a class": {"stats.cells._BINARY_CELLS": 2, "stats.cells._CELLS_PER_CLASS": 1},
-    "rows in a cell": {"stats.cells._ROWS_PER_CELL": 1e-3},
+    "cells within a class": {"stats.fit._BINARY_CELLS": 2, "stats.fit._CELLS_PER_CLASS": 1},
+    "rows in a cell": {"stats.fit._ROWS_PER_CELL": 1e-3},
     "batch counts for two holdouts": {"stats.tables._BATCH_ROWS_PER_HOLDOUT_ROW": np.inf},
     "pooled tables": {"stats.tables._POOLING_STEPS": 0},
     "skew of a cell": {"stats.tables.tail_discount": np.ones_like},

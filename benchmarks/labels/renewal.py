@@ -13,7 +13,7 @@ from airflow_labelshift.gate.renewal import with_renewal
 from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.labelled import labels_from_arrays
 from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.tracking.renewals import RenewalFile, as_renewed
 from benchmarks.gate.replays import log_loss, serving_weights
 from benchmarks.gate.streams import Stream, features, split, trees

@@ -12,8 +12,7 @@ from airflow_labelshift.correction.rows import class_weights
 from airflow_labelshift.models.wrapper import PriorAdjustedClassifier
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.summary import summarize
 from benchmarks.promotion.problems import Part, Problem, shifted
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.stats.drawing import Pool, add_to_pool, draw_from_pool
-from airflow_labelshift.stats.shares import estimate_shares
+from airflow_labelshift.stats.shares import Pool, add_to_pool, draw_from_pool, estimate_shares
 from benchmarks.common import data_parser, peer_python, show
 
 REQUIREMENTS = ["ppi-python==0.2.3"]

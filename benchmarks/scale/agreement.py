@@ -11,7 +11,7 @@ from airflow_labelshift.data import open_files
 from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from benchmarks.scale.workload import FEATURES

@@ -14,7 +14,7 @@ from airflow_labelshift.gate.decision import assess
 from airflow_labelshift.gate.memory import Memory
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from benchmarks.scale.workload import FEATURES
 

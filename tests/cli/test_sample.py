@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data.escaping import unescaped
 from airflow_labelshift.data.files import FileSource
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.shares import estimate_shares
 from airflow_labelshift.steps import request
 from airflow_labelshift.steps.scoring import score_labelled

@@ -5,8 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from airflow_labelshift.correction.holdout_checks import check_column_order
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support.classifiers import draw
 
 CLASSES = ("a", "m", "z")

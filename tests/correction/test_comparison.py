@@ -9,8 +9,7 @@ from airflow_labelshift.correction.comparison import compare
 from airflow_labelshift.correction.holdout_checks import overlap_warning
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support.classifiers import draw
 
 SOURCE, TARGET = np.array([0.9, 0.1]), np.array([0.7, 0.3])

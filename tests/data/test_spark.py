@@ -15,7 +15,7 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.models.opening import open_scorer
 from airflow_labelshift.stats.estimate import estimate_from_summary, estimate_shift
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from tests.support.dag_runs import example_dag
 from tests.support.fraud import SHIFTED, SOURCE

@@ -5,8 +5,7 @@ from sklearn.metrics import log_loss
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.gate.backtest import Labelling, Period, replay
 from airflow_labelshift.report.backtest import conclusion
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support import reports
 from tests.support.watching import SHIFTED, SOURCE, Watched
 

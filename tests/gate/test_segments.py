@@ -7,7 +7,7 @@ from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.correction.comparison import BySegment, compare
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.backtest import wins
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from tests.support.fraud import LABEL
 from tests.support.regions import RATES, check, monitor_of, moved, regions
 

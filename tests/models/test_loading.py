@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
 from airflow_labelshift.models.local import LocalScorer
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from tests.support.classifiers import REQUIREMENTS, draw, save_function, save_sklearn
 from tests.support.model_kinds import lightgbm_classifier, scaled, xgboost_classifier
 from tests.support.outputs import CLASSES, LABEL_ONLY, SCORED, chance_of_dog

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 
-from airflow_labelshift.stats import drawing
-from airflow_labelshift.stats.drawing import Forecast, Pool, add_to_pool, draw_from_pool
+from airflow_labelshift.stats import shares
 from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.shares import estimate_shares
+from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool, estimate_shares
 from tests.support.shell import SOURCE, mail
 
 
@@ -38,7 +37,7 @@ def saving(labels, scores, rows):
 
 @pytest.mark.parametrize("batch_rows", [12, 90])
 def test_each_row_is_drawn_as_often_as_its_chance_says(batch_rows, monkeypatch):
-    monkeypatch.setattr(drawing, "_LEAST_POOL", 0)
+    monkeypatch.setattr(shares, "_LEAST_POOL", 0)
     positive = np.r_[1, 0.3, np.linspace(0, 0.02, batch_rows - 2)]
     scores, total = np.column_stack([1 - positive, positive]), np.zeros(batch_rows)
 

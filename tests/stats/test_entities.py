@@ -4,8 +4,7 @@ import pytest
 from airflow_labelshift import LabelShiftError, detect_shift, estimate_shift
 from airflow_labelshift.stats.entities import entity_buckets
 from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.summary import merge_summaries, summarize
 from tests.support.scores import draw_scores, shifted_pair
 

@@ -4,8 +4,7 @@ from scipy.stats import binom
 
 from airflow_labelshift.stats.fit import fit_mixture
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.summary import summarize
 from tests.support.scores import draw_scores
 

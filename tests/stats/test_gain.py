@@ -5,7 +5,7 @@ from sklearn.metrics import brier_score_loss, log_loss, zero_one_loss
 from airflow_labelshift import Policy
 from airflow_labelshift.stats.gain import expected_gain
 from airflow_labelshift.stats.losses import row_losses
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from tests.support.scores import draw_scores
 
 

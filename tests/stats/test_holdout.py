@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from tests.support.scores import draw_scores
 
 LABELS = [0] * 100 + [1] * 100

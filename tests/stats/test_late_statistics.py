@@ -9,9 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.stats.blend import Record, blend
 from airflow_labelshift.stats.labelled import Labels, Paired, keep_rows, own_bias, paired_gain
-from airflow_labelshift.stats.measurement import Measurement
 from airflow_labelshift.stats.performance import measure_performance
-from airflow_labelshift.stats.predictions import as_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support.scores import draw_scores
 from tests.support.watching import SHIFTED, Watched
 

@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift.errors import LabelShiftError
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions, concatenate, parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, as_predictions, concatenate, parse_predictions
 
 CLASSES = ("fraud", "ok")
 

@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 
 from airflow_labelshift import estimate_shift
 from airflow_labelshift.stats.calibration import fit_calibration
-from airflow_labelshift.stats.estimators.efficient import pool_weights
+from airflow_labelshift.stats.efficient import pool_weights
 from airflow_labelshift.stats.mixture import solve_on_simplex
 from tests.support.scores import draw_scores, scores_for, shifted_pair
 

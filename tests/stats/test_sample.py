@@ -5,9 +5,8 @@ import pytest
 
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.observed import Controls
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.mixture import Controls
+from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.sample import thin
 from airflow_labelshift.stats.summary import summarize
 from tests.support.scores import draw_scores, shifted_pair

@@ -5,10 +5,9 @@ import pytest
 from airflow_labelshift import Monitor
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.models.wrapper import segment_key
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import as_predictions
-from airflow_labelshift.stats.segments.borrowing import borrow
+from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.segments.gains import gains_on_labels
+from airflow_labelshift.stats.segments.profile import borrow
 from airflow_labelshift.stats.segments.rows import as_segments, segment_name
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
 from tests.support.fraud import LABEL

@@ -6,8 +6,8 @@ from scipy.optimize import nnls
 
 from airflow_labelshift import estimate_shift
 from airflow_labelshift.stats import calibration
+from airflow_labelshift.stats.arrays import invert, nonnegative_fit
 from airflow_labelshift.stats.calibration import fit_calibration
-from airflow_labelshift.stats.solving import invert, nonnegative_fit
 from tests.support.scores import draw_scores
 
 K = 150
@@ -70,6 +70,6 @@ def test_many_classes_are_estimated_in_one_pass_as_well_as_in_three(monkeypatch)
         return np.abs(estimate_shift(labels, holdout, batch).prevalence - mix).mean()
 
     in_one = error()
-    monkeypatch.setattr(import_module("airflow_labelshift.stats.estimators.efficient"), "FEW_CLASSES", K)
+    monkeypatch.setattr(import_module("airflow_labelshift.stats.efficient"), "FEW_CLASSES", K)
 
     assert in_one < 1.1 * error()

@@ -6,8 +6,7 @@ from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.stats.arrays import pack
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import measure_holdout
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, Moments, merge_summaries, summarize
 from airflow_labelshift.tracking.documents import decode, encode
 from tests.support.scores import shifted_pair

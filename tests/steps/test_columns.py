@@ -17,7 +17,7 @@ from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.stats.columns import ColumnProfile, size_sums
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from tests.support.fraud import SHIFTED, SOURCE

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import summarize_batch
 from tests.support.classifiers import Bench, draw, odds_factor
 from tests.support.model_kinds import KINDS

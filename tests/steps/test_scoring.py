@@ -18,7 +18,7 @@ from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary, estimate_shift
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.scoring import read_features, score_holdout, score_labelled, summarize_batch
 

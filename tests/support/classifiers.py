@@ -12,7 +12,7 @@ from airflow_labelshift.correction.rows import class_weights
 from airflow_labelshift.data import open_files
 from airflow_labelshift.models.local import LocalScorer
 from airflow_labelshift.policy import Policy
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.candidates import Refit, build_candidate, judge_candidate
 from airflow_labelshift.steps.scoring import score_holdout
 

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from airflow_labelshift import Policy
 from airflow_labelshift.data import open_files
 from airflow_labelshift.hooks.sources import open_labels
-from airflow_labelshift.stats.measurement import Measurement
+from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.assess import assess_batch
 from airflow_labelshift.steps.audit import audit_batch, find_batch
 from airflow_labelshift.steps.candidates import Refit

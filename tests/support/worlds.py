@@ -21,8 +21,7 @@ from airflow_labelshift.gate.store import ProcessAlias, ProcessStore
 from airflow_labelshift.reasons import because
 from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.measurement import Measurement
-from airflow_labelshift.stats.predictions import parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.summary import summarize
 from tests.support import gate_steps
 from tests.support.fraud import LABEL, SOURCE, draw

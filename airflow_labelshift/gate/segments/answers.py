@@ -15,7 +15,7 @@ from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import weight_interval
 from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.segments.results import SegmentResult, Split, most_moved_first
+from airflow_labelshift.stats.segments.mixes import SegmentResult, Split, most_moved_first
 from airflow_labelshift.stats.segments.rows import OwnWeights
 
 _NAMED = 3

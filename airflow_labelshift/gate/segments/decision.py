@@ -29,8 +29,8 @@ from airflow_labelshift.gate.segments.views import for_a_segment, for_the_rest, 
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.segments.mixes import one_segment
 from airflow_labelshift.stats.segments.profile import segment_holdout
-from airflow_labelshift.stats.segments.standardising import one_segment
 from airflow_labelshift.stats.summary import BatchSummary
 
 # What a person can act on in one segment. That its holdout rows are few is said in its answer alone.

@@ -14,7 +14,7 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import own_bias
 from airflow_labelshift.stats.losses import reweight_scores, row_losses
 from airflow_labelshift.stats.segments.gains import SegmentGains, gains_at_mixes, gains_on_labels
-from airflow_labelshift.stats.segments.results import SegmentResult
+from airflow_labelshift.stats.segments.mixes import SegmentResult
 from airflow_labelshift.stats.segments.rows import join_segments
 
 

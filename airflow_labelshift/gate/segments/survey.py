@@ -11,10 +11,14 @@ from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Mask
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.segments.biases import bias_pvalues
-from airflow_labelshift.stats.segments.mixes import Reference, SegmentMixes
+from airflow_labelshift.stats.segments.mixes import (
+    Reference,
+    SegmentMixes,
+    bias_pvalues,
+    shares_pvalue,
+    standardised,
+)
 from airflow_labelshift.stats.segments.rows import Segments, weights_by_row
-from airflow_labelshift.stats.segments.standardising import shares_pvalue, standardised
 from airflow_labelshift.stats.summary import BatchSummary
 
 # The level at which the segments are taken to differ, in their moves or from their shares. A false finding

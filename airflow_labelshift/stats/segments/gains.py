@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.gain import Gain
-from airflow_labelshift.stats.segments.results import SegmentResult
+from airflow_labelshift.stats.segments.mixes import SegmentResult
 from airflow_labelshift.stats.segments.rows import Segments
 
 # The chance of finding harm in any segment where there is none.

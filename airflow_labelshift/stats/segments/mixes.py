@@ -1,23 +1,88 @@
-"""Each segment's class mix in a batch, and the test of whether it has moved."""
+"""Each segment's class mix in a batch, and the tests of whether its mix, share or calibration has moved."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from airflow_labelshift.stats.arrays import Floats, Indices, Mask, normalise_rows
-from airflow_labelshift.stats.calibration import fit_factors
+from airflow_labelshift.reasons import Reason
+from airflow_labelshift.stats.arrays import Floats, Indices, Mask, group_sums, normalise_rows
+from airflow_labelshift.stats.calibration import RIDGE, fit_factors
+from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import share_limits
+from airflow_labelshift.stats.labelled import KeptRows, own_bias
 from airflow_labelshift.stats.losses import reweight_scores
+from airflow_labelshift.stats.predictions import Predictions, concatenate
+from airflow_labelshift.stats.sample import ScoreSample, compress
 from airflow_labelshift.stats.segments.profile import SegmentProfile, profile_of
-from airflow_labelshift.stats.segments.rows import positions
-from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.stats.segments.rows import Segments, positions
+from airflow_labelshift.stats.summary import BatchSummary, measure_moments
 from airflow_labelshift.stats.tables import tail_discount
 
 # Below this gap between a class's rows and the others', a segment's scores are taken to say nothing of it.
 _LEAST_GAP = 1e-3
+# The usual least expected count for a chi-square test. Smaller segments count as one.
+_LEAST_EXPECTED = 5
+# A segment that would need more weight than this adds mostly noise, and the holdout stands in for it.
+_MOST_WEIGHT = 10
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SegmentResult:
+    """One segment of a batch. Per-class arrays follow the classes.
+
+    Attributes
+    ----------
+    prevalence, prevalence_low, prevalence_high
+        Its class mix, with an interval. Where it has no rows, they are the serving mix, 0 and 1.
+    moved
+        Whether its scores differ from those that the serving model is tuned to.
+    source_prevalence, serving_prevalence
+        Its mix when the base was deployed, and the one that the serving model is tuned to.
+    is_apart
+        Whether it was judged on its own, and not with the segments that move together.
+    grounds
+        The answer as a code with figures. `reason` has it in words.
+    """
+
+    name: Label
+    rows: int
+    holdout_rows: int
+    prevalence: Floats
+    prevalence_low: Floats
+    prevalence_high: Floats
+    moved: bool
+    pvalue: float
+    source_prevalence: Floats
+    serving_prevalence: Floats
+    is_apart: bool
+    grounds: Reason
+
+    @property
+    def reason(self) -> str:
+        return str(self.grounds)
+
+    @property
+    def move(self) -> float:
+        """On a scale where a rare class's doubling counts."""
+        return float(np.abs(np.sqrt(self.prevalence) - np.sqrt(self.serving_prevalence)).max())
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The batch's mix less the source's, in two parts. A new segment counts under `from_shares`."""
+
+    from_shares: Floats
+    within_segments: Floats
+
+
+def most_moved_first(results: Mapping[Label, SegmentResult]) -> list[SegmentResult]:
+    return sorted(
+        results.values(), key=lambda each: (not each.moved, -each.move if each.moved else each.pvalue)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,3 +206,101 @@ class SegmentMixes:
     def _variance_at(self, mix: Floats) -> Floats:
         inside, outside = self._row_variances
         return np.asarray(mix * inside + (1 - mix) * outside + mix * (1 - mix) * self.gap**2 + 1e-12)
+
+
+def shares_pvalue(holdout: Holdout, mixes: SegmentMixes, weights: Floats) -> float:
+    """Of "the segments' shares are those that a label shift by `weights` gives"."""
+    rows = holdout.row_weights(holdout.mix_of(weights))
+    size, effect = len(mixes.profile.shares), (holdout.class_rows / holdout.effective_class_rows).max()
+    n, m = 1 / (rows @ rows) / effect, mixes.effective_rows.sum()
+    usual = np.bincount(mixes.profile.segments.codes, rows, size)
+    now = np.bincount(mixes.at % size, mixes.effective_rows, size) / m
+    is_large = (n * usual + m * now) / (n + m) * min(n, m) >= _LEAST_EXPECTED
+    usual, now = (np.append(each[is_large], each[~is_large].sum()) for each in (usual, now))
+    pooled = (n * usual + m * now) / (n + m)
+    statistic = ((now - usual)[pooled > 0] ** 2 / pooled[pooled > 0]).sum() / (1 / n + 1 / m)
+    return float(chdtrc(max(np.count_nonzero(pooled) - 1, 1), statistic))
+
+
+def standardised(
+    holdout: Holdout, summary: BatchSummary, mixes: SegmentMixes, weights: Floats, among: Mask
+) -> BatchSummary | None:
+    """The segments `among`, whose common label shift is `weights`, at the shares that this shift gives them.
+
+    Label shift itself moves the shares, towards the segments where the growing class is common. The other
+    segments are filled in from the holdout. None if no row of the batch is left.
+    """
+    assert summary.segments is not None
+    sample, codes = summary.segments.sample, summary.segments.segments.codes
+    known, known_codes = holdout.row_weights(holdout.mix_of(weights)), mixes.profile.segments.codes
+    wanted = np.bincount(known_codes, known, len(mixes.profile.shares))[mixes.at]
+    sampled = np.bincount(codes, minlength=len(wanted))
+    is_used = among & (sampled > 0) & (wanted * mixes.rows.sum() <= _MOST_WEIGHT * mixes.rows)
+    if not is_used.any():
+        return None
+    rows, filled = np.flatnonzero(is_used[codes]), np.flatnonzero(~np.isin(known_codes, mixes.at[is_used]))
+    own = (wanted / np.maximum(sampled, 1))[codes[rows]]
+    # The gate takes the whole holdout for its reference, but only these segments' part of it is one.
+    noise = own @ own / own.sum() ** 2 * summary.moments.design_effect
+    noise += (1 / own.sum() - 1) / holdout.reference.effective_rows
+    parts = [replace(each, segments=None) for each in (sample.take(rows), holdout.predictions.take(filled))]
+    if any(part.scores is None for part in parts):
+        parts = [replace(part, scores=None) for part in parts]
+    return _summary_of(concatenate(parts), np.concatenate([own, known[filled]]), 1 / noise, like=summary)
+
+
+def one_segment(summary: BatchSummary, at: int) -> BatchSummary:
+    assert summary.segments is not None
+    rows = summary.segments.sample.take(np.flatnonzero(summary.segments.segments.codes == at))
+    worth = len(rows) / summary.moments.design_effect
+    return replace(_summary_of(rows, np.ones(len(rows)), worth, like=summary), columns=None)
+
+
+def _summary_of(rows: Predictions, weights: Floats, worth: float, *, like: BatchSummary) -> BatchSummary:
+    """Weighted rows, as a batch of as many independent ones as they are `worth`."""
+    size, found = max(round(worth), 1), measure_moments(rows, weights / weights.mean())
+    scale, sums = size / len(rows), found.score_sums
+    moments = replace(
+        found, rows=size, counts=found.counts * scale, score_sums=None if sums is None else sums * scale
+    )
+    sample = None
+    if rows.scores is not None:
+        sample = compress(ScoreSample(rows.scores, rows.predicted, weights * size / weights.sum()))
+    return BatchSummary(moments, sample, None, like.decimals, like.columns)
+
+
+def bias_pvalues(
+    holdout: Holdout, batches: Sequence[KeptRows], keys: Sequence[str], weights: Floats
+) -> tuple[Floats, Floats]:
+    """For each of `keys`, of "the base times `weights` needs no bias here", and of "the same as in all".
+
+    A bias is one Newton step in each class's log odds, less the step that the holdout's rows ask of the base.
+    """
+    k, offset = len(weights), np.exp(own_bias(holdout))
+
+    def totals(segments: Segments | None, chances: Floats, labels: Indices, sizes: Floats) -> Floats:
+        assert segments is not None
+        groups, seen = segments.among(keys) % (len(keys) + 1), labels[:, None] == np.arange(k)
+        # The labels' own spread counts too, or a few rows of a class that was thought rare would seem sure.
+        terms = (seen - chances, (chances * (1 - chances) + (seen - chances) ** 2) / 2)
+        return np.array([group_sums(each * sizes[:, None], groups, len(keys) + 1)[:-1] for each in terms])
+
+    residual, information = sum(
+        (
+            totals(rows.segments, reweight_scores(rows.scores, offset * weights), rows.labels, rows.weights)
+            for rows in batches
+        ),
+        start=np.zeros((2, len(keys), k)),
+    )
+    bias, variance = residual / (information + RIDGE), 1 / (information + RIDGE)
+    if not holdout.is_of_renewal:
+        sizes = holdout.row_weights(holdout.source_prevalence) * holdout.reference.effective_rows
+        scores = reweight_scores(holdout.scores_of(holdout.predictions), offset)
+        residual, information = totals(holdout.predictions.segments, scores, holdout.labels, sizes)
+        bias, variance = bias - residual / (information + RIDGE), variance + 1 / (information + RIDGE)
+    common = (bias / variance).sum(axis=0) / (1 / variance).sum(axis=0)
+    of_none, of_common = (
+        chdtrc(1, ((bias - centre) ** 2 / variance).max(axis=1)) * (k if k > 2 else 1)
+        for centre in (0, common)
+    )
+    return of_none, of_common

@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from airflow_labelshift.stats.arrays import Floats, central_sums
+from airflow_labelshift.stats.arrays import Floats, central_sums, nonnegative_fit
 from airflow_labelshift.stats.calibration import fit_calibration, temperature_basis
-from airflow_labelshift.stats.estimators.efficient import efficient
+from airflow_labelshift.stats.efficient import efficient
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.mixture import Solution
-from airflow_labelshift.stats.solving import nonnegative_fit
 from airflow_labelshift.stats.summary import BatchSummary
 
 _MAX_STEPS = 100

@@ -6,11 +6,11 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.mixture import (
     Feature,
     HardFeature,
+    Observed,
     Solution,
     mixture_noise,
     solve_on_simplex,
 )
-from airflow_labelshift.stats.observed import Observed
 from airflow_labelshift.stats.summary import BatchSummary
 
 

@@ -6,17 +6,17 @@ docs/estimator.md has the equations, and what each rule earns.
 
 import numpy as np
 
-from airflow_labelshift.stats.arrays import Floats, normalise_rows
+from airflow_labelshift.stats.arrays import FEW_CLASSES, Floats, invert, normalise_rows
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.intervals import Uncertainty
 from airflow_labelshift.stats.mixture import (
+    Controls,
     Feature,
+    Observed,
     Solution,
     mixture_noise,
     solve_on_simplex,
 )
-from airflow_labelshift.stats.observed import Controls, Observed
-from airflow_labelshift.stats.solving import FEW_CLASSES, invert
 from airflow_labelshift.stats.summary import BatchSummary
 
 # The best tilt depends on the answer. For a rare class the first pass is too rough to give it.
