@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.correction.odds import OddsCheck, check_scores
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats, Indices, finite
-from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.gain import Gain, expected_gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, Paired, paired_gain
@@ -18,25 +18,6 @@ from airflow_labelshift.stats.predictions import Measurement, Predictions, conca
 from airflow_labelshift.stats.segments.gains import SegmentGains, gains_at_mixes, gains_on_labels
 from airflow_labelshift.stats.segments.mixes import SegmentResult
 from airflow_labelshift.stats.segments.rows import OwnWeights
-
-
-@dataclass(frozen=True, kw_only=True)
-class Build:
-    """How a candidate was made, and what its user should know.
-
-    One with a ``fault`` must not serve. An adjustment predicts the class in ``cut`` from that score up, or
-    without one the likeliest.
-    """
-
-    method: str
-    form: str | None = None
-    source: str | None = None
-    weights: tuple[float, ...] | None = None
-    training_rows: int | None = None
-    effective_sample_size: float | None = None
-    warnings: tuple[str, ...] = ()
-    fault: str | None = None
-    cut: tuple[Label, float] | None = None
 
 
 @dataclass(frozen=True)

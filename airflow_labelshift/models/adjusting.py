@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import importlib.util
 import json
 import shutil
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from airflow_labelshift.correction import transforms
 from airflow_labelshift.correction.structure import is_a, layers, library_of, predicts_likeliest
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models import wrapper
@@ -33,19 +34,21 @@ _ENVIRONMENT_FILES = ("requirements.txt", "constraints.txt", "conda.yaml", "pyth
 
 def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tuple[str, float | None]:
     """Write the adjusted model. Return its form, "estimator", "intercepts" or "pyfunc", and its cut."""
-    weights, cut, flavors = asked.weights, _label_rule(base, asked), base.pyfunc.metadata.flavors
+    cut, flavors = _label_rule(base, asked), base.pyfunc.metadata.flavors
+    settings = {**asked.settings, "cut": cut}
+    factors = transforms.transform_from_dict(settings["transform"]).odds_factors
     # Saving the estimator again under another version would contradict the base's requirements.
     if base.raw is not None and not find_mismatches(base.directory, base.raw):
         if "sklearn" in flavors and base.classes:
-            _save_estimator(base, directory, weights.tolist(), cut, asked.segments)
+            _save_estimator(base, directory, settings)
             return "estimator", cut
-        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample) and not asked.segments:
-            save_like(base, _with_moved_intercepts(base.raw, weights), directory)
+        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample) and factors is not None:
+            save_like(base, _with_moved_intercepts(base.raw, factors), directory)
             moved = LoadedModel(directory).answer(asked.sample, scored=True, check=False).scores
-            if moved is not None and np.allclose(moved, wrapper.reweight(asked.scores, weights), atol=1e-5):
+            wanted = wrapper.corrector(asked.sample, settings)(asked.scores)
+            if moved is not None and np.allclose(moved, wanted, atol=1e-5):
                 return "intercepts", cut
             shutil.rmtree(directory)
-    settings: dict[str, Any] = {"weights": weights.tolist(), "cut": cut, "segments": asked.segments}
     if base.text_classifier is not None:
         settings["text"] = True
     elif base.classes:
@@ -55,7 +58,7 @@ def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tupl
                 "here would ignore. Pass environment='model', or use correction='retrain'."
             )
         settings["method"] = flavors["python_function"].get("predict_fn", "predict")
-        settings["labels_as_column"] = "catboost" in flavors and len(weights) > 2
+        settings["labels_as_column"] = "catboost" in flavors and len(base.classes) > 2
     else:
         assert asked.layout is not None
         settings |= {
@@ -127,31 +130,28 @@ def _cuts_between(scores: NDArray[np.float64], chosen: NDArray[np.intp]) -> list
     return [*(round(middle, digits) for digits in range(1, 7)), middle]
 
 
-def _ship_wrapper(code: Path) -> Path:
-    """Copy the wrapper under a name of its own: one process may load models with different wrappers."""
-    source = Path(wrapper.__file__).read_bytes()
-    code.mkdir(exist_ok=True)
-    path = code / f"labelshift_adjusted_{hashlib.sha256(source).hexdigest()[:10]}.py"
-    path.write_bytes(source)
-    return path
+def _ship_wrapper(code: Path) -> ModuleType:
+    """Copy the wrapper and the transforms into a model's code folder, and return that copy of the wrapper."""
+    shipped = _ship(Path(transforms.__file__).read_text(encoding="utf-8"), code, "labelshift_transforms")
+    source = Path(wrapper.__file__).read_text(encoding="utf-8")
+    return _ship(source.replace(transforms.__name__, shipped.__name__), code, "labelshift_adjusted")
 
 
-def _save_estimator(
-    base: LoadedModel, directory: Path, weights: list[float], cut: float | None, segments: Any
-) -> None:
+def _ship(source: str, code: Path, stem: str) -> ModuleType:
+    """The name ends in a hash, since one process may load models that different releases saved."""
+    name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
+    code.mkdir(parents=True, exist_ok=True)
+    (code / f"{name}.py").write_text(source, encoding="utf-8")
+    if name not in sys.modules:
+        sys.modules[name] = ModuleType(name)
+        exec(compile(source, f"{name}.py", "exec"), vars(sys.modules[name]))
+    return sys.modules[name]
+
+
+def _save_estimator(base: LoadedModel, directory: Path, settings: dict[str, Any]) -> None:
     """Keep the scikit-learn flavour. The class is pickled by reference to the shipped module."""
     code = base.pyfunc.metadata.flavors["python_function"].get("code") or "code"
-    directory.mkdir(parents=True, exist_ok=True)
-    path = _ship_wrapper(directory / code)
-    if path.stem not in sys.modules:
-        spec = importlib.util.spec_from_file_location(path.stem, wrapper.__file__)
-        assert spec is not None and spec.loader is not None  # noqa: PT018
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.modules[path.stem] = module
-    save_like(
-        base, sys.modules[path.stem].PriorAdjustedClassifier(base.raw, weights, cut, segments), directory
-    )
+    save_like(base, _ship_wrapper(directory / code).PriorAdjustedClassifier(base.raw, settings), directory)
     metadata = read_description(directory)
     for flavor in ("python_function", "sklearn"):
         metadata["flavors"][flavor]["code"] = code
@@ -171,7 +171,7 @@ def _save_pyfunc(base: LoadedModel, directory: Path, settings: dict[str, Any]) -
         copy_model(base.directory / "wheels", directory / "wheels")
     pyfunc = metadata["flavors"]["python_function"]
     kept = {name: pyfunc[name] for name in ("env", "python_version", "config") if name in pyfunc}
-    loader = _ship_wrapper(directory / "code").stem
+    loader = _ship_wrapper(directory / "code").__name__
     metadata["flavors"] = {
         "python_function": kept | {"loader_module": loader, "code": "code", "data": "data"}
     }

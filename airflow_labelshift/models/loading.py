@@ -19,7 +19,7 @@ from airflow_labelshift.models import inputs
 from airflow_labelshift.models.agreement import CHECKED_ROWS, FEWEST_ROWS, check_agreement, differ
 from airflow_labelshift.models.outputs import Answer, read_output
 from airflow_labelshift.models.versions import version_advice
-from airflow_labelshift.models.wrapper import choose, class_scores, raw_model, reweight
+from airflow_labelshift.models.wrapper import choose, class_scores, in_class_order, raw_model
 from airflow_labelshift.models.zones import with_zones
 
 log = logging.getLogger(__name__)
@@ -183,8 +183,11 @@ class LoadedModel:
         is_adjusted = is_a(inner, "_AdjustedTextClassifier")
         pipeline = inner.pipeline if is_adjusted else inner
         config = {**(self.pyfunc.model_config or {}), **self.default_params}
-        scores = class_scores(pipeline, data, config)
-        scores = reweight(scores, inner.weights) if is_adjusted else scores
+        if is_adjusted:
+            ranked = inner.predict(data, {**config, "top_k": None}).to_numpy()
+            scores = in_class_order(ranked, pipeline.model.config.id2label)
+        else:
+            scores = class_scores(pipeline, data, config)
         classes = tuple(pipeline.model.config.id2label[index] for index in range(scores.shape[1]))
         if len(classes) == 1:
             return Answer(None, scores[:, 0])

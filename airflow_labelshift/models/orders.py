@@ -19,18 +19,17 @@ class Adjustment:
     """All in the order of the model's score columns.
 
     ``labels`` spells each column's class as the model does. ``scores`` and ``chosen``, the column of each
-    row's label, are the model's on ``sample``, whose rows may be made up. ``segments`` is as the wrapper
-    takes it.
+    row's label, are the model's on ``sample``, whose rows may be made up. ``settings`` are the wrapper's:
+    the ``transform`` as a dict, and the ``segment``'s column and position among the inputs.
     """
 
-    weights: NDArray[np.float64]
+    settings: dict[str, Any]
     labels: list[Any]
     sample: pd.DataFrame
     is_made_up: bool
     scores: NDArray[np.float64]
     chosen: NDArray[np.intp] | None
     layout: Layout | None
-    segments: dict[str, Any] | None
 
 
 @dataclass(frozen=True)

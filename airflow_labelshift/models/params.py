@@ -72,7 +72,7 @@ def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -
     rows = np.unique([*order[:: -(-len(order) // _ROWS)], *order[:_END_ROWS], *order[-_END_ROWS:]])
     sample, scores = asked.sample.iloc[rows], asked.scores[rows]
     request = base.request(sample)
-    moved = wrapper.reweight(scores, wrapper.weights_for(sample, asked.weights, asked.segments))
+    moved = wrapper.corrector(sample, asked.settings)(scores)
     usual: list[tuple[dict[str, Any], Any]] = []
     with suppress(Exception):  # Of some models only the estimator can be used.
         usual = [({}, base.pyfunc.predict(request))]

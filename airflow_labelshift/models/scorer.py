@@ -10,17 +10,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from airflow_labelshift.correction.comparison import Build
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.correction.rows import weighted_rows
 from airflow_labelshift.correction.training import effective_size
+from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models.orders import Adjustment, Refitting
 from airflow_labelshift.models.outputs import Answer
 from airflow_labelshift.models.predictions import ModelOutput, match_classes
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.predictions import Measurement
-from airflow_labelshift.stats.segments.rows import OwnWeights, Segments, weights_by_row
+from airflow_labelshift.stats.segments.rows import Segments
 
 ONLY_LABELS = (
     "The model gives only labels, so there are no probabilities to adjust. Use correction='retrain', or "
@@ -83,14 +84,15 @@ class Scorer(ABC):
         return ModelOutput(**vars(self.answer(frame, scored)))
 
     def adjust(
-        self,
-        directory: Path,
-        weights: Floats,
-        measurement: Measurement,
-        sample: pd.DataFrame | None,
-        by_segment: OwnWeights,
+        self, directory: Path, transform: Transform, measurement: Measurement, sample: pd.DataFrame | None
     ) -> Build:
-        """Save the model with its probabilities reweighted, and check it on ``sample`` or on made-up rows."""
+        """Save the model with ``transform`` on its probabilities. Check it on ``sample`` or made-up rows."""
+        position = self.position_of(measurement.segment)
+        if transform.by_segment and position is None:
+            raise ModelError(
+                f"The segment {measurement.segment!r} is not one of the model's inputs, so an adjusted model "
+                "could not tell the segments apart."
+            )
         rows = self.made_up_rows() if sample is None else sample
         # The holdout may be logged labels of a model that has probabilities.
         output = ModelOutput(**vars(self.answer(rows, measurement.scored or None, sample is not None)))
@@ -103,27 +105,16 @@ class Scorer(ABC):
             spelled = dict(zip(chosen.tolist(), output.labels.tolist(), strict=True))
             labels = [spelled.get(column, label) for column, label in enumerate(labels)]
         table = scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
-        own = {key: np.array(each)[order].tolist() for key, each in by_segment.items()}
-        segments = {
-            "column": measurement.segment,
-            "position": self.position_of(measurement.segment),
-            "weights": own,
+        settings = {
+            "transform": transform.reordered(order).to_dict(),
+            "segment": {"column": measurement.segment, "position": position},
         }
-        asked = Adjustment(
-            weights[order],
-            labels,
-            rows,
-            sample is None,
-            table,
-            chosen,
-            output.layout,
-            segments if by_segment else None,
-        )
+        asked = Adjustment(settings, labels, rows, sample is None, table, chosen, output.layout)
         saved = self.save_adjusted(directory, asked)
         return Build(
             method="adjust",
             form=saved["form"],
-            weights=tuple(weights.tolist()),
+            weights=transform.weights,
             warnings=tuple(saved["warnings"]),
             cut=None if saved["cut"] is None else (measurement.classes[order[1]], float(saved["cut"])),
         )
@@ -131,24 +122,25 @@ class Scorer(ABC):
     def refit(
         self,
         directory: Path,
-        weights: Floats,
+        transform: Transform,
         measurement: Measurement,
         training: Training,
         *,
         held_out: pd.DataFrame,
         held_out_labels: Indices | None,
-        by_segment: OwnWeights,
     ) -> Build:
-        """Save the model refitted with importance weights.
+        """Save the model refitted with the row weights that make ``transform``.
 
         With ``held_out_labels``, a refit of ours that cannot reproduce the model on those rows has a fault.
         """
         spelled = self._spelled(measurement, training)
-        by_label = dict(zip(spelled.tolist(), weights, strict=True))
-        rows = weighted_rows(training.features, spelled[training.labels], by_label, training.own_weights)
-        if by_segment:
-            table = weights_by_row(training.segments, weights, by_segment)
-            rows = replace(rows, importance=table[np.arange(len(table)), training.labels])
+        if transform.by_segment and training.segments is None:
+            raise DataError(f"The training data lacks the segment column {measurement.segment!r}.")
+        if (importance := transform.training_weights(training.labels, training.segments)) is None:
+            raise ModelError("No row weights make this correction in a refit. Use correction='adjust'.")
+        even = dict.fromkeys(spelled.tolist(), 1.0)
+        rows = weighted_rows(training.features, spelled[training.labels], even, training.own_weights)
+        rows = replace(rows, importance=importance)
         asked = Refitting(
             rows,
             measurement.label,
@@ -166,7 +158,7 @@ class Scorer(ABC):
             )
         return Build(
             method=saved["method"],
-            weights=tuple(weights.tolist()),
+            weights=transform.weights,
             training_rows=len(rows.y),
             effective_sample_size=effective_size(rows.weights),
             warnings=tuple(saved["warnings"]),

@@ -1,6 +1,7 @@
-"""A classifier with its class odds multiplied by fixed weights.
+"""A classifier whose probabilities pass through a `Transform`.
 
-A copy of this file ships inside each adjusted model, so it imports nothing from the package that wrote it.
+A copy of this file ships inside each adjusted model, beside one of `transforms.py`. It imports nothing else
+from the package that wrote it.
 """
 
 from __future__ import annotations
@@ -8,36 +9,44 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from airflow_labelshift.correction.transforms import transform_from_dict
 
 BASE_FOLDER = "base"
 SETTINGS_FILE = "adjustment.json"
 UNNAMED = ""
 
 
-def reweight(scores: Any, weights: Any) -> Any:
-    """Multiply n x k probabilities by k or n x k weights and renormalise, keeping their precision."""
-    scores = np.asarray(scores)
-    weighted = scores * np.asarray(weights, dtype=np.float64)
-    totals = weighted.sum(axis=1, keepdims=True)
-    adjusted = weighted / np.where(totals > 0, totals, 1)
-    return adjusted.astype(scores.dtype if scores.dtype.kind == "f" else np.float64)
+def corrector(data: Any, settings: dict[str, Any]) -> Callable[[Any], Any]:
+    """Return the function that corrects the n x k probabilities of these rows, keeping their precision.
+
+    Call it before the base, which may change its input.
+    """
+    transform = transform_from_dict(settings["transform"])
+    segments = _segments_in(data, **settings["segment"]) if transform.by_segment else None
+
+    def correct(scores: Any) -> Any:
+        scores = np.asarray(scores)
+        corrected = transform.apply(scores.astype(np.float64), segments)
+        return corrected.astype(scores.dtype) if scores.dtype.kind == "f" else corrected
+
+    return correct
 
 
-def weights_for(data: Any, weights: Any, segments: dict[str, Any] | None) -> Any:
-    """Each row's weights. ``segments`` has a ``column``, its ``position``, and ``weights`` by value."""
-    if not segments:
-        return weights
-    if isinstance(data, (dict, pd.DataFrame)) and segments["column"] in data:
-        values = data[segments["column"]]
+def _segments_in(data: Any, column: str, position: int) -> Any:
+    if isinstance(data, (dict, pd.DataFrame)) and column in data:
+        values = data[column]
     else:
-        values = pd.DataFrame(data).iloc[:, segments["position"]]
+        values = pd.DataFrame(data).iloc[:, position]
     codes, distinct = pd.factorize(values if isinstance(values, pd.Series) else pd.Series(np.ravel(values)))
-    # A gap has the code -1, and so takes the last entry.
-    return np.array([segments["weights"].get(segment_key(each), weights) for each in [*distinct, ""]])[codes]
+    keys = [segment_key(each) for each in [*distinct, ""]]
+    return SimpleNamespace(keys=keys, codes=codes % len(keys))  # A gap has the code -1.
 
 
 def segment_key(value: Any) -> str:
@@ -77,10 +86,12 @@ def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
         texts = data.to_dict("records")
     else:
         texts = np.asarray(data, dtype=object).ravel().tolist()
-    names = pipeline.model.config.id2label
-    found = [
-        {each["label"]: each["score"] for each in row} for row in pipeline(texts, **{**config, "top_k": None})
-    ]
+    return in_class_order(pipeline(texts, **{**config, "top_k": None}), pipeline.model.config.id2label)
+
+
+def in_class_order(ranked: Any, names: dict[int, str]) -> Any:
+    """The n x k probabilities in a text classifier's lists of labels with their scores."""
+    found = [{each["label"]: each["score"] for each in row} for row in ranked]
     return np.array([[row[names[index]] for index in range(len(names))] for row in found])
 
 
@@ -143,15 +154,12 @@ def _with_columns(output: Any, changed: dict[str, Any]) -> Any:
 
 
 class PriorAdjustedClassifier:
-    """A fitted estimator whose probabilities are reweighted. ``weights`` follow its ``classes_``."""
+    """A fitted estimator whose probabilities are corrected. The transform follows its ``classes_``."""
 
-    def __init__(
-        self, estimator: Any, weights: list[float], cut: float | None = None, segments: Any = None
-    ) -> None:
+    def __init__(self, estimator: Any, settings: dict[str, Any]) -> None:
         self.estimator = estimator
-        self.weights = weights
-        self.cut = cut
-        self.segments = segments
+        self.settings = settings
+        self.cut = settings.get("cut")
 
     def __getattr__(self, name: str) -> Any:
         # Fitted attributes such as classes_ are the base's. Its other methods would skip the weights.
@@ -169,9 +177,7 @@ class PriorAdjustedClassifier:
         raise TypeError("A prior-adjusted model cannot be fitted; its base model is in `.estimator`.")
 
     def predict_proba(self, X: Any, **options: Any) -> Any:
-        return reweight(
-            self.estimator.predict_proba(X, **options), weights_for(X, self.weights, self.segments)
-        )
+        return corrector(X, self.settings)(self.estimator.predict_proba(X, **options))
 
     def predict_log_proba(self, X: Any) -> Any:
         with np.errstate(divide="ignore"):
@@ -188,9 +194,7 @@ class _AdjustedEstimator:
     """Serves a base whose flavour holds an estimator with ``predict_proba``."""
 
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
-        self._model = PriorAdjustedClassifier(
-            raw_model(base), settings["weights"], settings["cut"], settings.get("segments")
-        )
+        self._model = PriorAdjustedClassifier(raw_model(base), settings)
         self._method = settings["method"]
         self._labels_as_column = settings["labels_as_column"]
 
@@ -207,7 +211,7 @@ class _AdjustedTextClassifier:
 
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
         self.pipeline = raw_model(base)
-        self.weights = settings["weights"]
+        self._settings = settings
         self.config = dict(base.model_config or {})
 
     def get_raw_model(self) -> _AdjustedTextClassifier:
@@ -223,7 +227,7 @@ class _AdjustedTextClassifier:
                 {"label": names[index], "score": row[index]}
                 for index in np.argsort(-row, kind="stable").tolist()
             ]
-            for row in reweight(scores, self.weights)
+            for row in corrector(data, self._settings)(scores)
         ]
         return pd.DataFrame([row[: config["top_k"]] if "top_k" in config else row[0] for row in ranked])
 
@@ -276,8 +280,7 @@ class _AdjustedOutput:
         return self
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        # First, since the base may change its input.
-        weights = weights_for(data, self._settings["weights"], self._settings.get("segments"))
+        correct = corrector(data, self._settings)
         # An older MLflow knows no params.
         output = self._base.predict(data, params=params) if params else self._base.predict(data)
         columns, defaults = columns_of(output), self._settings.get("defaults", {})
@@ -286,11 +289,11 @@ class _AdjustedOutput:
             name: value for name, value in unusual.items() if not np.array_equal(value, defaults[name])
         }
         if not unusual:
-            return _with_columns(output, self._rewritten(columns, weights, params))
+            return _with_columns(output, self._rewritten(columns, correct, params))
         usual = columns_of(self._base.predict(data))
-        changed = self._through_views(columns, scores_in(usual, self._settings), weights, params, unusual)
+        changed = self._through_views(columns, scores_in(usual, self._settings), correct, params, unusual)
         if changed is None and self._looks_usual(columns, usual, params):
-            changed = self._rewritten(columns, weights, params)
+            changed = self._rewritten(columns, correct, params)
         if changed is None:
             raise ValueError(
                 f"Under the params {unusual}, the output does not follow from the model's probabilities in a "
@@ -299,10 +302,10 @@ class _AdjustedOutput:
         return _with_columns(output, changed)
 
     def _rewritten(
-        self, columns: dict[str, Any], weights: Any, params: dict[str, Any] | None
+        self, columns: dict[str, Any], correct: Any, params: dict[str, Any] | None
     ) -> dict[str, Any]:
         settings, names = self._settings, self._settings["score_columns"]
-        adjusted = reweight(scores_in(columns, settings), weights)
+        adjusted = correct(scores_in(columns, settings))
         chosen = choose(adjusted, cut_under(params, settings))
         if settings.get("confidence"):
             shown = adjusted[np.arange(len(chosen)), chosen][:, None]
@@ -318,7 +321,7 @@ class _AdjustedOutput:
         self,
         columns: dict[str, Any],
         scores: Any,
-        weights: Any,
+        correct: Any,
         params: dict[str, Any] | None,
         unusual: dict[str, Any],
     ) -> dict[str, Any] | None:
@@ -326,7 +329,7 @@ class _AdjustedOutput:
         settings = self._settings
         before, after = (
             views_of(each, cut_under(params, settings), settings["spellings"])
-            for each in (scores, reweight(scores, weights))
+            for each in (scores, correct(scores))
         )
         telling = {
             *settings["score_columns"],
@@ -369,7 +372,7 @@ def _within(part: dict[str, Any], whole: dict[str, Any]) -> bool:
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:
-    """MLflow's entry point. ``path`` holds the untouched base model and the weights."""
+    """MLflow's entry point. ``path`` holds the untouched base model and the transform."""
     import mlflow.pyfunc
 
     with open(os.path.join(path, SETTINGS_FILE), encoding="utf-8") as file:

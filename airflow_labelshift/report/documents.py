@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from airflow_labelshift.correction.comparison import Build, Comparison
+from airflow_labelshift.correction.build import Build
+from airflow_labelshift.correction.comparison import Comparison
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.correction.comparison import Build, BySegment, Comparison, compare
+from airflow_labelshift.correction import transforms
+from airflow_labelshift.correction.build import Build
+from airflow_labelshift.correction.comparison import BySegment, Comparison, compare
 from airflow_labelshift.correction.holdout_checks import check_column_order, overlap_warning
 from airflow_labelshift.data import Readable
 from airflow_labelshift.errors import DataError, ModelError
@@ -61,9 +63,13 @@ def build_candidate(
     """
     check_column_order(holdout)
     measurement, by_segment = holdout.measurement, by_segment or {}
+    transform: transforms.Transform = transforms.ClassWeights.of(weights)
+    if by_segment:
+        each = {key: transforms.ClassWeights.of(own) for key, own in by_segment.items()}
+        transform = transforms.BySegment(transform, each)
     found = _features(rows, base, measurement)
     if refit is None:
-        return _adjust(base, directory, weights, holdout, None if found is None else found.frame, by_segment)
+        return _adjust(base, directory, transform, holdout, None if found is None else found.frame)
     if found is None:
         raise DataError(_NEEDS_FEATURES.format(rows.description))
     if refit.train_fn is None:
@@ -86,13 +92,12 @@ def build_candidate(
     training = extend(training) if extend else training
     build = base.refit(
         directory,
-        weights,
+        transform,
         measurement,
         training,
         held_out=held_out.iloc[::step],
         # With further rows, it is meant to differ from its base.
         held_out_labels=None if extend else found.labels[::step],
-        by_segment=by_segment,
     )
     overlap = overlap_warning(training.features, held_out)
     return replace(build, warnings=(*build.warnings, overlap)) if overlap else build
@@ -120,14 +125,13 @@ def _step(frame: pd.DataFrame) -> int:
 def _adjust(
     base: Scorer,
     directory: Path,
-    weights: Floats,
+    transform: transforms.Transform,
     holdout: Holdout,
     frame: pd.DataFrame | None,
-    by_segment: OwnWeights,
 ) -> Build:
     if frame is not None:
-        return base.adjust(directory, weights, holdout.measurement, frame.iloc[:: _step(frame)], by_segment)
-    build = base.adjust(directory, weights, holdout.measurement, None, by_segment)
+        return base.adjust(directory, transform, holdout.measurement, frame.iloc[:: _step(frame)])
+    build = base.adjust(directory, transform, holdout.measurement, None)
     unchecked = (
         "The model does not name its classes, and without features its columns cannot be checked against the "
         f"labels. They are taken in the order {show(holdout.classes)}."

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.correction.comparison import (
-    Build,
     BySegment,
     Comparison,
     by_weights,

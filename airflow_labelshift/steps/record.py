@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from airflow_labelshift.correction.comparison import Build
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers, Renewal

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from airflow_labelshift.correction.comparison import Build
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource, join_frames
 from airflow_labelshift.errors import ConfigurationError, DataError

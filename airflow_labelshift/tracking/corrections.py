@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
-from airflow_labelshift.correction.comparison import Build
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.memory import Correction
 from airflow_labelshift.stats.classes import Label, order_by_name

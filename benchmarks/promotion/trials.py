@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 from airflow_labelshift import Policy, fit_weighted
 from airflow_labelshift.correction.comparison import compare
 from airflow_labelshift.correction.rows import class_weights
+from airflow_labelshift.correction.transforms import ClassWeights
 from airflow_labelshift.models.wrapper import PriorAdjustedClassifier
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import measure_holdout
@@ -53,7 +54,7 @@ def run_shifts(
 
         candidates = {
             "retrain": fit_weighted(base, train.X, train.y, dict(enumerate(weights))),
-            "adjust": PriorAdjustedClassifier(base, weights.tolist()),
+            "adjust": PriorAdjustedClassifier(base, {"transform": ClassWeights.of(weights).to_dict()}),
         }
         for correction, candidate in candidates.items():
             comparison = compare(

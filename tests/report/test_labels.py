@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import fields, replace
 from sklearn.metrics import recall_score, roc_auc_score
 
-from airflow_labelshift.correction.comparison import Build, by_weights
+from airflow_labelshift.correction.build import Build
+from airflow_labelshift.correction.comparison import by_weights
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.gate.labelled import KEPT_BATCHES
 from airflow_labelshift.reasons import WORDS, Reason
