@@ -53,6 +53,8 @@ class LateSource:
         found: Survey = {}
         for name, part in self._parts(selection):
             is_known = name in known and part.fingerprint() is not None
+            # An earlier release may have spelled the ids otherwise.
+            is_known = is_known and all(batch_key(spelling) == spelling for spelling in known[name])
             tally = partial(self._tally, measurement=measurement)
             found[name] = known[name] if is_known else scan(part.started(), selection, tally)
         return found

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from numbers import Real
+from decimal import Decimal
 
 import numpy as np
 from scipy.special import ndtri
 
+from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.events import BatchRecord, Numbers, Place
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.stats.arrays import Floats
@@ -19,6 +20,8 @@ from airflow_labelshift.stats.labelled import KeptRows
 KEPT_BATCHES = 24
 # The chance of calling a fair sample unfair. Its labels are then lost, so this is small.
 UNFAIR_ALPHA = 0.001
+# A float as Spark and Java write it, with all its digits. A spreadsheet's "2.02401E+07" has lost some.
+_JAVA_FLOAT = re.compile(r"\d\.\d+E\d\d?")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,17 +112,28 @@ def skew_limit(n_classes: int) -> float:
 
 
 def batch_key(batch_id: object) -> str:
-    """One spelling for a batch's id. A date or a time is an instant, and in UTC unless it has a zone."""
-    if time := as_instant(batch_id):
-        return time.isoformat()
-    text = str(batch_id).strip()
-    return text.removesuffix(".0") if isinstance(batch_id, Real) or text[:-2].isdigit() else text
+    """Return the one spelling of a batch's id. A date or a time is an instant, in UTC by default."""
+    time = as_instant(batch_id)
+    return time.isoformat() if time else id_text(batch_id)
+
+
+def id_text(batch_id: object) -> str:
+    """Return a batch's id as text. A whole number, which may have been read as a float, is its digits."""
+    if isinstance(batch_id, float | np.floating) and np.spacing(abs(batch_id)) > 1:
+        raise DataError(
+            f"The batch id {batch_id:.0f} was read as a {type(batch_id).__name__}, which cannot tell "
+            "such long ids apart. Store the column as text or as whole numbers."
+        )
+    text = str(float(batch_id) if isinstance(batch_id, np.floating) else batch_id).strip()
+    text = f"{Decimal(text):f}" if _JAVA_FLOAT.fullmatch(text) else text
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def as_instant(value: object) -> datetime | None:
+    """Return the time that a date, a time or a batch's id names, or None if it names none."""
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]").item()
-    text = value.isoformat() if isinstance(value, date) else str(value).strip().removesuffix(" UTC")
+    text = value.isoformat() if isinstance(value, date) else id_text(value).removesuffix(" UTC")
     text = re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text)
     text += "-01" * bool(re.fullmatch(r"\d{4}-\d\d", text))
     try:

@@ -11,7 +11,7 @@ from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import MIN_LABELS
-from airflow_labelshift.gate.labelled import as_instant, batch_key
+from airflow_labelshift.gate.labelled import as_instant, batch_key, id_text
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Weights
@@ -35,16 +35,15 @@ log = logging.getLogger(__name__)
 def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str | None) -> BatchRun:
     """Return the run that assessed a batch. `gate_id` is needed only where several gates did."""
     experiment_id = runs.require_experiment(session, experiment)
-    instant = as_instant(batch_id)
-    dates = [instant.date().isoformat()] if instant and instant.time() == time() else []
-    spellings = dict.fromkeys([batch_id, batch_key(batch_id), *dates])
     found = [
         run
-        for spelling in spellings
+        for spelling in _spellings(batch_id)
         for run in runs.search_runs(session, experiment_id, tag_filter(Tag.BATCH_KEY, digest(spelling)))
         if Tag.VERDICT in run.data.tags and gate_id in (None, run.data.tags[Tag.GATE_ID])
     ]
     found = [run for run in found if not run.data.tags[Tag.GATE_ID].endswith(DRY_RUN)] or found
+    # One gate may have assessed the batch under two spellings. The first one wins.
+    found = list({run.data.tags[Tag.GATE_KEY]: run for run in reversed(found)}.values())
     if len(found) > 1:
         gates = ", ".join(sorted(repr(run.data.tags[Tag.GATE_ID]) for run in found))
         raise TrackingError(f"Several gates assessed batch {batch_id!r}: {gates}. Pick one with gate_id.")
@@ -61,6 +60,14 @@ def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str
             f"The newest there is {hint or 'none'}."
         )
     return BatchRun.from_tags(found[0])
+
+
+def _spellings(batch_id: str) -> list[str]:
+    """Return the ids under which a gate may have recorded this batch, the given one first."""
+    instant = as_instant(batch_id)
+    days = [f"{instant:%Y-%m-%d}", f"{instant:%Y%m%d}"] if instant and instant.time() == time() else []
+    plain = [batch_id, id_text(batch_id), batch_key(batch_id), *days]
+    return list(dict.fromkeys([*plain, *(f"{text}.0" for text in plain if text.isdigit())]))
 
 
 def audit_batch(

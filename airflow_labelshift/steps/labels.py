@@ -205,10 +205,9 @@ def take_in_labels(
             store.add_labelled([], batches=policy.remembered)
             return [], [because("note_no_labels", place=late.readable.description)]
         entries, notes = catalogue(session, store.run, survey, late)
-        seen, known = (
-            read_renewal(session, store.run),
-            {event.key: event.digest for event in store.labelled()},
-        )
+        seen = read_renewal(session, store.run)
+        # Labels stored under another spelling may have been taken for history, so they are read again.
+        known = {(event.key, event.spellings, event.digest) for event in store.labelled()}
         usable = [entry for entry in entries if entry.is_settled and not (seen and entry.place <= seen.until)]
         window = max(policy.remembered, KEPT_BATCHES)
         # In a backfill, the batches that memory has room for are later ones.
@@ -216,7 +215,7 @@ def take_in_labels(
         changed = [
             entry
             for entry in usable
-            if entry.place >= places[-window:][0] and known.get(entry.key) != entry.digest
+            if entry.place >= places[-window:][0] and (entry.key, entry.spellings, entry.digest) not in known
         ]
         events = []
         for group in _groups(changed, row_limit(holdout)):
@@ -227,7 +226,11 @@ def take_in_labels(
             events += [teacher.learn(entry, frames[entry.key])[0] for entry in group if entry.key in frames]
     log.info("Took in new or revised labels of %d batch(es), of %d in the source.", len(events), len(entries))
     emptied = {spelling for spelling, (rows, _) in total(survey).items() if not rows}
-    kept = (event for event in store.book.events if not (event.spellings and emptied >= set(event.spellings)))
+    kept = (
+        event
+        for event in store.book.events
+        if not (event.spellings and emptied >= set(map(batch_key, event.spellings)))
+    )
     store.book = structs.replace(store.book, events=tuple(kept), survey=survey)
     store.add_labelled(events, batches=policy.remembered)
     return entries, notes

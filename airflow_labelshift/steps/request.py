@@ -16,6 +16,7 @@ from airflow_labelshift.data.whole_rows import scan_whole_rows, stack
 from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.events import BatchRecord
+from airflow_labelshift.gate.labelled import batch_key
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Verdict
 from airflow_labelshift.reasons import Reason, because
@@ -176,7 +177,7 @@ def _left_alone(order: Order, *, columns: Collection[str] | None = None) -> Labe
         raise ConfigurationError(
             f"{path} is not a label request, so it is not overwritten. Name another file. ({error})"
         ) from None
-    if batches != {order.batch_id}:
+    if set(map(batch_key, batches)) != {batch_key(order.batch_id)}:
         raise ConfigurationError(
             f"{path} holds the batch {show_names(sorted(batches))}, not {order.batch_id!r}, so it is not "
             "overwritten. Give each batch a file of its own."
