@@ -44,7 +44,7 @@ def prepare(folder, sizes):
 
 def score(folder, rows, environment):
     from airflow_labelshift.data import open_files
-    from airflow_labelshift.models.opening import open_scorer
+    from airflow_labelshift.models.remote import open_scorer
     from airflow_labelshift.stats.predictions import Measurement
     from airflow_labelshift.steps.scoring import summarize_batch
 

@@ -20,7 +20,7 @@ from airflow_labelshift.data import Readable, open_files
 from airflow_labelshift.data.delta import DeltaSource
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.errors import ConfigurationError, ModelError
-from airflow_labelshift.models.opening import open_scorer
+from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show

@@ -8,25 +8,33 @@ best parameters, a threshold) is kept, since a correction changes the odds and n
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.model_selection import check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Bunch
 from sklearn.utils.validation import has_fit_parameter
 
-from airflow_labelshift.correction.boosters import check_booster, fit_booster, is_booster
-from airflow_labelshift.correction.estimators import Trace, check_movable, fit_single
-from airflow_labelshift.correction.stand_in import StandIn
+from airflow_labelshift.correction.estimators import (
+    Trace,
+    check_booster,
+    check_movable,
+    fit_booster,
+    fit_single,
+    is_booster,
+)
 from airflow_labelshift.correction.structure import is_a, layers, non_classifier_kind, parts_of
 from airflow_labelshift.correction.training import Rows
 from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
 from airflow_labelshift.internals import Base
+
+_ANSWERS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 
 @dataclass(frozen=True)
@@ -165,9 +173,44 @@ def _tuned_threshold(wrapper: Any, rows: Rows, trace: Trace) -> Any:
     return fitted
 
 
+class _StandIn(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """An estimator that a scikit-learn wrapper may clone and fit, while ``fit_model`` does the real fit.
+
+    Once fitted it answers as the model that ``fit_model(X, y, weights)`` returned, and until then as
+    ``like()``. Both are functions, since `clone` passes a function on untouched.
+    """
+
+    def __init__(self, like: Callable[[], Any], fit_model: Callable[[Any, Any, Any], Any]) -> None:
+        self.like = like
+        self.fit_model = fit_model
+
+    def __sklearn_tags__(self) -> Any:
+        return self.like().__sklearn_tags__()
+
+    def _more_tags(self) -> dict[str, bool]:
+        return {"allow_nan": True}
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> _StandIn:
+        self.fitted_ = self.fit_model(X, y, sample_weight)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if "fitted_" in vars(self) and (name in _ANSWERS or (name[-1] == "_" and name[0] != "_")):
+            return getattr(self.fitted_, name)
+        if name in _ANSWERS:
+            return getattr(self.like(), name)
+        raise AttributeError(name)
+
+    @staticmethod
+    def unwrap(member: Any) -> Any:
+        return member.fitted_ if isinstance(member, _StandIn) else member
+
+
 def _fixed_threshold(wrapper: Any, rows: Rows, trace: Trace) -> Any:
     inner = _fit_any(getattr(wrapper, "estimator_", wrapper.estimator), rows, trace)
-    fitted = clone(wrapper).set_params(estimator=StandIn(lambda: inner, lambda *_: inner)).fit(rows.X, rows.y)
+    fitted = (
+        clone(wrapper).set_params(estimator=_StandIn(lambda: inner, lambda *_: inner)).fit(rows.X, rows.y)
+    )
     fitted.estimator = fitted.estimator_ = inner
     return fitted
 
@@ -189,13 +232,13 @@ def _calibrated(wrapper: Any, rows: Rows, trace: Trace) -> Any:
         )
     fitted = _fit_around(wrapper, members or [wrapper.estimator], rows, trace)
     for fold in fitted.calibrated_classifiers_:
-        fold.estimator = StandIn.unwrap(fold.estimator)
+        fold.estimator = _StandIn.unwrap(fold.estimator)
     return fitted
 
 
 def _bagging(wrapper: Any, rows: Rows, trace: Trace) -> Any:
     fitted = _fit_around(wrapper, getattr(wrapper, "estimators_", None) or [wrapper.estimator], rows, trace)
-    fitted.estimators_ = [StandIn.unwrap(member) for member in fitted.estimators_]
+    fitted.estimators_ = [_StandIn.unwrap(member) for member in fitted.estimators_]
     return fitted
 
 
@@ -211,12 +254,12 @@ def _fit_around(wrapper: Any, members: list[Any], rows: Rows, trace: Trace) -> A
         own = weights if has_fit_parameter(member, "sample_weight") else None
         return _fit_any(member, Rows(X, np.asarray(y), np.ones(len(y)), own), trace)
 
-    stand_in = StandIn(lambda: members[0], fit_member)
+    stand_in = _StandIn(lambda: members[0], fit_member)
     # One process, so that each member has its turn.
     shell = copy.copy(wrapper).set_params(estimator=stand_in, n_jobs=None)
     fitted = fit_single(shell, rows, trace)
     # The prototype that bagging keeps, whose name depends on the version.
-    for name in [name for name, value in vars(fitted).items() if isinstance(value, StandIn)]:
+    for name in [name for name, value in vars(fitted).items() if isinstance(value, _StandIn)]:
         setattr(fitted, name, wrapper.estimator)
     fitted.n_jobs = wrapper.n_jobs
     return fitted

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from airflow_labelshift.correction.build import weighted_rows
 from airflow_labelshift.correction.refitting import refit
-from airflow_labelshift.correction.rows import weighted_rows
 from airflow_labelshift.correction.structure import is_foreign, layers
 from airflow_labelshift.correction.training import Rows
 from airflow_labelshift.errors import ModelError

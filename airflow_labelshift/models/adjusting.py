@@ -1,4 +1,4 @@
-"""Saving the base with its probabilities reweighted, in the closest format to the base's own."""
+"""Saving the base with a `Transform` on its probabilities, in the closest format to the base's own."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from airflow_labelshift.correction import transforms
 from airflow_labelshift.correction.structure import is_a, layers, library_of, predicts_likeliest
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models import wrapper
-from airflow_labelshift.models.description import read_description
+from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.loading import LoadedModel
-from airflow_labelshift.models.orders import Adjustment
-from airflow_labelshift.models.params import learn_params
 from airflow_labelshift.models.saving import BOOSTER_FLAVORS, copy_model, save_like, write_metadata
-from airflow_labelshift.models.versions import find_mismatches
+from airflow_labelshift.models.versions import find_mismatches, read_description
+from airflow_labelshift.models.wire import Adjustment
 
 # Support vector machines label a few rows against their own probabilities.
 _LEAST_AGREEMENT = 0.95
 # Made-up rows must come this close to a cut to show it.
 _WIDEST_GAP = 0.01
 _ENVIRONMENT_FILES = ("requirements.txt", "constraints.txt", "conda.yaml", "python_env.yaml")
+_SPREAD_ROWS, _END_ROWS = 200, 30
+# A value on fewer rows may lie in one range of the scores by chance.
+_LEAST_BAND_ROWS = 3
 
 
 def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tuple[str, float | None]:
@@ -66,14 +69,14 @@ def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tupl
             "label_column": asked.layout.label,
             "confidence": asked.layout.confidence,
             "labels": asked.labels,
+            "cut_param": _cut_param(base, cut) if len(asked.labels) == 2 else None,
         }
-        settings |= learn_params(base, asked.sample, settings)
     _save_pyfunc(base, directory, settings)
     return "pyfunc", cut
 
 
 def _label_rule(base: LoadedModel, asked: Adjustment) -> float | None:
-    """Where the base cuts between two classes, if not at the likeliest."""
+    """Return the score from which the base predicts its second class, or None if it picks the likeliest."""
     scores, chosen = asked.scores, asked.chosen
     is_plain = base.text_classifier is not None or (base.raw is not None and predicts_likeliest(base.raw))
     if chosen is None or (is_plain and asked.is_made_up):
@@ -86,7 +89,8 @@ def _label_rule(base: LoadedModel, asked: Adjustment) -> float | None:
         )
     cuts: list[float | None] = [None]
     if scores.shape[1] == 2:
-        cuts = [*declared, None, *_cuts_between(scores[:, 1], chosen)]
+        fractions = [value for value in base.default_params.values() if isinstance(value, float)]
+        cuts = [*declared, None, *fractions, *_cuts_between(scores[:, 1], chosen)]
     agreement = [_agreement(wrapper.choose(scores, cut), chosen) for cut in cuts]
     if max(agreement) < _LEAST_AGREEMENT:
         raise ModelError(
@@ -95,6 +99,12 @@ def _label_rule(base: LoadedModel, asked: Adjustment) -> float | None:
             "Pass train_fn, or use correction='retrain'."
         )
     return cuts[int(np.argmax(agreement))]
+
+
+def _cut_param(base: LoadedModel, cut: float | None) -> str | None:
+    """The param whose default is the model's cut-off. The wrapper checks this on each request."""
+    fractions = {name: value for name, value in base.default_params.items() if isinstance(value, float)}
+    return next((name for name, value in fractions.items() if value == (cut or 0.5)), None)
 
 
 def _shows_the_rule(scores: NDArray[np.float64], chosen: NDArray[np.intp], *, is_declared: bool) -> bool:
@@ -215,3 +225,66 @@ def _move_xgboost(booster: Any, moves: NDArray[np.float64]) -> None:
             if child == -1:
                 tree["split_conditions"][node] += move
     booster.load_model(bytearray(json.dumps(saved).encode()))
+
+
+def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -> None:
+    """Refuse an adjusted model that fails under params which its base accepts, or keeps its decisions."""
+    if asked.sample.empty:
+        return
+    # The ends too, where the decisions for a rare class lie.
+    order = np.argsort(asked.scores[:, -1])
+    rows = np.unique([*order[:: -(-len(order) // _SPREAD_ROWS)], *order[:_END_ROWS], *order[-_END_ROWS:]])
+    sample, scores = asked.sample.iloc[rows], asked.scores[rows]
+    request = base.request(sample)
+    moved = wrapper.corrector(sample, asked.settings)(scores)
+    # A signature lists no values for a param, so text cannot be tried. The wrapper checks each request.
+    others = [
+        {name: not value if isinstance(value, bool) else value + (1 if isinstance(value, int) else 0.1)}
+        for name, value in base.default_params.items()
+        if isinstance(value, (int, float))
+    ]
+    for options in ({}, *({"params": params} for params in others)):
+        try:
+            output = base.pyfunc.predict(request, **options)
+        except Exception:  # No caller gets an answer to this request from the base either.
+            continue
+        try:
+            found = wrapper.columns_of(adjusted.pyfunc.predict(request, **options))
+        except Exception as error:
+            raise ModelError(
+                f"The model cannot be adjusted. {cause_of(error)} Pass train_fn, or log the model without "
+                "those params."
+            ) from None
+        for name, values in wrapper.columns_of(output).items():
+            echoes = (np.array_equal(values, column) for _, column in sample.items())
+            if (
+                np.array_equal(values, found.get(name, ()))
+                and _should_change(values, scores, moved)
+                and not any(echoes)
+            ):
+                raise ModelError(
+                    f"The model cannot be adjusted: its output {name!r} follows from its probabilities, and "
+                    "would stay as the base's. Name its one decision 'prediction' and derive the others "
+                    "where it is used, or pass train_fn."
+                )
+
+
+def _should_change(values: Any, before: Any, after: Any) -> bool:
+    """Whether a column is a function of the probabilities, under which the new ones give other values."""
+    if values.size != len(before) or values.dtype.kind not in "biufUO":
+        return False
+    if before.shape[1] > 2:
+        chosen, texts = before.argmax(axis=1), values.ravel().astype(str)
+        is_label = len(set(zip(chosen, texts))) == len(set(chosen)) and len(set(texts)) > 1
+        return bool(is_label and (chosen != after.argmax(axis=1)).any())
+    order = np.argsort(before[:, 1], kind="stable")
+    ranked = values.ravel()[order]
+    codes = pd.factorize(ranked.astype(str))[0]
+    steps = np.diff(ranked.astype(float)) if ranked.dtype.kind in "iuf" else np.zeros(1)
+    # Codes are given in order of appearance, so they never fall if each value has a range of its own.
+    is_banded = (np.diff(codes) >= 0).all() and np.bincount(codes).min() >= _LEAST_BAND_ROWS
+    is_monotone = (
+        codes.max() >= _LEAST_BAND_ROWS and steps.any() and ((steps >= 0).all() or (steps <= 0).all())
+    )
+    nearest = np.minimum(np.searchsorted(before[order, 1], after[order, 1]), len(order) - 1)
+    return bool((is_banded or is_monotone) and (codes[nearest] != codes).sum() >= _LEAST_BAND_ROWS)

@@ -38,8 +38,8 @@ def main(descriptor: int, directory: Path) -> None:
 
     wire.send(stream, _outcome(load))
     while models and stream.peek(1):
-        name, arguments, options = wire.receive(stream)
-        wire.send(stream, _outcome(partial(getattr(models[0], name), *arguments, **options)))
+        name, arguments = wire.receive(stream)
+        wire.send(stream, _outcome(partial(getattr(models[0], name), *arguments)))
         del arguments
 
 

@@ -1,4 +1,4 @@
-"""A loaded model that can save its own corrections."""
+"""A loaded model that can save its own corrections, and make up rows to try them on."""
 
 from __future__ import annotations
 
@@ -12,15 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.correction.reproduction import lost_settings
-from airflow_labelshift.correction.training import Rows
-from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.adjusting import save_adjusted
-from airflow_labelshift.models.examples import made_up_rows
+from airflow_labelshift.correction.training import Rows, lost_settings
+from airflow_labelshift.errors import LabelShiftError, ModelError
+from airflow_labelshift.models.adjusting import check_outputs, save_adjusted
 from airflow_labelshift.models.loading import LoadedModel, ask_estimator
-from airflow_labelshift.models.orders import Adjustment, Refitting
 from airflow_labelshift.models.outputs import Answer
-from airflow_labelshift.models.params import check_outputs
 from airflow_labelshift.models.saving import check_drop_in, embedding_local_code, save_like
 from airflow_labelshift.models.versions import (
     ADVICE,
@@ -30,17 +26,38 @@ from airflow_labelshift.models.versions import (
     repin,
     require_new_libraries,
 )
+from airflow_labelshift.models.wire import Adjustment, Refitting
 
 _SAMPLE_ROWS = 50
 # Earlier versions name the parts of their wrappers otherwise.
 _OLDEST_SKLEARN = (1, 2)
+_MADE_UP_ROWS, _MADE_UP_TEXTS = 2000, 20
+_FILLERS = {"text": "text", "boolean": False, "clock": pd.Timestamp("2020-01-01")}
 
 
 class CorrectableModel(LoadedModel):
     """What `Scorer` asks of a model, wherever it runs. A correction is described by fields of a `Build`."""
 
     def made_up_rows(self) -> pd.DataFrame:
-        return made_up_rows(self)
+        """Return rows that the model accepts, made from its input example or else from its signature.
+
+        There may be none for an estimator, which names its classes without being asked.
+        """
+        example = _example(self)
+        rows = _MADE_UP_TEXTS if self.text_classifier is not None else _MADE_UP_ROWS
+        attempts = [] if example is None else [_varied(example, rows), example]
+        for frame in [*attempts, _varied(_from_signature(self), rows)]:
+            with suppress(LabelShiftError):
+                # Unchecked: how rows that nobody sends would be cast says nothing.
+                if frame.shape[1] and np.isfinite(_scores(self.answer(frame, check=False))).all():
+                    return frame
+        if self.classes:
+            return _from_signature(self).iloc[:0]
+        raise ModelError(
+            "Adjusting this model needs some rows to try it on, but the holdout has only logged scores, and "
+            "the model no input example that it accepts. Add its input columns to the holdout, or log it "
+            "with input_example."
+        )
 
     def save_adjusted(self, directory: Path, asked: Adjustment) -> dict[str, Any]:
         form, cut = save_adjusted(self, directory, asked)
@@ -54,7 +71,7 @@ class CorrectableModel(LoadedModel):
         ]
         return {"form": form, "cut": cut, "warnings": warnings}
 
-    def check_refittable(self, *, allow_version_mismatch: bool, with_weights: bool = True) -> None:
+    def check_refittable(self, allow_version_mismatch: bool, with_weights: bool) -> None:
         if self.raw is None:
             raise ModelError(
                 f"This {self.pyfunc.metadata.flavors['python_function']['loader_module']} model holds no "
@@ -134,3 +151,46 @@ class CorrectableModel(LoadedModel):
                 f"parent serves. {ADVICE} Or use correction='adjust', or pass allow_version_mismatch=True."
             )
         return mismatches
+
+
+def _scores(answer: Any) -> Any:
+    return 0 if answer.scores is None else answer.scores
+
+
+def _example(model: LoadedModel) -> pd.DataFrame | None:
+    with suppress(Exception):
+        example = model.pyfunc.metadata.load_input_example(str(model.directory))
+        if isinstance(example, np.ndarray):
+            example = example.reshape(len(example), -1)
+        if len(frame := pd.DataFrame(example)):
+            return frame
+    return None
+
+
+def _from_signature(model: LoadedModel) -> pd.DataFrame:
+    if model.columns is not None:
+        kinds = {name: model.types.get(name, "float") for name in model.columns}
+        return pd.DataFrame(
+            {name: [_FILLERS.get(kind, 0.0 if kind == "float" else 0)] for name, kind in kinds.items()}
+        )
+    if model.text_classifier is not None:
+        return pd.DataFrame({"text": [_FILLERS["text"]]})
+    schema = model.pyfunc.metadata.get_input_schema()
+    if schema is not None:
+        width = np.prod(schema.inputs[0].shape[1:]) if schema.is_tensor_spec() else len(schema.inputs)
+    else:
+        width = getattr(model.raw, "n_features_in_", 0)
+    return pd.DataFrame(np.zeros((1, max(int(width), 0))))
+
+
+def _varied(example: pd.DataFrame, rows: int) -> pd.DataFrame:
+    """The example's values in new combinations, with noise of many sizes on its fractional numbers."""
+    random = np.random.default_rng(0)
+    columns = {}
+    for name, values in example.items():
+        drawn = values.iloc[random.integers(len(values), size=rows)].reset_index(drop=True)
+        if drawn.dtype.kind == "f":
+            scale = (np.nanmax(np.abs(values), initial=0) or 1) * 10 ** random.uniform(-1, 0.7, rows)
+            drawn = (drawn + scale * random.normal(size=rows)).astype(drawn.dtype)
+        columns[name] = drawn
+    return pd.DataFrame(columns)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from datetime import timezone
+from functools import lru_cache
 from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -24,6 +27,7 @@ _TYPE_NAMES = {
     DataType.datetime: "clock",
 }
 _GRAPH_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
+_OFFSET = r"(?<=\d) ?[-+]\d\d(?::?\d\d)?$"
 
 
 def input_columns(schema: Schema | None, raw: Any) -> list[str] | None:
@@ -251,3 +255,42 @@ def _convert(values: pd.Series, kind: DataType, *, exact: bool) -> pd.Series:
         f"Column {values.name!r} holds {values.dtype} values that are not all of the type {kind.name}, "
         "which the model's signature declares. Convert the column, or correct the signature."
     )
+
+
+def with_zones(frame: pd.DataFrame, types: dict[str, str]) -> pd.DataFrame:
+    """Turn times that a text file gives with offsets into times with a zone."""
+    texts = [
+        name
+        for name in frame
+        if types.get(str(name)) == "clock" and pd.api.types.infer_dtype(frame[name]) == "string"
+    ]
+    return frame.assign(**{name: _zoned(frame[name]) for name in texts}) if texts else frame
+
+
+def _zoned(texts: pd.Series) -> pd.Series:
+    """Any zone that has those offsets gives the same instants and the same hours. With none, it is UTC."""
+    if not texts.str.contains(r":\d\d(?:\.\d+)?" + _OFFSET, na=False).any():
+        return texts
+    clocks = texts.str.replace(_OFFSET + "|Z$", "", regex=True)
+    instants, local = (
+        pd.to_datetime(each, format="ISO8601", utc=True, errors="coerce") for each in (texts, clocks)
+    )
+    if (local.isna() != texts.isna()).any():
+        return texts
+    offsets = (local - instants).dropna()
+    if offsets.nunique() == 1:
+        return instants.dt.tz_convert(timezone(offsets.iloc[0].to_pytimedelta()))
+    # The first and the last time of each offset in each month pin the changes of the clocks down.
+    ends = instants.dropna().groupby([offsets, instants.dropna().dt.strftime("%Y-%m")]).agg(["min", "max"])
+    seen = tuple((time, offset) for (offset, _), times in ends.iterrows() for time in times)
+    return instants.dt.tz_convert(_zone_with(seen))
+
+
+@lru_cache(maxsize=8)
+def _zone_with(seen: tuple[tuple[Any, Any], ...]) -> str:
+    for name in sorted(available_timezones()):
+        if "/" in name and all(
+            time.astimezone(ZoneInfo(name)).utcoffset() == offset for time, offset in seen
+        ):
+            return name
+    return "UTC"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,15 @@ from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.agreement import CHECKED_ROWS, FEWEST_ROWS, check_agreement, differ
+from airflow_labelshift.models.inputs import with_zones
 from airflow_labelshift.models.outputs import Answer, read_output
 from airflow_labelshift.models.versions import version_advice
-from airflow_labelshift.models.wrapper import choose, class_scores, in_class_order, raw_model
-from airflow_labelshift.models.zones import with_zones
+from airflow_labelshift.models.wrapper import choose, class_scores, default_params, in_class_order, raw_model
 
 log = logging.getLogger(__name__)
+_CHECKED_ROWS, _FEWEST_ROWS = 500, 20
+# Single precision sends the odd row down another branch of a tree.
+_TOLERANCE, _MOST_DIFFERENT = 0.01, 0.02
 
 
 class LoadedModel:
@@ -59,6 +62,7 @@ class LoadedModel:
         # LightGBM records "unit price" as "unit_price", so its names cannot say which columns to read.
         respelled = schema is None and inputs.respells_names(self._estimator)
         self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names
+        self.default_params = default_params(pyfunc)
         self._gaps = structure.known_gaps(self.raw)
         self.types = inputs.input_types(schema)
         specs = schema.inputs if schema is not None and schema.has_input_names() else ()
@@ -88,12 +92,12 @@ class LoadedModel:
         return self._first_accepted(iter(forms), lambda data: ask_estimator(self.raw, data), len(frame))[0]
 
     def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer:
-        """``scored`` says whether the model is already known to give probabilities.
+        """Score the rows. ``scored`` says whether the model is already known to give probabilities.
 
         With ``check``, the first rows that it ever gets also show whether it is fed rightly.
         """
-        if check and not self._is_checked and len(frame) >= FEWEST_ROWS:
-            self._check(frame.head(CHECKED_ROWS))
+        if check and not self._is_checked and len(frame) >= _FEWEST_ROWS:
+            self._check(frame.head(_CHECKED_ROWS))
         if self.raw is not None:
             forms, ask = self._forms(frame), lambda data: ask_estimator(self.raw, data, scored)
         else:
@@ -193,12 +197,6 @@ class LoadedModel:
             return Answer(None, scores[:, 0])
         return Answer(np.array(classes)[scores.argmax(axis=1)], None if scored is False else scores, classes)
 
-    @property
-    def default_params(self) -> dict[str, Any]:
-        """The signature's params, which MLflow before 2.6 does not have."""
-        schema = getattr(self.pyfunc.metadata.signature, "params", None)
-        return {spec.name: spec.default for spec in schema.params} if schema else {}
-
     def _check(self, frame: pd.DataFrame) -> None:
         """Compare our way of feeding the estimator with MLflow's, or else with no cast at all."""
         stored = inputs.with_known_gaps(self._stored(frame), self._gaps)
@@ -218,10 +216,10 @@ class LoadedModel:
 
         # Given a table, a vectoriser reads the names of its columns, so MLflow's answer is no reference.
         if self.raw is not None and not inputs.may_be_documents(stored, self._estimator):
-            check_agreement(ours, [as_served, as_stored])
+            _check_agreement(ours, [as_served, as_stored])
         if zoned := inputs.lossy_columns(stored)[0] if self._schema is not None else []:
             in_utc = stored.assign(**{name: stored[name].dt.tz_convert("UTC") for name in zoned})
-            if differ(ours, lambda: self.answer(in_utc, check=False)):
+            if _differ(ours, lambda: self.answer(in_utc, check=False)):
                 log.warning(
                     "The model's answers depend on the zone of %s, which it is given as stored. If it was "
                     "trained on UTC, store those times in UTC.",
@@ -296,3 +294,44 @@ def _ask_booster(booster: Any, data: Any) -> Any:
     import xgboost
 
     return booster.predict(xgboost.DMatrix(data, enable_categorical=True))
+
+
+def _check_agreement(ours: Callable[[], Answer], references: Iterable[Callable[[], Answer]]) -> None:
+    """Refuse unless our answer is that of the first reference which has one."""
+    found = ours()
+    for reference in references:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                differs = _differences(found, reference())
+        except Exception:
+            continue
+        if differs is None:
+            continue
+        # A model that answers at random agrees with nothing, not even with itself.
+        if differs.sum() > max(1, _MOST_DIFFERENT * len(differs)) and not np.any(_differences(found, ours())):
+            raise ModelError(
+                f"As the gate would feed it, the model predicts otherwise for {differs.sum()} of "
+                f"{len(differs)} rows than it does when given those rows directly, so any measurement would "
+                "mislead. Check that its signature has the types that it was trained on and no params that "
+                "change its output."
+            )
+        return
+
+
+def _differences(ours: Answer, other: Answer) -> Any:
+    """Whether each row differs, or None if the two have nothing to compare."""
+    if ours.scores is not None and other.scores is not None and len(ours.scores) == len(other.scores):
+        theirs = other.scores.reshape(len(other.scores), -1)
+        return (np.abs(ours.scores[:, -theirs.shape[1] :] - theirs) > _TOLERANCE).any(axis=1)
+    if ours.labels is not None and other.labels is not None and len(ours.labels) == len(other.labels):
+        return np.array([mine != theirs for mine, theirs in zip(ours.labels.tolist(), other.labels.tolist())])
+    return None
+
+
+def _differ(first: Callable[[], Answer], second: Callable[[], Answer]) -> bool:
+    """Whether two answers differ in any row. False if either fails."""
+    try:
+        return bool(np.any(_differences(first(), second())))
+    except ModelError:
+        return False

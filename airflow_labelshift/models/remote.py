@@ -1,4 +1,4 @@
-"""A `Scorer` whose model runs in another Python."""
+"""Opening a model, and the `Scorer` of one that runs in another Python."""
 
 import os
 import pickle
@@ -6,32 +6,38 @@ import select
 import socket
 import time
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NoReturn, cast
 
-import pandas as pd
-
 from airflow_labelshift import errors
 from airflow_labelshift.errors import ConfigurationError, ModelError
 from airflow_labelshift.models import child, wire
-from airflow_labelshift.models.environments import interpreter_for
-from airflow_labelshift.models.orders import Adjustment, Refitting
-from airflow_labelshift.models.outputs import Answer
-from airflow_labelshift.models.processes import (
+from airflow_labelshift.models.environments import (
     PASSED_VARIABLE,
     TIMEOUT_VARIABLE,
     Program,
+    interpreter_for,
     plain_variables,
     timeout_seconds,
 )
-from airflow_labelshift.models.scorer import Scorer
+from airflow_labelshift.models.scorer import LocalScorer, Scorer
 from airflow_labelshift.models.versions import ADVICE, HERE
-from airflow_labelshift.reasons import because
 
 # A later try may get past these.
 _PASSING = {kind.__name__: kind for kind in (MemoryError, ConnectionError, TimeoutError)}
+
+
+@contextmanager
+def open_scorer(directory: Path, environment: str | None) -> Iterator[Scorer]:
+    """Load a model in this process, or in the interpreter that ``environment`` names or asks for."""
+    if environment is None:
+        yield LocalScorer(directory)
+    else:
+        with closing(RemoteScorer(directory, environment)) as scorer:
+            yield scorer
 
 
 class RemoteScorer(Scorer):
@@ -54,24 +60,6 @@ class RemoteScorer(Scorer):
 
     def close(self) -> None:
         self._finalizer()
-
-    def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer:
-        return cast(Answer, self._call("scoring", "answer", frame, scored, check))
-
-    def made_up_rows(self) -> pd.DataFrame:
-        return self._call("scoring", "made_up_rows")
-
-    def save_adjusted(self, directory: Path, asked: Adjustment) -> dict[str, Any]:
-        return dict(self._call("being adjusted", "save_adjusted", directory.absolute(), asked))
-
-    def save_refitted(self, directory: Path, asked: Refitting) -> dict[str, Any]:
-        if asked.train_fn is not None:
-            raise ConfigurationError(str(because("train_fn_stays")))
-        return dict(self._call("being refitted", "save_refitted", directory.absolute(), asked))
-
-    def check_refittable(self, *, allow_version_mismatch: bool, with_weights: bool = True) -> None:
-        options = {"allow_version_mismatch": allow_version_mismatch, "with_weights": with_weights}
-        self._call("being examined", "check_refittable", **options)
 
     def _start(self, resources: ExitStack) -> None:
         home = Path(
@@ -99,11 +87,11 @@ class RemoteScorer(Scorer):
                 ) from None
         resources.callback(self._program.stop)
 
-    def _call(self, task: str, method: str, *arguments: Any, **options: Any) -> Any:
+    def _ask(self, task: str, method: str, *arguments: Any) -> Any:
         if not self._finalizer.alive:
             raise ModelError(f"The model's process ({self._python}) has ended. Load the model again.")
         self._task = task
-        return self._exchange((method, arguments, options))
+        return self._exchange((method, arguments))
 
     def _exchange(self, request: Any) -> Any:
         try:

@@ -27,9 +27,9 @@ from airflow_labelshift import internals
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.internals import embeds_code
-from airflow_labelshift.models.description import read_description, write_description
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.loading import LoadedModel
+from airflow_labelshift.models.versions import read_description, write_description
 from airflow_labelshift.models.wrapper import columns_of
 
 BOOSTER_FLAVORS = ("lightgbm", "xgboost", "catboost")

@@ -1,26 +1,27 @@
-"""All that the steps know of a model. The live estimator sits behind it, in this process or in another."""
+"""The steps' interface to a model, in this process or another, in the order of the measured classes."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.rows import weighted_rows
+from airflow_labelshift.correction.build import Build, weighted_rows
 from airflow_labelshift.correction.training import effective_size
 from airflow_labelshift.correction.transforms import Transform
-from airflow_labelshift.errors import DataError, ModelError
-from airflow_labelshift.models.orders import Adjustment, Refitting
+from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.models.outputs import Answer
-from airflow_labelshift.models.predictions import ModelOutput, match_classes
-from airflow_labelshift.stats.arrays import Indices
-from airflow_labelshift.stats.classes import Label
-from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.models.wire import Adjustment, Refitting
+from airflow_labelshift.reasons import because
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.classes import Label, encode_labels, match_labels
+from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions
 from airflow_labelshift.stats.segments.rows import Segments
 
 ONLY_LABELS = (
@@ -28,6 +29,7 @@ ONLY_LABELS = (
     "register a model that has predict_proba or returns probabilities."
 )
 _FEW_EFFECTIVE_ROWS = 0.1
+_SCORE_PREFIX = re.compile(r"^(probability|proba|prob|score|p)[_ ]?(class[_ ]?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +44,70 @@ class Training:
     allow_version_mismatch: bool = False
 
 
+@dataclass(frozen=True)
+class ModelOutput(Answer):
+    """An `Answer`, with methods that put it in the order of a measurement's classes."""
+
+    def to_predictions(self, measurement: Measurement) -> Predictions:
+        """The output in the order of the measurement's classes."""
+        scores, labels = self.column_scores(measurement), self.labels
+        if scores is not None:
+            order = np.argsort(self.column_classes(measurement))
+            if scores.ndim == 1:
+                # Left as one score wherever it can be, so that its checks quote the model's own values.
+                scores = scores if order[measurement.positive] == 1 else 1 - scores
+            elif (np.diff(order) < 0).any():
+                scores = scores[:, order]
+        if labels is not None and self.classes and _is_encoded(self.classes, measurement.classes):
+            labels = np.array(measurement.classes, dtype=object)[self.label_columns(measurement)]
+        return as_predictions(measurement, labels=labels, scores=scores)
+
+    def column_scores(self, measurement: Measurement) -> Floats | None:
+        """`scores`, but a confidence becomes the probability of the second class, if there are only two."""
+        if self.scores is None or not self._is_confidence:
+            return self.scores
+        if len(measurement.classes) > 2:
+            return None
+        return np.where(self.label_columns(measurement) == 1, self.scores, 1 - self.scores)
+
+    def label_columns(self, measurement: Measurement) -> Indices:
+        """For each row, the score column of its label."""
+        classes = self.classes or [measurement.classes[at] for at in self.column_classes(measurement)]
+        return encode_labels(self.labels, classes, what="The predictions")
+
+    def column_classes(self, measurement: Measurement) -> list[int]:
+        """For each score column, the index of its class. A lone score counts as the second of two."""
+        classes = measurement.classes
+        if self.classes is not None:
+            return _match_classes(self.classes, classes)
+        if self.scores is None or self._is_confidence:
+            return list(range(len(classes)))
+        named = _classes_in_names(self.score_names, classes)
+        if self.scores.ndim == 2:
+            if self.scores.shape[1] != len(classes):
+                raise ModelError(
+                    f"The model returns {self.scores.shape[1]} probability columns, but the labels have "
+                    f"{len(classes)} classes: {list(classes)}. The holdout needs rows of every class."
+                )
+            return named or list(range(len(classes)))
+        if len(classes) != 2:
+            raise ModelError(
+                f"The model returns one score a row, but there are {len(classes)} classes: {list(classes)}. "
+                "Return a label, or one probability per class."
+            )
+        owner = named[0] if named else measurement.positive
+        return [1 - owner, owner]
+
+    @property
+    def _is_confidence(self) -> bool:
+        return self.layout is not None and self.layout.confidence
+
+
 class Scorer(ABC):
     """A classifier. No call changes what a later one returns.
 
     ``columns``, ``types`` and ``classes`` are what the model says of itself, or else None or empty.
-    A correction is saved in ``directory`` as the model's drop-in. The abstract methods are those of
+    A correction is saved in ``directory`` as the model's drop-in. The work is done by a
     `CorrectableModel`, which knows nothing of the measured classes.
     """
 
@@ -59,28 +120,26 @@ class Scorer(ABC):
     environment: str | None = None
 
     @abstractmethod
-    def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer: ...
+    def _ask(self, task: str, method: str, *arguments: Any) -> Any:
+        """Call a method of the `CorrectableModel`. ``task`` completes "failed while", for messages."""
 
-    @abstractmethod
-    def made_up_rows(self) -> pd.DataFrame: ...
+    def answer(self, frame: pd.DataFrame, scored: bool | None = None, check: bool = True) -> Answer:
+        return cast(Answer, self._ask("scoring", "answer", frame, scored, check))
 
-    @abstractmethod
-    def save_adjusted(self, directory: Path, asked: Adjustment) -> dict[str, Any]: ...
+    def made_up_rows(self) -> pd.DataFrame:
+        return self._ask("scoring", "made_up_rows")
 
-    @abstractmethod
-    def save_refitted(self, directory: Path, asked: Refitting) -> dict[str, Any]: ...
-
-    @abstractmethod
     def check_refittable(self, *, allow_version_mismatch: bool, with_weights: bool = True) -> None:
         """Refuse, before any training row is read, a model that only a ``train_fn`` could refit."""
+        self._ask("being examined", "check_refittable", allow_version_mismatch, with_weights)
 
     def position_of(self, column: str | None) -> int | None:
-        """Among the model's inputs, or None if it is not one. LightGBM records a space as an underscore."""
+        """Return a column's place among the model's inputs, or None. LightGBM spells a space as "_"."""
         spellings = (column, column.replace(" ", "_")) if column else ()
         return next((self.input_names.index(name) for name in spellings if name in self.input_names), None)
 
     def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
-        """``scored`` says whether the model is already known to give probabilities."""
+        """Score the rows. ``scored`` says whether the model is already known to give probabilities."""
         return ModelOutput(**vars(self.answer(frame, scored)))
 
     def adjust(
@@ -110,7 +169,7 @@ class Scorer(ABC):
             "segment": {"column": measurement.segment, "position": position},
         }
         asked = Adjustment(settings, labels, rows, sample is None, table, chosen, output.layout)
-        saved = self.save_adjusted(directory, asked)
+        saved = self._ask("being adjusted", "save_adjusted", directory.absolute(), asked)
         return Build(
             method="adjust",
             form=saved["form"],
@@ -133,6 +192,8 @@ class Scorer(ABC):
 
         With ``held_out_labels``, a refit of ours that cannot reproduce the model on those rows has a fault.
         """
+        if training.train_fn is not None and self.environment is not None:
+            raise ConfigurationError(str(because("train_fn_stays")))
         spelled = self._spelled(measurement, training)
         if transform.by_segment and training.segments is None:
             raise DataError(f"The training data lacks the segment column {measurement.segment!r}.")
@@ -150,7 +211,7 @@ class Scorer(ABC):
             training.train_fn,
             training.allow_version_mismatch,
         )
-        saved = self.save_refitted(directory, asked)
+        saved = self._ask("being refitted", "save_refitted", directory.absolute(), asked)
         if effective_size(rows.importance) < _FEW_EFFECTIVE_ROWS * len(rows.y):
             saved["warnings"].append(
                 f"The weights leave the {len(rows.y):,} training rows worth "
@@ -174,4 +235,67 @@ class Scorer(ABC):
         if not self.classes:
             # Without a train_fn this is a bare booster, which knows the classes by their positions.
             return np.asarray(classes) if training.train_fn else np.arange(len(classes))
-        return np.asarray(np.asarray(self.classes)[np.argsort(match_classes(self.classes, classes))])
+        return np.asarray(np.asarray(self.classes)[np.argsort(_match_classes(self.classes, classes))])
+
+
+class LocalScorer(Scorer):
+    """A model in this process, with the attributes of its `CorrectableModel`."""
+
+    def __init__(self, directory: Path) -> None:
+        from airflow_labelshift.models.correcting import CorrectableModel  # It imports MLflow.
+
+        self._model = CorrectableModel(directory)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def _ask(self, task: str, method: str, *arguments: Any) -> Any:
+        return getattr(self._model, method)(*arguments)
+
+
+def are_codes(own: Sequence[Label]) -> bool:
+    """Whether a model's classes are just numbers for labels that it never saw."""
+    positions = range(len(own))
+    return list(own) in (list(positions), [f"LABEL_{position}" for position in positions])
+
+
+def _is_encoded(own: Sequence[Label], classes: Sequence[Label]) -> bool:
+    return len(own) == len(classes) and are_codes(own) and _indices(own, classes) is None
+
+
+def _match_classes(own: Sequence[Label], classes: Sequence[Label]) -> list[int]:
+    """For each of the model's own classes, its index. Codes stand for ``classes`` in their order."""
+    if _is_encoded(own, classes):
+        return list(range(len(own)))
+    indices = _indices(own, classes)
+    if indices is None or len(own) != len(classes):
+        missing = [label for label in own if _indices([label], classes) is None]
+        raise ModelError(
+            f"The model's classes are {list(own)}, but the labels' are {list(classes)}."
+            + (f" The holdout needs rows labelled {missing}." if missing else "")
+        )
+    return indices
+
+
+def _indices(labels: Sequence[Label], classes: Sequence[Label]) -> list[int] | None:
+    found = match_labels(labels, classes)
+    return found if min(found) >= 0 and len(set(found)) == len(found) else None
+
+
+def _classes_in_names(names: Sequence[str], classes: Sequence[Label]) -> list[int] | None:
+    """The classes that column names such as "cat", "proba_cat" or "p1" stand for."""
+    if not names:
+        return None
+    if len(names) == 1:
+        # A lone column called 0 is just pandas' default name.
+        bare = _SCORE_PREFIX.sub("", names[0])
+        return None if names[0].isdigit() else _indices(names, classes) or _indices([bare], classes)
+    shared, tail = _shared_length(names), _shared_length([name[::-1] for name in names])
+    for start, end in product(range(shared + 1), range(tail + 1)):
+        if found := _indices([name[start : len(name) - end] for name in names], classes):
+            return found
+    return None
+
+
+def _shared_length(names: Sequence[str]) -> int:
+    return sum(len({name[: end + 1] for name in names}) == 1 for end in range(min(map(len, names))))

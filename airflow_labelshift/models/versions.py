@@ -1,4 +1,4 @@
-"""The library versions that a model was saved with, against those of this process."""
+"""What a model's folder records of itself, and its library versions against those of this process."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from airflow_labelshift.correction.structure import is_a, library_of, parts_of
-from airflow_labelshift.models.description import DESCRIPTION, read_description, write_description
 
 HERE = "this worker"
 ADVICE = (
@@ -32,6 +33,7 @@ _LIBRARIES = {
     "transformers": ("transformers", "transformers_version", "transformers"),
 }
 _REQUIREMENT_FILES = ("requirements.txt", "conda.yaml", "constraints.txt")
+_DESCRIPTION = "MLmodel"
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def find_mismatches(directory: Path, model: Any) -> list[Mismatch]:
 
 def version_advice(directory: Path, *, is_missing: bool = False) -> str:
     """What to add to the message of a model that failed, if this environment may be the cause."""
-    if not (directory / DESCRIPTION).is_file():
+    if not (directory / _DESCRIPTION).is_file():
         return ""
     found = [
         str(each) for each in _mismatches(directory, {library: _installed(library) for library in _LIBRARIES})
@@ -135,3 +137,15 @@ def _libraries_in(model: Any) -> set[str]:
         "torch" if is_a(part, "Module") and hasattr(part, "state_dict") else library_of(part)
         for part in parts_of(model)
     }
+
+
+def read_description(directory: Path) -> dict[str, Any]:
+    """The MLmodel file. MLflow's own class would write it back in a form that an older MLflow may refuse."""
+    return dict(yaml.safe_load((directory / _DESCRIPTION).read_text(encoding="utf-8")))
+
+
+def write_description(directory: Path, fields: dict[str, Any]) -> None:
+    text = yaml.safe_dump(fields, default_flow_style=False)
+    for path in (directory / _DESCRIPTION, directory / "metadata" / _DESCRIPTION):
+        if path.parent == directory or path.exists():
+            path.write_text(text, encoding="utf-8")

@@ -9,31 +9,63 @@ from __future__ import annotations
 import datetime
 import io
 import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+
+from airflow_labelshift.correction.training import Rows
+from airflow_labelshift.models.outputs import Layout
 
 _PACKAGE = __name__.partition(".")[0]
 _ALLOWED = {
     __name__: (
-        "_array",
-        "_objects",
-        "_frame",
-        "_categories",
-        "_texts",
-        "_zoned",
-        "_path",
-        "_same",
-        "_instant",
+        *("Adjustment", "Refitting"),
+        *("_array", "_objects", "_frame", "_categories", "_texts", "_zoned", "_path", "_same", "_instant"),
     ),
     f"{_PACKAGE}.correction.training": ("Rows",),
-    f"{_PACKAGE}.models.orders": ("Adjustment", "Refitting"),
     f"{_PACKAGE}.models.outputs": ("Answer", "Layout"),
     "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
     "decimal": ("Decimal",),
 }
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """A request to adjust a model. Everything is in the order of the model's score columns.
+
+    ``labels`` spells each column's class as the model does. ``scores`` and ``chosen``, the column of each
+    row's label, are the model's on ``sample``, whose rows may be made up. ``settings`` are the wrapper's:
+    the ``transform`` as a dict, and the ``segment``'s column and position among the inputs.
+    """
+
+    settings: dict[str, Any]
+    labels: list[Any]
+    sample: pd.DataFrame
+    is_made_up: bool
+    scores: NDArray[np.float64]
+    chosen: NDArray[np.intp] | None
+    layout: Layout | None
+
+
+@dataclass(frozen=True)
+class Refitting:
+    """A request to refit a model on ``rows``, whose labels are spelled as the model spells them.
+
+    ``held_out`` are the holdout's features. With ``held_out_labels``, the refit must reproduce its base.
+    """
+
+    rows: Rows
+    label: str
+    held_out: pd.DataFrame
+    held_out_labels: NDArray[Any] | None
+    scored: bool | None
+    train_fn: Callable[[Any, Any, Any], Any] | None
+    allow_version_mismatch: bool
 
 
 def send(stream: BinaryIO, message: Any) -> None:

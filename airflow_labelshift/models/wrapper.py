@@ -6,6 +6,7 @@ from the package that wrote it.
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -78,6 +79,12 @@ def raw_model(pyfunc: Any) -> Any:
         return inner.get_raw_model()
     names = ("sklearn_model", "lgb_model", "xgb_model", "cb_model", "pipeline")
     return next((vars(inner)[name] for name in names if name in getattr(inner, "__dict__", {})), inner)
+
+
+def default_params(pyfunc: Any) -> dict[str, Any]:
+    """The params in a loaded model's signature, which MLflow before 2.6 does not have."""
+    schema = getattr(pyfunc.metadata.signature, "params", None)
+    return {spec.name: spec.default for spec in schema.params} if schema else {}
 
 
 def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
@@ -241,35 +248,12 @@ def scores_in(columns: dict[str, Any], settings: dict[str, Any]) -> Any:
     return np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
 
 
-def cut_under(params: dict[str, Any] | None, settings: dict[str, Any]) -> Any:
-    return (params or {}).get(settings.get("cut_param", ""), settings["cut"])
-
-
-def views_of(scores: Any, cut: float | None, spellings: list[list[Any]]) -> dict[str, Any]:
-    """By name, the forms in which a model may report its probabilities."""
-    views = {f"labels {at}": np.asarray(each)[choose(scores, cut)] for at, each in enumerate(spellings)}
-    with np.errstate(divide="ignore"):
-        for name, table in (("scores", scores), ("logs", np.log(scores))):
-            views[name] = table
-            views.update((f"{name} {at}", table[:, at]) for at in reversed(range(table.shape[1])))
-        if scores.shape[1] == 2:
-            views["logit"] = np.log(scores[:, 1]) - np.log(scores[:, 0])
-    return {**views, "confidence": scores.max(axis=1)}
-
-
-def matching_views(values: Any, views: dict[str, Any]) -> list[str]:
-    def matches(view: Any) -> bool:
-        if view.size != values.size:
-            return False
-        if view.dtype.kind == values.dtype.kind == "f":
-            return bool(np.allclose(view.ravel(), values.ravel(), rtol=1e-4, atol=1e-6))
-        return bool(view.ravel().tolist() == values.ravel().tolist())
-
-    return [name for name, view in views.items() if matches(view)]
-
-
 class _AdjustedOutput:
-    """Serves any other base, by rewriting the scores and the label in its output."""
+    """Serves any other base, by rewriting the probabilities and the label in its output.
+
+    Under other params than its defaults, the base is asked twice. Each column must then hold the
+    probabilities that the defaults give or their labels, or else be as it is under the defaults.
+    """
 
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
         self._base = base
@@ -280,95 +264,65 @@ class _AdjustedOutput:
         return self
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        correct = corrector(data, self._settings)
-        # An older MLflow knows no params.
-        output = self._base.predict(data, params=params) if params else self._base.predict(data)
-        columns, defaults = columns_of(output), self._settings.get("defaults", {})
-        unusual = {name: value for name, value in (params or {}).items() if name in defaults}
-        unusual = {
-            name: value for name, value in unusual.items() if not np.array_equal(value, defaults[name])
+        settings, correct = self._settings, corrector(data, self._settings)
+        defaults = default_params(self._base)
+        other = {
+            name: value
+            for name, value in (params or {}).items()
+            if name in defaults and not np.array_equal(value, defaults[name])
         }
-        if not unusual:
-            return _with_columns(output, self._rewritten(columns, correct, params))
-        usual = columns_of(self._base.predict(data))
-        changed = self._through_views(columns, scores_in(usual, self._settings), correct, params, unusual)
-        if changed is None and self._looks_usual(columns, usual, params):
-            changed = self._rewritten(columns, correct, params)
-        if changed is None:
-            raise ValueError(
-                f"Under the params {unusual}, the output does not follow from the model's probabilities in a "
-                "known way, so it cannot be corrected for the class mix."
-            )
+        output = self._base.predict(copy.copy(data) if other else data)
+        usual, cut = columns_of(output), other.get(settings["cut_param"], settings["cut"])
+        scores = self._scores_in(usual)
+        if not other:
+            return _with_columns(output, self._columns_for(correct(scores), cut, usual))
+        output, changed = self._base.predict(data, params=params), {}
+        before, after = (self._columns_for(each, cut, usual) for each in (scores, correct(scores)))
+        for name, values in columns_of(output).items():
+            if name in before and _same(values, before[name]):
+                changed[name] = after[name]
+            elif name not in before and name in usual and _same(values, usual[name]):
+                continue
+            elif _same(values, self._labels(scores, cut)):
+                labels = self._labels(correct(scores), cut)
+                changed[name] = labels.astype(values.dtype) if values.dtype.kind in "biuf" else labels
+            else:
+                raise ValueError(
+                    f"Under the params {other}, the output is neither the model's usual probabilities nor "
+                    "their labels, so it cannot be corrected for the class mix."
+                )
         return _with_columns(output, changed)
 
-    def _rewritten(
-        self, columns: dict[str, Any], correct: Any, params: dict[str, Any] | None
-    ) -> dict[str, Any]:
-        settings, names = self._settings, self._settings["score_columns"]
-        adjusted = correct(scores_in(columns, settings))
-        chosen = choose(adjusted, cut_under(params, settings))
-        if settings.get("confidence"):
-            shown = adjusted[np.arange(len(chosen)), chosen][:, None]
-        else:
-            is_alone = len(names) == 1 and columns[names[0]].size == len(adjusted)
-            shown = adjusted[:, 1:] if is_alone else adjusted
-        changed = dict(zip(names, np.hsplit(shown, len(names))))
-        if settings["label_column"] is not None:
-            changed[settings["label_column"]] = np.asarray(settings["labels"])[chosen]
-        return changed
-
-    def _through_views(
-        self,
-        columns: dict[str, Any],
-        scores: Any,
-        correct: Any,
-        params: dict[str, Any] | None,
-        unusual: dict[str, Any],
-    ) -> dict[str, Any] | None:
-        """Recognise each column as a form of the usual probabilities, and give that form of the adjusted."""
+    def _scores_in(self, columns: dict[str, Any]) -> Any:
+        """The n x k probabilities in the base's usual output."""
         settings = self._settings
-        before, after = (
-            views_of(each, cut_under(params, settings), settings["spellings"])
-            for each in (scores, correct(scores))
-        )
-        telling = {
-            *settings["score_columns"],
-            settings["label_column"],
-            *(each[0] for each in settings["seen"]),
-        }
-        changed = {}
-        for name in [name for name in columns if name in telling or len(columns) == 1]:
-            if not (found := matching_views(columns[name], before)):
-                return None
-            # On a few rows several forms agree, so prefer what these params gave when the model was adjusted.
-            seen = [
-                view for column, view, under in settings["seen"] if column == name and _within(under, unusual)
-            ]
-            view = after[next((view for view in reversed(seen) if view in found), found[0])]
-            changed[name] = view.astype(columns[name].dtype) if columns[name].dtype.kind in "biuf" else view
-        return changed or None
+        scores = np.column_stack([columns[name] for name in settings["score_columns"]])
+        if settings["confidence"]:
+            is_second = columns[settings["label_column"]].reshape(-1, 1) == settings["labels"][1]
+            scores = np.where(is_second, scores, 1 - scores)
+        return np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
 
-    def _looks_usual(self, columns: dict[str, Any], usual: dict[str, Any], params: Any) -> bool:
-        """Whether the params gave other probabilities, with the labels that follow from those."""
-        settings, label = self._settings, self._settings["label_column"]
-        for name in [*settings["score_columns"], *([] if label is None else [label])]:
-            if name not in columns or columns[name].shape != usual[name].shape:
-                return False
-        if any(columns[name].dtype.kind != "f" for name in settings["score_columns"]):
-            return False
-        scores = scores_in(columns, settings)
-        if (
-            scores.min() < 0
-            or not np.allclose(scores.sum(axis=1), 1, atol=0.05)
-            or np.isin(scores, (0, 1)).all()
-        ):
-            return False
-        labels = np.asarray(settings["labels"])[choose(scores, cut_under(params, settings))]
-        return label is None or bool(labels.tolist() == columns[label].ravel().tolist())
+    def _labels(self, scores: Any, cut: float | None) -> Any:
+        return np.asarray(self._settings["labels"])[choose(scores, cut)]
+
+    def _columns_for(self, scores: Any, cut: float | None, usual: dict[str, Any]) -> dict[str, Any]:
+        """The columns in which the base would report these probabilities and their labels."""
+        settings, names = self._settings, self._settings["score_columns"]
+        if settings["confidence"]:
+            shown = scores[np.arange(len(scores)), choose(scores, cut)][:, None]
+        else:
+            is_alone = len(names) == 1 and usual[names[0]].size == len(scores)
+            shown = scores[:, 1:] if is_alone else scores
+        columns = dict(zip(names, np.hsplit(shown, len(names))))
+        if settings["label_column"] is not None:
+            columns[settings["label_column"]] = self._labels(scores, cut)
+        return columns
 
 
-def _within(part: dict[str, Any], whole: dict[str, Any]) -> bool:
-    return all(name in whole and np.array_equal(value, whole[name]) for name, value in part.items())
+def _same(first: Any, second: Any) -> bool:
+    if first.size == second.size and first.dtype.kind == second.dtype.kind == "f":
+        return bool(np.allclose(first.ravel(), second.ravel(), atol=1e-6, equal_nan=True))
+    return bool(first.ravel().tolist() == second.ravel().tolist())
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:

@@ -6,8 +6,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.rows import class_weights
+from airflow_labelshift.correction.build import Build, class_weights
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.errors import ConfigurationError

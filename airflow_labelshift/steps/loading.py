@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_labelshift.data import Readable
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
-from airflow_labelshift.models.opening import open_scorer
+from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.sources import LoggedPredictions

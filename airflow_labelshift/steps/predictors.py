@@ -15,7 +15,7 @@ import pandas as pd
 
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.models.opening import open_scorer
+from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.classes import Label, match_labels, show

@@ -15,8 +15,7 @@ from airflow_labelshift.data.source import Readable, Selection, Shard, chunk_row
 from airflow_labelshift.data.spark import SparkSource, refuse_shards
 from airflow_labelshift.data.stream import Stream, read_selection, scan, to_frame
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.models.predictions import are_codes
-from airflow_labelshift.models.scorer import Scorer
+from airflow_labelshift.models.scorer import Scorer, are_codes
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import (

@@ -7,8 +7,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from airflow_labelshift import Policy, fit_weighted
+from airflow_labelshift.correction.build import class_weights
 from airflow_labelshift.correction.comparison import compare
-from airflow_labelshift.correction.rows import class_weights
 from airflow_labelshift.correction.transforms import ClassWeights
 from airflow_labelshift.models.wrapper import PriorAdjustedClassifier
 from airflow_labelshift.stats.estimate import estimate_from_summary

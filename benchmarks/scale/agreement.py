@@ -9,7 +9,7 @@ import pandas as pd
 from airflow_labelshift import estimate_shift
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data.callables import CallableSource
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries

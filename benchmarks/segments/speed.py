@@ -10,7 +10,7 @@ import pandas as pd
 
 from airflow_labelshift import Monitor
 from airflow_labelshift.data import open_files
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch

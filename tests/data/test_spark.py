@@ -12,8 +12,8 @@ from airflow_labelshift.data.profiling import count_columns
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.spark import open_spark_table
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.models.local import LocalScorer
-from airflow_labelshift.models.opening import open_scorer
+from airflow_labelshift.models.remote import open_scorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary, estimate_shift
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch

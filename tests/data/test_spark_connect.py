@@ -9,7 +9,7 @@ import pytest
 from airflow_labelshift import SparkTable
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data.spark import open_spark_table
-from airflow_labelshift.models.opening import open_scorer
+from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from tests.support.fraud import LABEL, SHIFTED

@@ -16,7 +16,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from airflow_labelshift import estimate_shift, fit_weighted
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, draw, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
 

@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.predictions import Measurement
 from tests.support.classifiers import REQUIREMENTS, draw, save_function, save_sklearn
 from tests.support.model_kinds import lightgbm_classifier, scaled, xgboost_classifier

@@ -10,8 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift.correction import transforms
 from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.local import LocalScorer
-from airflow_labelshift.models.scorer import Training
+from airflow_labelshift.models.scorer import LocalScorer, Training
 from airflow_labelshift.stats.predictions import Measurement
 from tests.support.classifiers import REQUIREMENTS, TRAIN, save_function, save_sklearn
 from tests.support.model_kinds import lightgbm_classifier

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 from airflow_labelshift import LateLabels, LoggedPredictions
 from airflow_labelshift.data import open_files
 from airflow_labelshift.errors import LabelShiftError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import REQUIREMENTS, Bench, python_model
 from tests.support.fraud import LABEL
 from tests.support.gate_dags import gate_dag

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from airflow_labelshift.errors import DataError, ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.steps.scoring import summarize_batch
 from tests.support.classifiers import (

@@ -15,7 +15,7 @@ from airflow_labelshift.data import open_files
 from airflow_labelshift.data import source as source_module
 from airflow_labelshift.data.callables import CallableSource
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.columns import ColumnProfile, size_sums
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries

@@ -10,7 +10,7 @@ import pytest
 from sklearn import metrics
 
 from airflow_labelshift import LabelShiftError, LateLabels, LoggedPredictions, Monitor
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw, ignoring_the_weights
 from tests.support.late import Days, day_of, quiet, unseen_fraud
 

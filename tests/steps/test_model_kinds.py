@@ -9,7 +9,7 @@ from mlflow.models import Model
 from sklearn.metrics import log_loss
 
 from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import summarize_batch

@@ -10,21 +10,21 @@ from mlflow.models import infer_signature
 from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, save_function
 
 FITTED, ROWS = LogisticRegression().fit(*TRAIN), HOLDOUT[0][:300]
 
 
-def bench_with(tmp_path, other):
+def bench_with(tmp_path, other, usual="scores"):
     fitted = FITTED
 
     class Choosing(mlflow.pyfunc.PythonModel):
         def predict(self, context, model_input, params=None):
             scores = fitted.predict_proba(model_input)
-            return other(scores, params["cut"]) if params["output"] == "other" else scores
+            return other(scores, params["cut"]) if params["output"] != usual else scores
 
-    signature = infer_signature(ROWS, params={"output": "scores", "cut": 0.5})
+    signature = infer_signature(ROWS, params={"output": usual, "cut": 0.5})
     mlflow.pyfunc.save_model(
         tmp_path / "base", python_model=Choosing(), signature=signature, pip_requirements=REQUIREMENTS
     )
@@ -32,33 +32,45 @@ def bench_with(tmp_path, other):
 
 
 @pytest.mark.parametrize(
-    "other",
+    ("other", "cut"),
     [
-        lambda scores, cut: scores.argmax(axis=1),
-        lambda scores, cut: np.where(scores[:, 1] >= cut, "block", "allow"),
-        lambda scores, cut: scores[:, 1],
-        lambda scores, cut: np.log(scores),
+        (lambda scores, cut: scores.argmax(axis=1), 0.5),
+        (lambda scores, cut: scores[:, 1] >= cut, 0.3),
+        (lambda scores, cut: scores, 0.3),
     ],
-    ids=["labels", "words at a cut", "one score", "logarithms"],
+    ids=["labels", "flags at a cut", "no effect"],
 )
-def test_every_output_is_corrected(other, tmp_path):
+def test_probabilities_and_their_labels_are_corrected(other, cut, tmp_path):
     adjusted, _ = bench_with(tmp_path, other).adjust(TRIPLE)
     wanted = FITTED.predict_proba(ROWS) * list(TRIPLE.values())
     wanted /= wanted.sum(axis=1, keepdims=True)
 
     np.testing.assert_allclose(adjusted.pyfunc.predict(ROWS), wanted)
     for rows in (slice(None), slice(1)):
-        served = adjusted.pyfunc.predict(ROWS[rows], params={"output": "other", "cut": 0.3})
-        expected = other(wanted[rows], 0.3)
+        served = adjusted.pyfunc.predict(ROWS[rows], params={"output": "other", "cut": cut})
+        expected = other(wanted[rows], cut)
         assert served.dtype.kind == expected.dtype.kind
         assert served.ravel().tolist() == pytest.approx(expected.ravel().tolist())
 
 
-def test_an_output_that_cannot_be_corrected_is_refused(tmp_path):
-    bench = bench_with(tmp_path, lambda scores, cut: np.rint(300 + 550 * scores[:, 0]))
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda scores, cut: np.where(scores[:, 1] >= cut, "block", "allow"),
+        lambda scores, cut: scores[:, 1],
+        lambda scores, cut: np.log(scores),
+        lambda scores, cut: np.rint(300 + 550 * scores[:, 0]),
+    ],
+    ids=["other words", "one score", "logarithms", "points"],
+)
+def test_any_other_output_is_refused_and_never_served_uncorrected(other, tmp_path):
+    by_text, _ = bench_with(tmp_path, other).adjust(TRIPLE)
+    for rows in (ROWS, ROWS[:1]):
+        with pytest.raises(ValueError, match=r"Under the params \{'output': 'other'\}"):
+            by_text.pyfunc.predict(rows, params={"output": "other"})
 
-    with pytest.raises(ModelError, match=r"cannot be adjusted. Under the params \{'output': 'other'\}"):
-        bench.adjust(TRIPLE)
+    with pytest.raises(ModelError, match=r"cannot be adjusted. Under the params \{'output': True\}"):
+        bench_with(tmp_path / "flag", other, usual=False).adjust(TRIPLE)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from mlflow.models import infer_signature
 
 from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import HOLDOUT, TRAIN, TRIPLE, Bench, python_model, save_function
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ import requests
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import Bench, draw
 from tests.support.model_kinds import KINDS
 

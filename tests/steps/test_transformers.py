@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift.errors import ModelError
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import Bench
 
 pytestmark = pytest.mark.slow

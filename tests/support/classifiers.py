@@ -8,9 +8,9 @@ from mlflow.models import infer_signature
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 
-from airflow_labelshift.correction.rows import class_weights
+from airflow_labelshift.correction.build import class_weights
 from airflow_labelshift.data import open_files
-from airflow_labelshift.models.local import LocalScorer
+from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.candidates import Refit, build_candidate, judge_candidate
