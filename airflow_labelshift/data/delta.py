@@ -1,5 +1,6 @@
 """A Delta table, streamed through deltalake's query engine, which applies deletion vectors."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from datetime import date
@@ -12,6 +13,7 @@ from airflow_labelshift.data.tables import TableSource, library
 from airflow_labelshift.sources import DeltaTable, hide_credentials
 
 _HASH_DIGITS = 4
+_TOKEN = re.compile(r"(?i)(aws_)?(session_)?token")
 
 
 class DeltaSource(TableSource):
@@ -22,7 +24,14 @@ class DeltaSource(TableSource):
         self._options = {name: str(value) for name, value in options.items()}
 
     def _load(self) -> Any:
-        return library("deltalake", "delta").DeltaTable(self._url, self._version, self._options or None)
+        # deltalake fills each option that is not given from the environment, so it would send the worker's
+        # session token with the table's keys. It looks only while it opens the table.
+        tokens = filter(_TOKEN.fullmatch, list(os.environ)) if "aws_access_key_id" in self._options else ()
+        hidden = {name: os.environ.pop(name) for name in tokens}
+        try:
+            return library("deltalake", "delta").DeltaTable(self._url, self._version, self._options or None)
+        finally:
+            os.environ.update(hidden)
 
     def _schema(self) -> pa.Schema:
         return pa.schema(self.table.schema().to_arrow())

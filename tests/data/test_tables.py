@@ -1,6 +1,7 @@
 """Delta and Iceberg tables, written by their own libraries."""
 
 import json
+import os
 import struct
 import zlib
 from datetime import UTC, date, datetime
@@ -14,14 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_labelshift import DeltaTable, IcebergTable, LabelShiftTaskGroup, LateLabels
+from airflow_labelshift import DeltaTable, Files, IcebergTable, LabelShiftTaskGroup, LateLabels
 from airflow_labelshift.compat import AIRFLOW_VERSION
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.hooks.sources import open_source
 from tests.support.dag_runs import new_dag
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
-from tests.support.s3 import running_s3
+from tests.support.s3 import ACCESS_KEY, REGION, running_s3
 from tests.support.shell import labelshift
 from tests.support.tables import read_table
 
@@ -278,35 +279,86 @@ def upload_payments(s3, folder):
         s3.put(f"s3://tables/{file.relative_to(folder)}", file.read_bytes())
 
 
-@pytest.mark.parametrize("conn_id", [None, "aws_default"])
-def test_a_delta_table_s_own_keys_are_not_mixed_with_a_connection_s(tmp_path, monkeypatch, conn_id):
+@pytest.fixture
+def s3():
+    from moto.s3.models import s3_backends
+
+    with running_s3() as server:
+        yield server
+    s3_backends.reset()  # The buckets outlive the server.
+
+
+@pytest.fixture
+def signers(s3, tmp_path, monkeypatch):
+    """The key and the token of each request for the uploaded payments, on a worker that has a token."""
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
 
-    answer, signers = Server.__call__, set()
+    answer, seen = Server.__call__, set()
 
     def noting(server, request, respond):
         key = request["HTTP_AUTHORIZATION"].partition("Credential=")[2].partition("/")[0]
-        signers.add((key, request.get("HTTP_X_AMZ_SECURITY_TOKEN")))
+        seen.add((key, request.get("HTTP_X_AMZ_SECURITY_TOKEN")))
         return answer(server, request, respond)
 
-    path = import_module("airflow.sdk" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.path").ObjectStoragePath
-    with running_s3() as s3:
-        upload_payments(s3, tmp_path)
-        connection = json.loads(s3.airflow_connection())
-        connection["extra"]["aws_session_token"] = "dummy-session"
-        monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
-        monkeypatch.setattr(Server, "__call__", noting)
-        url, at = "s3://tables/payments", {"endpoint_url": s3.endpoint}
-        options = {"AWS_ACCESS_KEY_ID": "dummy-own", "AWS_SECRET_ACCESS_KEY": "dummy-too", **at}
+    upload_payments(s3, tmp_path)
+    for name in ("AWS_SESSION_TOKEN", "AWS_TOKEN", "AWS_SECURITY_TOKEN"):
+        monkeypatch.setenv(name, "dummy-worker")
+    monkeypatch.setattr(Server, "__call__", noting)
+    return seen
 
-        for table in (
-            DeltaTable(url, conn_id=conn_id, options=options),
-            DeltaTable(path(url, key="dummy-own", secret="dummy-too", client_kwargs=at), conn_id=conn_id),
-        ):
-            assert ids_in(opened(table)) == [0, 1]
-            assert signers == {("dummy-own", None)}
-        with pytest.raises(ConfigurationError, match="option 'profile', which deltalake"):
-            opened(DeltaTable(path(url, profile="other", **at)))
+
+def storage_path(url, **options):
+    module = import_module("airflow.sdk" if AIRFLOW_VERSION >= (3, 0) else "airflow.io.path")
+    return module.ObjectStoragePath(url, **options)
+
+
+@pytest.mark.parametrize("conn_id", [None, "aws_default"])
+@pytest.mark.parametrize("token", [None, "dummy-own-token"])
+def test_own_keys_are_not_mixed_with_a_connection_s_or_the_worker_s(s3, signers, monkeypatch, conn_id, token):
+    connection = json.loads(s3.airflow_connection())
+    connection["extra"]["aws_session_token"] = "dummy-session"
+    monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
+    url, at = "s3://tables/payments", {"endpoint_url": s3.endpoint}
+    options = {"AWS_ACCESS_KEY_ID": "dummy-own", "AWS_SECRET_ACCESS_KEY": "dummy-too", "token": token, **at}
+    of_path = {"key": "dummy-own", "secret": "dummy-too", "token": token, "client_kwargs": at}
+
+    for source in (
+        DeltaTable(url, conn_id=conn_id, options=options),
+        DeltaTable(storage_path(url, **of_path), conn_id=conn_id),
+        Files(storage_path(f"{url}/day=2026-01-01", **of_path), conn_id=conn_id),
+    ):
+        assert opened(source).fingerprint()
+        assert ids_in(opened(source)) == [0, 1]
+        assert signers == {("dummy-own", token)}
+    assert os.environ["AWS_SESSION_TOKEN"] == "dummy-worker"
+    with pytest.raises(ConfigurationError, match="option 'profile', which deltalake"):
+        opened(DeltaTable(storage_path(url, profile="other", **at)))
+
+
+def test_a_connection_s_keys_are_not_mixed_with_the_worker_s_token(s3, signers, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", s3.airflow_connection())
+
+    for source in (DeltaTable("s3://lake@tables/payments"), "s3://lake@tables/payments/day=2026-01-01"):
+        assert ids_in(opened(source)) == [0, 1]
+        assert signers == {(ACCESS_KEY, None)}
+
+
+@pytest.mark.parametrize("reader", ["pyarrow.PyArrowFileIO", "fsspec.FsspecFileIO"])
+def test_an_iceberg_table_s_keys_are_not_mixed_with_the_worker_s_token(s3, signers, tmp_path, reader):
+    table = Iceberg(tmp_path)
+    table.options |= {
+        "warehouse": "s3://tables/iceberg",
+        "py-io-impl": f"pyiceberg.io.{reader}",
+        "s3.endpoint": s3.endpoint,
+        "s3.region": REGION,
+        "s3.access-key-id": "dummy-own",
+        "s3.secret-access-key": "dummy-too",
+    }
+    table.append(payments(1, [0, 1]))
+    signers.clear()
+
+    assert ids_in(opened(table.source())) == [0, 1]
+    assert signers == {("dummy-own", None)}
 
 
 def test_a_connection_opens_a_delta_table_on_s3(tmp_path, monkeypatch):
