@@ -95,7 +95,7 @@ def run_backtest(
         result = replay(holdout, periods(say), policy=policy, labelling=labelling)
     followed = followed_class(result, holdout.measurement.positive)
     if plot is not None:
-        from airflow_labelshift.report.plot import draw_backtest
+        from airflow_labelshift.report.backtest_page import draw_backtest
 
         draw_backtest(result, followed).savefig(plot)
     if report is not None:

@@ -15,6 +15,8 @@ from airflow_labelshift.report.formats import (
     NAME_LIMIT,
     aligned,
     class_name,
+    counted,
+    interval_name,
     number,
     percent,
     performance,
@@ -56,7 +58,7 @@ class Decay:
 
 @dataclass(frozen=True, eq=False)
 class TrackRecord:
-    """Of the `periods` with an estimate, by class: in how many its interval held, and its mean error."""
+    """By class, over the `periods` that had an estimate: how many intervals held, and the mean error."""
 
     periods: int
     held: list[int]
@@ -64,7 +66,7 @@ class TrackRecord:
 
 
 def find_decay(result: Backtest) -> Decay | None:
-    """The last stretch of the history, if no weights would have brought its loss near the holdout's."""
+    """Return the last stretch of periods whose loss no weights bring near the holdout's, if any."""
     known = [(period, best) for period in reversed(result.periods) if (best := period.with_best_weights)]
     figures = [(period.rows, best.loss, best.standard_error, best.expected) for period, best in known]
     rows, loss, error, expected = np.array(figures).T
@@ -81,26 +83,13 @@ def find_decay(result: Backtest) -> Decay | None:
 
 
 def track_records(result: Backtest) -> dict[str, TrackRecord | None]:
-    """Of the label-free `estimate` and of the `best_estimate`. None where there never was one."""
+    """Score the label-free `estimate` and the `best_estimate`. Each is None if no period had one."""
     return {
         "estimate": _track([(p.true_prevalence, p.prevalence, p.low, p.high) for p in result.periods]),
         "best_estimate": _track(
             [(p.true_prevalence, p.best_prevalence, p.best_low, p.best_high) for p in result.periods]
         ),
     }
-
-
-def mean_figure(periods: Sequence[PeriodResult], field: str, name: str) -> float | None:
-    """One of the figures in each period's `field`, weighted by rows, over the periods that have it."""
-    return _mean([(getattr(period, field).get(name), period.rows) for period in periods])
-
-
-def mean_miss(periods: Sequence[PeriodResult], name: str) -> float | None:
-    """How far the gate's estimate of a figure was from the measured one."""
-    pairs = ((period.estimated.get(name), period.measured.get(name), period.rows) for period in periods)
-    return _mean(
-        [(abs(said - found), rows) for said, found, rows in pairs if said is not None and found is not None]
-    )
 
 
 def _track(periods: Sequence[tuple[Floats | None, ...]]) -> TrackRecord | None:
@@ -112,17 +101,12 @@ def _track(periods: Sequence[tuple[Floats | None, ...]]) -> TrackRecord | None:
     return TrackRecord(len(known), held.sum(axis=0).tolist(), np.abs(estimate - truth).mean(axis=0).tolist())
 
 
-def _mean(weighted: Sequence[tuple[float | None, int]]) -> float | None:
-    known = [(value, rows) for value, rows in weighted if value is not None and rows]
-    return sum(value * rows for value, rows in known) / sum(rows for _, rows in known) if known else None
-
-
 def conclusion(result: Backtest) -> str:
-    """Whether the gate would have helped, in words."""
+    """Say whether the gate would have helped, and whether the model has decayed."""
     made, metric, change = result.corrections["gate"], METRIC_NAMES[result.metric], result.change()
     text = "The gate would have made no correction, so it would neither have helped nor harmed"
     if made:
-        text = f"The gate would have {effect(result)}: with {made} correction{'s' * (made != 1)}, "
+        text = f"The gate would have {effect(result)}: with {counted(made, 'correction')}, "
         text += f"the {metric} is {_against_never(change)}"
     text += f". Under the published recipe the {metric} is {_against_never(result.change('paper'))}."
     if asked := sum(period.action == Action.INVESTIGATE for period in result.periods):
@@ -137,7 +121,7 @@ def conclusion(result: Backtest) -> str:
 
 
 def effect(result: Backtest) -> str:
-    """What the gate would have done to the loss."""
+    """Return "helped", "done harm" or "made no difference"."""
     change = result.change()
     return "made no difference" if abs(change) < _NOTICEABLE else "helped" if change < 0 else "done harm"
 
@@ -149,7 +133,7 @@ def _against_never(change: float) -> str:
 
 
 def followed_class(result: Backtest, positive: int) -> int:
-    """The class to show: the positive one of two, or else the one whose true share moved most."""
+    """Return the position of the class to show: the positive one of two, or the one that moved most."""
     if len(result.classes) == 2:
         return positive
     truth = [period.true_prevalence for period in result.periods if period.true_prevalence is not None]
@@ -157,7 +141,7 @@ def followed_class(result: Backtest, positive: int) -> int:
 
 
 def backtest_lines(result: Backtest, followed: int) -> list[str]:
-    """A row for each period, then one for each strategy. With labels, also what they showed."""
+    """Return the text for a terminal: the periods, the strategies and, with labels, what they showed."""
     periods = period_table(result, followed)
     words = [at for at, name in enumerate(periods[0]) if name in WORD_COLUMNS]
     lines = [period_caption(result, followed), *([setting(result)] if result.labelling else []), ""]
@@ -170,7 +154,7 @@ def backtest_lines(result: Backtest, followed: int) -> list[str]:
 
 
 def segment_table(result: Backtest) -> Table | None:
-    """The segments whose loss the gate changed most, and then those that moved most often."""
+    """Tabulate the segments whose loss the gate changed most, then those that moved most often."""
     moves = Counter(str(name) for period in result.periods for name in period.moved_segments)
     losses = result.segment_loss
     changes = {
@@ -191,13 +175,13 @@ def segment_table(result: Backtest) -> Table | None:
 
 
 def setting(result: Backtest) -> str:
-    """Which labels the gate had, and when."""
+    """Say which labels the gate had, and when."""
     if (labelling := result.labelling) is None:
         return "The gate saw no labels."
     which = "all the labels"
     if count := labelling.per_period:
-        which = f"a random sample of up to {count:,} label{'s' * (count != 1)}"
-    text = f"The gate got {which} of each period, {labelling.delay} period{'s' * (labelling.delay != 1)} late"
+        which = f"a random sample of up to {counted(count, 'label')}"
+    text = f"The gate got {which} of each period, {counted(labelling.delay, 'period')} late"
     return text + (", and a label-free correction waited for them." if labelling.confirms else ".")
 
 
@@ -230,8 +214,8 @@ def strategy_table(result: Backtest) -> Table:
 
 
 def estimate_table(result: Backtest, followed: int) -> Table:
-    """How near each estimate of one class's share came. Without labels the two are the same."""
-    table: Table = [("estimate", "mean error", f"{100 * result.confidence_level:g}% interval held")]
+    """Tabulate how near the estimates of one class's share came to the truth."""
+    table: Table = [("estimate", "mean error", f"{interval_name(result.confidence_level)} held")]
     records = track_records(result)
     shown = {"from the scores alone": records["estimate"]}
     if result.labelling:
@@ -243,14 +227,30 @@ def estimate_table(result: Backtest, followed: int) -> Table:
 
 
 def performance_table(result: Backtest) -> Table:
-    """Means over the periods, for the version that served in each and for the base."""
+    """Tabulate each figure's mean for the version that served and for the base, and the estimate's error."""
+    periods, rows = result.periods, np.array([period.rows for period in result.periods])
+
+    def mean(values: Floats) -> float | None:
+        known = ~np.isnan(values) & (rows > 0)
+        return float(np.average(values[known], weights=rows[known])) if known.any() else None
+
     table: Table = [("measured", STRATEGY_NAMES["gate"], STRATEGY_NAMES["never"], "estimate off by")]
     for name, title in performance_names(result.metric).items():
-        gate, never = (mean_figure(result.periods, field, name) for field in ("measured", "base_measured"))
-        miss = mean_miss(result.periods, name)
+        figures = [[each.get(name) for each in (p.measured, p.base_measured, p.estimated)] for p in periods]
+        gate, never, estimated = np.array(figures, float).T
+        miss = mean(np.abs(estimated - gate))
         off = "" if miss is None else performance(name, miss) if name == "loss" else _points(miss)
-        table.append((title, performance(name, gate), performance(name, never), off))
+        table.append((title, performance(name, mean(gate)), performance(name, mean(never)), off))
     return table
+
+
+def measured_table(result: Backtest) -> Table:
+    """Tabulate how the version that served did in each period."""
+    names = performance_names(result.metric)
+    return [("period", *names.values())] + [
+        (plain(period.name, NAME_LIMIT), *(performance(name, period.measured.get(name)) for name in names))
+        for period in result.periods
+    ]
 
 
 def _period_row(period: PeriodResult, followed: int) -> dict[str, str]:

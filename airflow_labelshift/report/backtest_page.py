@@ -1,135 +1,114 @@
-"""A backtest as one HTML file that needs nothing else, in the style of a run's report."""
+"""A backtest's charts: in one HTML file in the style of a run's report, or as a picture for `--plot`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from math import ceil
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from airflow_labelshift.gate.backtest import Backtest
+from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report import backtest as words
-from airflow_labelshift.report.backtest import find_decay
-from airflow_labelshift.report.charts import Axis, linear_axis
-from airflow_labelshift.report.formats import NAME_LIMIT, class_name, performance, plain
-from airflow_labelshift.report.tables import Table, performance_names
-from airflow_labelshift.report.templating import Banner, templates
+from airflow_labelshift.report.charts import Chart, Line, Mark, Series
+from airflow_labelshift.report.formats import class_name, plain
+from airflow_labelshift.report.templating import Banner, render
 
-Series = Sequence[float | None]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # Over two years of days. The charts have every period.
 _LISTED_PERIODS = 1000
-# An axis goes this far above the lines that matter: one wide interval or wild loss would flatten them.
-_HEADROOM = 1.5
 _LOOKS = {
     "helped": ("\N{CHECK MARK}", "stable"),
     "made no difference": ("=", "stable"),
     "done harm": ("!", "other_shift"),
 }
-
-
-@dataclass(frozen=True)
-class LineChart:
-    """SVG paths in a square of 100, each under the name of its style."""
-
-    axis: Axis
-    lines: dict[str, str]
-    band: str = ""
+# The page's styles of line and mark, as Matplotlib's format strings.
+_FORMATS = {"main": "C0.-", "truth": "k.:", "aside": "C3--", "asked": "kx", "serving": "kv"}
 
 
 def render_backtest(result: Backtest, followed: int) -> str:
-    periods, table = result.periods, words.period_table(result, followed)
-    places = _places(len(periods))
-    return (
-        templates()
-        .get_template("backtest.html")
-        .render(
-            result=result,
-            banner=_banner(result),
-            conclusion=words.conclusion(result),
-            setting=words.setting(result),
-            followed=class_name(result.classes[followed]),
-            shares=_share_chart(result, followed),
-            losses=_loss_chart(result),
-            decay=_decay_chart(result),
-            corrections=[(x, each.basis) for x, each in zip(places, periods, strict=True) if each.promoted],
-            strategies=words.strategy_table(result),
-            segments=words.segment_table(result),
-            estimates=words.estimate_table(result, followed),
-            performance=words.performance_table(result),
-            caption=words.period_caption(result, followed),
-            periods=[table[0], *table[1:][-_LISTED_PERIODS:]],
-            measured=_measured_periods(result),
-            word_columns=words.WORD_COLUMNS,
-            footnotes=words.footnotes(result),
-        )
+    """Return the page. `followed` is the position of the class whose share it shows."""
+    periods, measured = words.period_table(result, followed), words.measured_table(result)
+    return render(
+        "backtest.html",
+        result=result,
+        words=words,
+        banner=_banner(result),
+        followed=followed,
+        charts=_charts(result, followed),
+        periods=[periods[0], *periods[1:][-_LISTED_PERIODS:]],
+        measured=[measured[0], *measured[1:][-_LISTED_PERIODS:]],
     )
+
+
+def draw_backtest(result: Backtest, followed: int) -> "Figure":
+    """Return the page's charts of shares and losses as a figure that can be saved as PNG, SVG or PDF."""
+    from matplotlib.figure import Figure
+
+    figure, charts = Figure(figsize=(10, 6.5), dpi=120, layout="constrained"), _charts(result, followed)
+    figure.suptitle(fill(words.conclusion(result), 115), fontsize=10, x=0.01, ha="left", parse_math=False)
+    for axes, chart in zip(figure.subplots(2, sharex=True), (charts["share"], charts["loss"]), strict=True):
+        for line in chart.lines:
+            axes.plot(np.array(line.values, float), _FORMATS[line.style], label=line.label)
+        for shape, label in {mark.shape: mark.label for mark in chart.marks}.items():
+            places = [mark.position for mark in chart.marks if mark.shape == shape]
+            axes.plot(places, [chart.axis.ticks[-1]] * len(places), _FORMATS[shape], label=label)
+        axes.fill_between(range(len(chart.low)), *np.array([chart.low, chart.high], float), alpha=0.15)
+        axes.set_ylabel(chart.title, parse_math=False)
+        axes.set_ylim(bottom=0)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    ticks = range(0, len(chart.names), ceil(len(chart.names) / 12))
+    axes.set_xticks(ticks, [chart.names[at] for at in ticks], rotation=30, ha="right", parse_math=False)
+    return figure
 
 
 def _banner(result: Backtest) -> Banner:
     effect = words.effect(result)
     sign, tone = _LOOKS[effect]
-    if find_decay(result):
+    if words.find_decay(result):
         link = "but" if effect == "helped" else "and"
         return Banner("!", f"The gate would have {effect}, {link} the model has decayed", "other_shift")
     return Banner(sign, f"The gate would have {effect}", tone)
 
 
-def _measured_periods(result: Backtest) -> Table:
-    names = performance_names(result.metric)
-    return [("period", *names.values())] + [
-        (plain(period.name, NAME_LIMIT), *(performance(name, period.measured.get(name)) for name in names))
-        for period in result.periods[-_LISTED_PERIODS:]
+def _charts(result: Backtest, followed: int) -> dict[str, Chart]:
+    periods, names = result.periods, [plain(period.name, 20) for period in result.periods]
+
+    def share(field: str) -> Series:
+        mixes = (getattr(period, field) for period in periods)
+        return [None if mix is None else float(mix[followed]) for mix in mixes]
+
+    corrections = [
+        Mark("serving" if period.basis == "labels" else "asked", f"correction from {period.basis}", at)
+        for at, period in enumerate(periods)
+        if period.promoted
     ]
-
-
-def _share_chart(result: Backtest, followed: int) -> LineChart:
-    def series(name: str) -> Series:
-        columns = (getattr(period, name) for period in result.periods)
-        return [None if column is None else float(column[followed]) for column in columns]
-
-    lines = {"truth": series("true_prevalence"), "main": series("best_prevalence")}
-    low, high, aside = series("best_low"), series("best_high"), series("prevalence")
-    axis = _axis(list(lines.values()), [high, aside])
-    if result.labelling:
-        lines = {"aside": aside, **lines}
-    outlines = zip(_stretches(low, axis), _stretches(high, axis), strict=True)
-    band = "".join(f"M{' '.join([*below, *reversed(above)])}z" for below, above in outlines)
-    return _chart(lines, axis, band)
-
-
-def _loss_chart(result: Backtest) -> LineChart:
-    gate, never, paper = ([p.loss.get(name) for p in result.periods] for name in ("gate", "never", "paper"))
-    return _chart({"aside": paper, "truth": never, "main": gate}, _axis([gate, never], [paper]))
-
-
-def _decay_chart(result: Backtest) -> LineChart:
-    known = [period.with_best_weights for period in result.periods]
-    lines: dict[str, Series] = {
-        "truth": [best.expected if best else None for best in known],
-        "main": [best.loss if best else None for best in known],
+    losses = [
+        Line(style, words.STRATEGY_NAMES[name], [period.loss.get(name) for period in periods])
+        for style, name in (("aside", "paper"), ("truth", "never"), ("main", "gate"))
+    ]
+    shares = [Line("aside", "from the scores alone", share("prevalence"))] if result.labelling else []
+    shares += [
+        Line("truth", "true share", share("true_prevalence")),
+        Line("main", "best estimate" if result.labelling else "estimate", share("best_prevalence")),
+    ]
+    best = [period.with_best_weights for period in periods]
+    decay = [
+        Line("truth", "what the holdout gives", [each.expected if each else None for each in best]),
+        Line("main", "with the period's best weights", [each.loss if each else None for each in best]),
+    ]
+    metric = METRIC_NAMES[result.metric].capitalize()
+    return {
+        "loss": Chart(title=metric, names=names, lines=losses, marks=corrections),
+        "decay": Chart(title="Log-loss", names=names, lines=decay),
+        "share": Chart(
+            title=f"Share of class {class_name(result.classes[followed])}",
+            names=names,
+            lines=shares,
+            marks=corrections,
+            low=share("best_low"),
+            high=share("best_high"),
+            is_share=True,
+        ),
     }
-    return _chart(lines, _axis(list(lines.values()), []))
-
-
-def _axis(whole: Sequence[Series], cut: Sequence[Series]) -> Axis:
-    needed, wanted = (max((v or 0.0 for line in lines for v in line), default=0.0) for lines in (whole, cut))
-    return linear_axis(max(needed, min(wanted, _HEADROOM * needed)))
-
-
-def _chart(lines: dict[str, Series], axis: Axis, band: str = "") -> LineChart:
-    # "h0" draws a dot where a stretch is a single period.
-    paths = {
-        style: "".join(f"M{' '.join(points)}h0" for points in _stretches(line, axis))
-        for style, line in lines.items()
-    }
-    return LineChart(axis, paths, band)
-
-
-def _stretches(line: Series, axis: Axis) -> list[list[str]]:
-    """The points of each run of periods that have the figure."""
-    points = (
-        "" if value is None else f"{x:g},{100 - axis.at(value):.1f}"
-        for x, value in zip(_places(len(line)), line, strict=True)
-    )
-    return [list(run) for is_known, run in groupby(points, key=bool) if is_known]
-
-
-def _places(count: int) -> list[float]:
-    return [round(100 * (position + 0.5) / count, 2) for position in range(count)]

@@ -10,14 +10,14 @@ NAME_LIMIT = 40
 
 
 def percent(share: float | None) -> str:
-    """One decimal, and more near 0 and 1, so that a rare class and its complement keep two digits."""
+    """Format a share with one decimal, or more near 0 and 1, so that a rare class keeps two digits."""
     if share is None:
         return MISSING
     return f"{share if _decimals(share) else abs(share):.{_decimals(share)}%}"
 
 
 def whole_percents(shares: Sequence[float]) -> list[str]:
-    """A mix, rounded so that it adds up to 100%. Those nearest to a tie are rounded the other way."""
+    """Format a mix so that it adds up to 100%. Shares nearest to a tie are rounded the other way."""
     total = sum(shares) or 1.0
     decimals = max(_decimals(share / total) for share in shares)
     exact = [share / total * 10 ** (decimals + 2) for share in shares]
@@ -36,7 +36,7 @@ def _decimals(share: float) -> int:
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """Trailing zeros stay, so that the figures in a column line up."""
+    """Format to `digits` significant digits. Trailing zeros stay, so that a column lines up."""
     if value is None:
         return MISSING
     if value == 0 or 10 ** (digits - 1) - 0.5 <= abs(value) < 1e7:
@@ -45,14 +45,15 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def performance(name: str, value: float | None) -> str:
-    """A loss, an AUC, or a figure that is a share."""
+    """Format the figure called `name`: "loss", "auc", or any other, which is a share."""
     if value is not None and name == "auc":
         return f"{value:.3f}"
     return number(value, 4) if name == "loss" else percent(value)
 
 
-def row_count(rows: float) -> str:
-    return f"{rows:,.0f} row{'s' * (rows != 1)}"
+def counted(count: float, noun: str = "row") -> str:
+    """Return a count with its noun, such as "1 row" or "1,200 rows"."""
+    return f"{count:,.0f} {noun}{'s' * (count != 1)}"
 
 
 def pvalue(value: float | None) -> str:
@@ -70,8 +71,17 @@ def span(low: float | None, high: float | None, show: Callable[[float], str] = p
     return MISSING if low is None or high is None else f"{show(low)} to {show(high)}"
 
 
+def interval_name(confidence_level: float) -> str:
+    return f"{100 * confidence_level:g}% interval"
+
+
+def is_reliable(verdict: str | None) -> bool:
+    """Return whether the estimate from the scores may be shown without a warning under this verdict."""
+    return verdict not in ("other_shift", "inconclusive")
+
+
 def plain(text: object, limit: int = 2000) -> str:
-    """One line without control characters. Long text loses its middle: names often differ at the end."""
+    """Escape control characters, and cut text over `limit` in the middle: names often differ at the end."""
     line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
     if len(line) <= limit:
         return line
@@ -84,7 +94,7 @@ def class_name(label: object) -> str:
 
 
 def batch_name(batch_id: str) -> str:
-    """A batch is usually named by its logical date, whose midnight says nothing."""
+    """Shorten a batch's id for display. A logical date at midnight loses its time."""
     return plain(batch_id.removesuffix("T00:00:00+00:00"), 32)
 
 
@@ -99,7 +109,7 @@ def markdown_text(text: str) -> str:
 
 
 def aligned(table: Sequence[Sequence[str]], *, left: Container[int] = (0,)) -> list[str]:
-    """Pad the cells into columns. Those in `left` hold words; the others hold figures."""
+    """Return a table as padded lines. The columns in `left` are aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [
         "  ".join(

@@ -2,7 +2,7 @@
 
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.report.documents import Decision, Documents, Progress
-from airflow_labelshift.report.formats import p_equals, plain, row_count, span
+from airflow_labelshift.report.formats import counted, interval_name, is_reliable, p_equals, plain, span
 from airflow_labelshift.report.tables import ClassRow, moved_names
 from airflow_labelshift.report.templating import Banner
 
@@ -70,6 +70,7 @@ _NAMED_COLUMNS, _NAMED_SEGMENTS = 2, 3
 
 
 def banner(documents: Documents) -> Banner:
+    """Return the report's heading: a failure first, then a call for a person, an outcome or the verdict."""
     decision, progress, provenance = documents.verdict, documents.outcome, documents.provenance
     if documents.failure:
         return FAILED
@@ -105,8 +106,8 @@ def _finding(decision: Decision) -> Banner:
 
 
 def key_points(documents: Documents, leading: ClassRow) -> list[tuple[str, str]]:
-    """Titled sentences about the class that matters most."""
-    verdict, level = documents.verdict.verdict, f"{100 * documents.weights.confidence_level:g}% interval"
+    """Return the title and sentence of each point under the heading, for the class `leading`."""
+    verdict, level = documents.verdict.verdict, interval_name(documents.weights.confidence_level)
     changed = [plain(column.description) for column in (documents.fit.columns or [])[:_NAMED_COLUMNS]]
     points = [("What changed", f"{'; '.join(changed)}.")] * bool(changed)
     if moved := moved_names(documents, _NAMED_SEGMENTS):
@@ -117,23 +118,19 @@ def key_points(documents: Documents, leading: ClassRow) -> list[tuple[str, str]]
     else:
         title = "What moved" if verdict in ("negligible", "label_shift") else "Estimate"
         points.append((title, _estimate(leading, verdict, level)))
-    return points + (
-        [("What was done", _deed(documents.verdict, documents.outcome))] if documents.outcome else []
-    )
-
-
-def is_reliable(verdict: str) -> bool:
-    return verdict not in ("other_shift", "inconclusive")
+    if documents.outcome:
+        points.append(("What was done", _what_was_done(documents.verdict, documents.outcome)))
+    return points
 
 
 def reason_of(documents: Documents) -> str:
-    """The gate's reason. Once a candidate has been judged, nothing is due any more."""
+    """Return the gate's reason, which stops saying that a correction is due once one has been judged."""
     is_judged = documents.outcome is not None and documents.outcome.outcome is not None
     return lasting_reason(documents.verdict) if is_judged else documents.verdict.reason
 
 
 def lasting_reason(decision: Decision) -> str:
-    """The gate's reason, in words that stay true whatever follows."""
+    """Return the gate's reason without saying that anything is due, so that it stays true later."""
     if decision.grounds is None:
         return decision.reason
     return " ".join(filter(None, (str(_as_done(decision.grounds)), decision.assumption)))
@@ -152,7 +149,7 @@ def certainty(documents: Documents) -> str:
         parts.append(f"{p_equals(verdict.figures['fit_pvalue'])} in a test that some class mix fits")
     elif test.pvalue is not None:
         parts.append(f"{p_equals(test.pvalue)} in a test of no change")
-    return "; ".join([*parts, row_count(verdict.figures["rows"] or 0)]) + "."
+    return "; ".join([*parts, counted(verdict.figures["rows"] or 0)]) + "."
 
 
 def _estimate(row: ClassRow, verdict: str, level: str) -> str:
@@ -169,7 +166,7 @@ def _move(row: ClassRow, field: str) -> str:
     return f"Class {name}: {row.shown['before']} before, {row.shown[field]} now"
 
 
-def _deed(decision: Decision, progress: Progress) -> str:
+def _what_was_done(decision: Decision, progress: Progress) -> str:
     if progress.outcome is not None:
         return _outcome(decision, progress)[1]
     asked = "A renewal was asked for. No model has been changed yet."
@@ -186,5 +183,5 @@ def _outcome(decision: Decision, progress: Progress) -> tuple[str, str]:
         "kind": kind,
         "whom": "labels" if progress.awaits_labels else "a person",
     }
-    title, deed = (text.format(**words) for text in _OUTCOMES[str(progress.outcome)])
-    return title, deed + " It is the new base." * (progress.outcome == "promoted" and decision.renews)
+    title, done = (text.format(**words) for text in _OUTCOMES[str(progress.outcome)])
+    return title, done + " It is the new base." * (progress.outcome == "promoted" and decision.renews)

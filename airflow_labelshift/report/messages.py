@@ -7,7 +7,16 @@ from urllib.parse import quote
 
 from airflow_labelshift.correction.comparison import Comparison
 from airflow_labelshift.report.documents import Documents
-from airflow_labelshift.report.formats import aligned, markdown_text, number, p_equals, plain, row_count, span
+from airflow_labelshift.report.formats import (
+    aligned,
+    counted,
+    interval_name,
+    markdown_text,
+    number,
+    p_equals,
+    plain,
+    span,
+)
 from airflow_labelshift.report.tables import (
     class_rows,
     comparison_table,
@@ -15,7 +24,7 @@ from airflow_labelshift.report.tables import (
     segment_table,
     split_sentence,
 )
-from airflow_labelshift.report.templating import templates
+from airflow_labelshift.report.templating import render
 
 _SHOWN_CLASSES = _SHOWN_SEGMENTS = 12
 _DECISIONS_NOTE = (
@@ -31,11 +40,11 @@ _LINK_NAMES = {
 
 
 def summary_lines(documents: Documents) -> list[str]:
-    """The verdict, its reason, the classes that moved most, and the figures behind them."""
+    """Return the verdict, its reason, the classes that moved most and the figures, as plain text."""
     verdict, weights, confusion = documents.verdict, documents.weights, documents.confusion
     rows = class_rows(weights)
     shown = most_moved(rows, _SHOWN_CLASSES)
-    interval = f"{weights.confidence_level * 100:g}% interval"
+    interval = interval_name(weights.confidence_level)
     columns = [
         ("class", *(row.name for row in shown)),
         ("before", *(row.shown["before"] for row in shown)),
@@ -58,14 +67,14 @@ def summary_lines(documents: Documents) -> list[str]:
         lines += [f"{split_sentence(documents)} By segment:", *aligned(table)]
     lines += [f"Changed: {plain(column.description)}" for column in documents.fit.columns or ()]
     lines.append(
-        f"batch {row_count(verdict.figures['rows'] or 0)}, holdout {row_count(confusion.rows)}, "
+        f"batch {counted(verdict.figures['rows'] or 0)}, holdout {counted(confusion.rows)}, "
         f"sigma_min {number(confusion.sigma_min)}; {_tests(documents)}"
     )
     return lines
 
 
 def _tests(documents: Documents) -> str:
-    """Each p-value with its question. A fault can leave the mean score alone, so it gets only the fit."""
+    """Say each p-value and its test. A fault can leave the mean score alone, so it gets only the fit's."""
     test, fit = documents.test, documents.fit
     if not test.method:
         return "not tested"
@@ -78,7 +87,7 @@ def _tests(documents: Documents) -> str:
 
 
 def approval_request(*, reason: str, comparison: Comparison | None, report: str | None) -> str:
-    """Why the gate acted, both models' figures, and a link to the report."""
+    """Return, in Markdown, why the gate acted, both models' figures, and a link to the `report`."""
     parts = [markdown_text(reason)]
     if comparison:
         compared = comparison_table(comparison)
@@ -95,7 +104,7 @@ def approval_request(*, reason: str, comparison: Comparison | None, report: str 
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """`events` are those whose notifiers get it, its own first. Each is told of an `episode` once."""
+    """A message for the notifiers of `events`, its own event first. Each is told once per `episode`."""
 
     events: tuple[str, ...]
     episode: str
@@ -109,7 +118,7 @@ class Notice:
     links: dict[str, str]
 
     def for_templates(self, **more_links: str) -> dict[str, Any]:
-        """Its fields, and the whole message in several forms. In each form, users' text stays text."""
+        """Return what a notifier's templates see: the fields, and the message escaped for each format."""
         subject = f"{plain(self.model_name, 100)}: {plain(self.outcome, 200)}"
         todo = f"You need to: {plain(self.task)}." if self.task else "Nothing to do."
         if self.commands and not self.task:
@@ -118,7 +127,6 @@ class Notice:
         addresses = self.links | more_links
         links = {text: addresses[name] for name, text in _LINK_NAMES.items() if name in addresses}
         lines = [*paragraphs, *self.commands, *(f"{text}: {plain(url)}" for text, url in links.items())]
-        page = templates().get_template("notice.html")
         markdown = [
             *map(markdown_text, paragraphs),
             *(f"    {command}" for command in self.commands),
@@ -133,5 +141,5 @@ class Notice:
             "text": "\n".join(lines),
             "slack": escape("\n".join(lines), quote=False),
             "markdown": "\n\n".join(markdown),
-            "html": page.render(paragraphs=paragraphs, commands=self.commands, links=links),
+            "html": render("notice.html", paragraphs=paragraphs, commands=self.commands, links=links),
         }

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from airflow_labelshift.gate.snapshot import Acknowledgement, Call, Challenger, Contradiction, Snapshot
+from airflow_labelshift.gate.snapshot import Acknowledgement, Challenger, Snapshot
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.report.formats import plain
 
@@ -42,7 +42,7 @@ REVIEW = "check that the labels are right, and if they are, review the serving m
 
 @dataclass(frozen=True)
 class Commands:
-    """`options` tell the gate from others with its id. Where there is no gate, there is nothing to run."""
+    """Writes the shell commands that answer a gate. `options` tell it from other gates with its id."""
 
     gate_id: str | None
     options: tuple[str, ...] = ()
@@ -53,13 +53,13 @@ class Commands:
         return " ".join(("labelshift", verb, *map(_quoted, words)))
 
     def any_of(self, *verbs: str, version: str | None = None) -> tuple[str, ...]:
-        """With `version`, a command that was copied from an old message cannot act on a newer model."""
+        """Return a command for each verb, or none without a gate. `version` keeps one off any newer model."""
         options = ("--version", version) if version else ()
         return tuple(self.to(verb, *options) for verb in verbs if self.gate_id)
 
 
 def _quoted(word: str) -> str:
-    """A character that cannot be shown is spelt out, as Bash and Zsh read it."""
+    """Quote a word for the shell. Characters that cannot be shown become escapes that Bash and Zsh read."""
     if word.isprintable():
         return shlex.quote(word)
     spelt = (
@@ -71,8 +71,8 @@ def _quoted(word: str) -> str:
     return f"$'{''.join(spelt)}'"
 
 
-class Need(Struct, frozen=True, kw_only=True):
-    """`task` follows "You need to". `episode` changes when the problem is a new one, or a worse one."""
+class Need(Struct, frozen=True):
+    """Something that a person must do. `task` follows "You need to"; `episode` changes with the problem."""
 
     kind: Kind
     task: str
@@ -89,7 +89,7 @@ class Need(Struct, frozen=True, kw_only=True):
 
 
 def cause_of(grounds: Reason) -> Reason:
-    """The finding or obstacle in a reason that says more."""
+    """Return the leading finding of a reason or, if that was blocked, what blocked it."""
     grounds = grounds.leading
     inner = grounds.figures.get("obstacle") if grounds.code == "blocked" else None
     return cause_of(inner) if isinstance(inner, Reason) else grounds
@@ -101,21 +101,10 @@ def task_for(code: str | None, columns: Sequence[str] = ()) -> str:
     return _TASKS.get(code or "", _ANY_TASK)
 
 
-def look_into(call: Call, commands: Commands) -> Need:
-    return Need(
-        kind="investigate",
-        task=call.task or _ANY_TASK,
-        reason=call.reason,
-        commands=commands.any_of("acknowledge"),
-        episode=f"{call.batch_id} {call.level}",
-        since=call.since,
-    )
-
-
 def decide_on(
     version: str, commands: Commands, *, can_promote: bool, reason: str = "", since: datetime | None = None
 ) -> Need:
-    """Where a gate watches a fixed version, there is no alias to move."""
+    """Ask for an answer on a challenger. A gate on a fixed version has no alias, so it cannot promote."""
     return Need(
         kind="challenger",
         task=f"promote version {version}, or decline it"
@@ -139,24 +128,8 @@ def free_alias(owner: str, commands: Commands, *, since: datetime | None = None)
     )
 
 
-def review(found: Contradiction, commands: Commands, *, correction: str | None) -> Need:
-    undo = commands.any_of("roll-back", version=correction) if correction else ()
-    return Need(
-        kind="contradicted",
-        task=REVIEW,
-        reason=found.reason,
-        commands=(*undo, commands.to("acknowledge")),
-        episode=found.batch_id,
-        since=found.since,
-    )
-
-
 def mend_run(
-    task_id: str | None,
-    error: str | None,
-    commands: Commands,
-    *,
-    since: datetime | None = None,
+    task_id: str | None, error: str | None, commands: Commands, *, since: datetime | None = None
 ) -> Need:
     where = f"the task {plain(task_id, 200)}" if task_id else "its last task"
     return Need(
@@ -178,13 +151,15 @@ def standing_needs(
     can_promote: bool,
     correction: str | None,
 ) -> list[Need]:
-    """What the gate's batches and labels ask for.
+    """Return what the gate's batches and labels still ask of a person.
 
     `owner` is another gate, if one has the alias, and `correction` the serving version, unless it is a base.
     """
     needs = [free_alias(owner, commands, since=snapshot.owned_since)] if owner else []
-    if snapshot.call:
-        needs.append(look_into(snapshot.call, commands))
+    answers = commands.any_of("acknowledge")
+    if call := snapshot.call:
+        task, episode = call.task or _ANY_TASK, f"{call.batch_id} {call.level}"
+        needs.append(Need("investigate", task, call.reason, answers, episode, call.since))
     if challenger and not challenger.awaits_labels and not owner:
         needs.append(
             decide_on(
@@ -195,6 +170,7 @@ def standing_needs(
                 since=challenger.since,
             )
         )
-    if snapshot.contradiction:
-        needs.append(review(snapshot.contradiction, commands, correction=None if owner else correction))
+    if found := snapshot.contradiction:
+        undo = commands.any_of("roll-back", version=correction) if correction and not owner else ()
+        needs.append(Need("contradicted", REVIEW, found.reason, undo + answers, found.batch_id, found.since))
     return needs

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from airflow_labelshift.gate.snapshot import Measured
 from airflow_labelshift.reasons import METRIC_NAMES
-from airflow_labelshift.report.formats import MISSING, batch_name, percent, performance, plain
+from airflow_labelshift.report.charts import BatchShare
+from airflow_labelshift.report.formats import MISSING, batch_name, counted, percent, performance, plain
 from airflow_labelshift.report.needs import Need
 
 TITLES = {
@@ -27,22 +28,14 @@ class LastRun(Struct, frozen=True):
     status: str
 
 
-class PastRun(Struct, frozen=True, kw_only=True):
-    """The shares are of the gate's `followed` class. `problem` is why the run failed or cannot be read."""
+class PastRun(BatchShare, frozen=True, kw_only=True):
+    """A run, with the shares of the gate's `followed` class. `problem` is why it failed or is damaged."""
 
     run_id: str
-    batch_id: str
-    batch_time: datetime | None = None
     status: str
-    verdict: str | None = None
-    action: str | None = None
     version: str | None = None
     outcome: str | None = None
     new_version: str | None = None
-    share: float | None = None
-    low: float | None = None
-    high: float | None = None
-    true_share: float | None = None
     audit: str | None = None
     problem: str | None = None
 
@@ -55,8 +48,8 @@ class PastRun(Struct, frozen=True, kw_only=True):
         return batch_name(self.batch_id), *said, *shares, plain(result, 200)
 
 
-class Deed(Struct, frozen=True, kw_only=True):
-    """A move of the alias, which has `old` and `new`, or a person's answer."""
+class Change(Struct, frozen=True, kw_only=True):
+    """A move of the alias from version `old` to `new`, or a person's answer, which has neither."""
 
     at: datetime | None
     what: str
@@ -67,8 +60,9 @@ class Deed(Struct, frozen=True, kw_only=True):
 
 
 class GateStatus(Struct, frozen=True, kw_only=True):
-    """`history`, `moves` and `answers` are oldest first, and None unless this gate was asked for.
+    """Where one gate stands, as `labelshift status --json` prints it.
 
+    `history`, `moves` and `answers` are oldest first, and None unless this gate was asked for.
     `report_run_id` is the run whose report matters now: one that failed, or else that of the newest batch.
     """
 
@@ -101,17 +95,17 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     measured: Measured | None = None
     links: dict[str, str] = {}
     history: list[PastRun] | None = None
-    moves: list[Deed] | None = None
-    answers: list[Deed] | None = None
+    moves: list[Change] | None = None
+    answers: list[Change] | None = None
 
     @property
     def open_needs(self) -> list[Need]:
         return [need for need in self.attention if not need.acknowledged]
 
     @property
-    def deeds(self) -> list[Deed]:
-        """Newest first."""
-        return sorted([*(self.moves or ()), *(self.answers or ())], key=lambda deed: _or_never(deed.at))[::-1]
+    def changes(self) -> list[Change]:
+        """The moves and answers together, newest first."""
+        return sorted([*(self.moves or ()), *(self.answers or ())], key=lambda each: _or_never(each.at))[::-1]
 
     @property
     def state(self) -> str:
@@ -139,7 +133,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def trend_heights(self) -> list[float | None]:
-        """From 0 to 1, and none at all unless there is a trend to draw."""
+        """The trend's shares over the largest of them. Empty unless two or more are known."""
         top = max(filter(None, self.trend), default=0)
         return [
             None if share is None else share / top
@@ -167,7 +161,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
 
 
 def most_urgent_first(gates: Iterable[GateStatus]) -> list[GateStatus]:
-    """Those that need a person, the longest waiting first; then the others by name."""
+    """Sort the gates: those that need a person, the longest waiting first; then the others by name."""
 
     def place(gate: GateStatus) -> tuple[bool, datetime, str, str]:
         waits = (need.since or gate.last_run.at for need in gate.open_needs if gate.needs_attention)
@@ -177,10 +171,10 @@ def most_urgent_first(gates: Iterable[GateStatus]) -> list[GateStatus]:
 
 
 def summary(gates: list[GateStatus]) -> str:
-    needy, plural = sum(gate.needs_attention for gate in gates), "s" * (len(gates) != 1)
+    needy, total = sum(gate.needs_attention for gate in gates), counted(len(gates), "gate")
     if needy:
-        return f"{needy} of {len(gates)} gate{plural} need{'s' * (needy == 1)} a person"
-    return f"Nothing to do for {len(gates)} gate{plural}" if gates else "No gate has run here"
+        return f"{needy} of {total} need{'s' * (needy == 1)} a person"
+    return f"Nothing to do for {total}" if gates else "No gate has run here"
 
 
 def _or_never(time: datetime | None) -> datetime:

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from airflow_labelshift.report.charts import Point, Timeline
+from airflow_labelshift.report.charts import Chart, history_chart
 from airflow_labelshift.report.formats import aligned, batch_name, moment, plain
 from airflow_labelshift.report.status import TITLES, GateStatus, summary
-from airflow_labelshift.report.templating import Banner, templates
+from airflow_labelshift.report.templating import Banner, render
 
 _BARS = "".join(map(chr, range(0x2581, 0x2589)))
 _SHOWN_RUNS = 30
 
 
 def overview_lines(gates: list[GateStatus], *, can_draw: bool) -> Iterator[str]:
-    """`can_draw` says that the terminal's encoding has the bars of a trend."""
+    """Yield the overview of all gates. `can_draw` says that the terminal can show a trend's bars."""
     real = [gate for gate in gates if not gate.dry_run]
     yield f"{summary(real)}."
     for gate in real:
@@ -41,6 +41,7 @@ def overview_lines(gates: list[GateStatus], *, can_draw: bool) -> Iterator[str]:
 
 
 def gate_lines(gate: GateStatus, *, can_draw: bool) -> Iterator[str]:
+    """Yield one gate's status and history. `can_draw` is as for `overview_lines`."""
     yield f"{plain(gate.gate_id)}: {gate.state}"
     yield from _needs(gate)
     facts = [
@@ -54,9 +55,9 @@ def gate_lines(gate: GateStatus, *, can_draw: bool) -> Iterator[str]:
         ("Report", gate.links.get("report")),
     ]
     yield from ("", *aligned([(name, plain(text)) for name, text in facts if text], left=(0, 1)))
-    deeds = [(moment(deed.at), plain(deed.what), plain(deed.by), plain(deed.why)) for deed in gate.deeds]
-    if deeds:
-        yield from ("", *aligned([("When", "What", "Who", "Why"), *deeds], left=range(4)))
+    changes = [(moment(each.at), plain(each.what), plain(each.by), plain(each.why)) for each in gate.changes]
+    if changes:
+        yield from ("", *aligned([("When", "What", "Who", "Why"), *changes], left=range(4)))
     heading, *runs = gate.run_table
     yield from ("", *aligned([heading, *runs[:_SHOWN_RUNS]], left=(0, 2, 3, 6)))
     if len(runs) > _SHOWN_RUNS:
@@ -93,7 +94,7 @@ def _in_mlflow(gate: GateStatus) -> dict[str, str]:
 def render_overview(
     gates: list[GateStatus], *, addresses: Addresses = _in_mlflow, problems: Sequence[str] = ()
 ) -> str:
-    """`problems` say why some gates may be missing."""
+    """Return the page of all gates. `problems` say why some may be missing."""
     real, dry = ([gate for gate in gates if gate.dry_run == is_dry] for is_dry in (False, True))
     title = "Some gates cannot be read" if problems else summary(real)
     banner = _banner(title, is_well=not problems and not any(gate.needs_attention for gate in real))
@@ -105,7 +106,7 @@ def render_histories(
 ) -> str:
     title = gates[0].state if len(gates) == 1 else summary(gates)
     banner = _banner(title, is_well=not any(gate.needs_attention for gate in gates))
-    charted = [(gate, _timeline(gate)) for gate in gates]
+    charted = [(gate, _history_chart(gate)) for gate in gates]
     return _render("gate.html", banner, addresses=addresses, gates=charted, links=links)
 
 
@@ -113,22 +114,9 @@ def render_message(title: str, text: str) -> str:
     return _render("message.html", Banner("?", title, "inconclusive"), text=text)
 
 
-def _timeline(gate: GateStatus) -> Timeline | None:
-    points = [
-        Point(
-            name=batch_name(run.batch_id),
-            time=run.batch_time,
-            verdict=run.verdict,
-            correction="asked" if run.action == "retrain" else None,
-            share=run.share,
-            low=run.low,
-            high=run.high,
-            truth=run.true_share,
-        )
-        for run in gate.history or ()
-        if run.verdict
-    ]
-    return Timeline.of(gate.followed, points) if gate.followed and points[1:] else None
+def _history_chart(gate: GateStatus) -> Chart | None:
+    assessed = [run for run in gate.history or () if run.verdict]
+    return history_chart(gate.followed, assessed) if gate.followed and len(assessed) > 1 else None
 
 
 def _banner(title: str, *, is_well: bool) -> Banner:
@@ -136,5 +124,4 @@ def _banner(title: str, *, is_well: bool) -> Banner:
 
 
 def _render(template: str, banner: Banner, **values: object) -> str:
-    page = templates().get_template(template)
-    return page.render(values, banner=banner, titles=TITLES, now=datetime.now(UTC))
+    return render(template, **values, banner=banner, titles=TITLES, now=datetime.now(UTC))

@@ -13,6 +13,7 @@ from airflow_labelshift.report.documents import Decision, Documents, Weights
 from airflow_labelshift.report.formats import (
     MISSING,
     class_name,
+    interval_name,
     number,
     percent,
     performance,
@@ -71,7 +72,7 @@ class ClassRow:
 
     @property
     def move(self) -> float:
-        """On a scale where a rare class's doubling counts."""
+        """How far the share moved, between square roots, so that a rare class's doubling counts."""
         now = self.now if self.best is None else self.best
         return 0.0 if now is None else abs(sqrt(max(now, 0)) - sqrt(self.before))
 
@@ -95,19 +96,19 @@ def class_rows(weights: Weights) -> list[ClassRow]:
 
 
 def most_moved(rows: list[ClassRow], limit: int) -> list[ClassRow]:
-    """All the rows in their order if they fit, or else those that moved most, largest move first."""
+    """Return all the rows in their order if at most `limit`, or else those that moved most, largest first."""
     return rows if len(rows) <= limit else sorted(rows, key=lambda row: -row.move)[:limit]
 
 
 def followed_rows(rows: list[ClassRow], documents: Documents) -> list[ClassRow]:
-    """The positive one of two classes, or else those that moved most."""
+    """Return the classes to follow: the positive one of two, or else those that moved most."""
     if len(rows) == 2:
         return [rows[documents.weights.classes.index(documents.confusion.positive_class)]]
     return sorted(rows, key=lambda row: -row.move)[:_FOLLOWED_CLASSES]
 
 
 def the_rest(rows: list[ClassRow], shown: list[ClassRow]) -> dict[str, str]:
-    """For each mix, what the classes that are left out add up to."""
+    """Return, for each mix, the total share of the classes that are not `shown`."""
     left_out = [row for row in rows if row.index not in {each.index for each in shown}]
 
     def total(texts: list[str]) -> str:
@@ -126,7 +127,7 @@ class ComparisonTable:
 
 
 def comparison_table(comparison: Comparison) -> ComparisonTable:
-    """The serving model, the candidate and a constant answer, in the figures that the comparison has."""
+    """Tabulate the serving model, the candidate and a constant answer, in the figures that were compared."""
     figures, has_decisions = comparison.figures, "serving_accuracy" in comparison.figures
     titles = {"loss": METRIC_NAMES[comparison.metric].capitalize()}
     models = {"serving": "Serving", "candidate": "Candidate"}
@@ -149,13 +150,13 @@ def comparison_table(comparison: Comparison) -> ComparisonTable:
 
 
 def performance_names(metric: str) -> dict[str, str]:
-    """The title of each figure that labels can measure."""
+    """Return the title of each figure that labels can measure."""
     names = {name: name for name in ("accuracy", "precision", "recall")}
     return {"loss": METRIC_NAMES[metric], **names, "auc": "AUC", "calibration_error": "calibration error"}
 
 
 def measured_table(audit: Audit, decision: Decision) -> Table | None:
-    """What the labels measured, beside the estimates if those are of the same version and the same rows."""
+    """Tabulate what the labels measured, beside the estimates if those are of the same version and rows."""
     versions = {audit.serving_version, decision.serving_version} - {None}
     is_comparable = len(versions) < 2 and audit.outcome != AuditOutcome.UNREPRESENTATIVE
     has_estimates = is_comparable and decision.figures.get("estimated_accuracy") is not None
@@ -171,26 +172,17 @@ def measured_table(audit: Audit, decision: Decision) -> Table | None:
 
 
 def segment_table(documents: Documents, limit: int) -> Table | None:
-    """Of the class that the report follows."""
+    """Tabulate one class's share in the `limit` segments that moved most. None without segments."""
     if (found := documents.segments) is None:
         return None
     at = _followed(documents)
     labelled = documents.audit.segments if documents.audit else {}
     weights = found.weights if documents.verdict.action == "retrain" else {}
-    heading = [
-        "Segment",
-        "Rows",
-        "Before",
-        "Now",
-        f"{100 * documents.weights.confidence_level:g}% interval",
-        "Moved",
-    ]
+    heading = ("Segment", "Rows", "Before", "Now", interval_name(documents.weights.confidence_level), "Moved")
     table = [(*heading, *["Own weight"] * bool(weights), *["Labelled"] * bool(labelled))]
     for each in found.results[:limit]:
-        key, is_tested = (
-            str(each.name),
-            each.rows and each.holdout_rows and each.grounds.code != "segment_tiny",
-        )
+        key = str(each.name)
+        is_tested = each.rows and each.holdout_rows and each.grounds.code != "segment_tiny"
         cells = [
             class_name(each.name),
             f"{each.rows:,}",
@@ -206,6 +198,7 @@ def segment_table(documents: Documents, limit: int) -> Table | None:
 
 
 def split_sentence(documents: Documents) -> str | None:
+    """Say how much of one class's move came from the segments' sizes, and how much from within them."""
     if (found := documents.segments) is None:
         return None
     at = _followed(documents)
@@ -222,7 +215,7 @@ def moved_names(documents: Documents, limit: int) -> tuple[str, ...]:
 
 
 def _followed(documents: Documents) -> int:
-    """Of more than two classes, the one that moved most in the segment that did."""
+    """Return the class to show by segment: of more than two, the one that moved most in the first segment."""
     first = next(iter(documents.segments.results if documents.segments else ()), None)
     if first and first.moved and len(first.prevalence) > 2:
         return int(abs(first.prevalence**0.5 - first.serving_prevalence**0.5).argmax())

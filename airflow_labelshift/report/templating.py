@@ -7,7 +7,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report import formats
-from airflow_labelshift.report.charts import MARKS
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,12 @@ class Banner:
     tone: str
 
 
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
 @cache
-def templates() -> Environment:
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -32,7 +35,7 @@ def templates() -> Environment:
         percent=formats.percent,
         whole_percents=formats.whole_percents,
         number=formats.number,
-        row_count=formats.row_count,
+        counted=formats.counted,
         p_equals=lambda value: formats.p_equals(value).replace(" ", "\N{NO-BREAK SPACE}"),
         plain=formats.plain,
         batch_name=formats.batch_name,
@@ -40,7 +43,5 @@ def templates() -> Environment:
         tick=lambda share: f"{100 * share:g}%",
         factor=lambda ratio: f"{ratio:g}" if ratio >= 1 else f"1/{1 / ratio:g}",
     )
-    environment.globals.update(
-        span=formats.span, number=formats.number, metric_names=METRIC_NAMES, verdict_marks=MARKS
-    )
+    environment.globals.update(span=formats.span, number=formats.number, metric_names=METRIC_NAMES)
     return environment

@@ -10,6 +10,7 @@ from airflow_labelshift.report.needs import Commands, Need
 
 
 def call_of(documents: Documents) -> Call | None:
+    """Return the batch's call for a person, as the snapshot stores it, or None if it makes none."""
     decision, provenance = documents.verdict, documents.provenance
     if decision.action != Action.INVESTIGATE or provenance is None:
         return None
@@ -27,7 +28,7 @@ def call_of(documents: Documents) -> Call | None:
 
 
 def needs_of(record: Documents | Failure) -> list[Need]:
-    """The most pressing first. Outside a DAG there is no gate to answer, and so there are no commands."""
+    """Return what a run asks of a person, the most pressing first. Outside a DAG there are no commands."""
     if isinstance(record, Failure):
         return [needs.mend_run(record.task_id, record.error, Commands(record.gate_id))]
     found = needs_of(record.failure) if record.failure else []
@@ -48,12 +49,12 @@ def needs_of(record: Documents | Failure) -> list[Need]:
 
 
 def todo_line(found: list[Need]) -> str:
-    """As one line of text, with the commands."""
+    """Return the needs and their commands as one line of text."""
     return " ".join(need.sentence for need in found) or "Nothing to do."
 
 
 def _waiting(documents: Documents) -> str | None:
-    """A run's own winner has taken the place of any earlier challenger."""
+    """Return the version that waits for a person. A run's own winner replaces any earlier challenger."""
     progress, provenance = documents.outcome, documents.provenance
     if progress and progress.version:
         return progress.version if progress.outcome == "challenger" and not progress.awaits_labels else None

@@ -26,8 +26,8 @@ from airflow_labelshift.gate.snapshot import (
 )
 from airflow_labelshift.policy import Action
 from airflow_labelshift.report.documents import Documents
-from airflow_labelshift.report.formats import batch_name, plain
-from airflow_labelshift.report.headline import is_reliable, lasting_reason
+from airflow_labelshift.report.formats import batch_name, is_reliable, plain
+from airflow_labelshift.report.headline import lasting_reason
 from airflow_labelshift.report.messages import Notice
 from airflow_labelshift.report.needs import Commands, standing_needs
 from airflow_labelshift.report.tables import class_rows, followed_rows, moved_names

@@ -24,7 +24,7 @@ from airflow_labelshift.gate.events import (
 from airflow_labelshift.gate.snapshot import Challenger, Snapshot
 from airflow_labelshift.report.formats import class_name, moment
 from airflow_labelshift.report.needs import Commands, Need, mend_run, standing_needs
-from airflow_labelshift.report.status import Deed, GateStatus, LastRun, PastRun, most_urgent_first
+from airflow_labelshift.report.status import Change, GateStatus, LastRun, PastRun, most_urgent_first
 from airflow_labelshift.tracking.batch_run import DRY_RUN, Watch, parse_model_uri
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.names import Tag, class_keys
@@ -38,7 +38,7 @@ from airflow_labelshift.tracking.snapshots import (
     latest_runs,
     read_snapshot,
     recent_runs,
-    runs_with_deeds,
+    runs_with_changes,
 )
 
 # A gate is silent after this many times the longest recent gap between its batches, so that one late run
@@ -221,7 +221,7 @@ def with_history(session: Session, gate: GateStatus) -> GateStatus:
     """Each run holds the events of its time, so together they hold those that memory has let go of."""
     runs = recent_runs(session, gate.experiment_id, gate.key)[::-1]
     history, found = [_row(run, gate.followed) for run in runs], dict[bytes, Event]()
-    for run in (*runs_with_deeds(session, gate.experiment_id, gate.key), *runs[-1:]):
+    for run in (*runs_with_changes(session, gate.experiment_id, gate.key), *runs[-1:]):
         with suppress(TrackingError):  # Its row says so.
             found |= {encode(event): event for event in read_tag(run, Tag.EVENTS, Events).events}
     alias = None
@@ -276,7 +276,7 @@ def _with_shares(row: PastRun, run: Any, event: Assessed, followed: str | None) 
     return structs.replace(row, share=share, low=low, high=high, true_share=truth)
 
 
-def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Deed]:
+def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Change]:
     moves = [
         _move(event.at, event.old, event.new, event.by, str(event.why))
         for event in events
@@ -290,7 +290,7 @@ def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Deed]
         if (tags := run.data.tags).get(Tag.OUTCOME) == "promoted" and Tag.BASE_ID not in tags
         if (step := (tags.get(Tag.MODEL_VERSION), tags.get(Tag.NEW_VERSION))) not in recorded
     ]
-    known: list[Deed] = []
+    known: list[Change] = []
     for move in (*earlier, *moves):
         # A move to another base is in the events of both.
         if not known or known[-1].new != move.new or move.old not in (None, known[-1].old):
@@ -301,12 +301,12 @@ def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Deed]
     return known
 
 
-def _move(at: datetime | None, old: str | None, new: str | None, by: str, why: str) -> Deed:
+def _move(at: datetime | None, old: str | None, new: str | None, by: str, why: str) -> Change:
     what = f"Moved from version {old} to {new}" if old else f"Version {new} served"
-    return Deed(at=at, what=what, by=by, why=why, old=old, new=new)
+    return Change(at=at, what=what, by=by, why=why, old=old, new=new)
 
 
-def _answers(gate: GateStatus, events: list[Event]) -> Iterator[Deed]:
+def _answers(gate: GateStatus, events: list[Event]) -> Iterator[Change]:
     versions: dict[str, str] = {}
     for event in events:
         if isinstance(event, CandidateMoved) and event.version:
@@ -315,7 +315,7 @@ def _answers(gate: GateStatus, events: list[Event]) -> Iterator[Deed]:
             continue
         if isinstance(event, CandidateMoved) and event.state == State.DECLINED:
             what = f"Declined version {versions.get(event.candidate, 'unknown')}"
-            yield Deed(at=event.at, what=what, by=event.by, why=str(event.why))
+            yield Change(at=event.at, what=what, by=event.by, why=str(event.why))
         elif isinstance(event, Reset | Acknowledged):
             what = "Reset" if isinstance(event, Reset) else f"Acknowledged: {', '.join(event.needs)}"
-            yield Deed(at=event.at, what=what, by=event.by, why=str(event.why))
+            yield Change(at=event.at, what=what, by=event.by, why=str(event.why))

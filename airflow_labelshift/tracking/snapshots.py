@@ -118,7 +118,7 @@ def recent_runs(session: Session, experiment_id: str, gate_key: str) -> list[Run
     return list(islice(_runs(session, experiment_id, gate_key, page_size=_PAGE), _PAGE))
 
 
-def runs_with_deeds(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
+def runs_with_changes(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
     """Those that recorded a move or an answer, however old. Deleting one does not undo what it did."""
     clauses = tag_filter(Tag.GATE_KEY, gate_key), tag_filter(Tag.DEEDS, "true")
     return list(search_runs(session, experiment_id, *clauses, page_size=_PAGE, with_deleted=True))

@@ -5,8 +5,7 @@ import pytest
 
 from airflow_labelshift.gate.backtest import Labelling
 from airflow_labelshift.report.backtest import backtest_lines, conclusion, find_decay, track_records
-from airflow_labelshift.report.backtest_page import render_backtest
-from airflow_labelshift.report.plot import draw_backtest
+from airflow_labelshift.report.backtest_page import draw_backtest, render_backtest
 from tests.support import reports
 from tests.support.pages import assert_inert, words
 

@@ -95,7 +95,7 @@ def test_a_backtest_fits_a_pane(page):
 
     page.set_content(render_backtest(reports.backtest(story, labelling=Labelling()), 1))
 
-    assert page.locator("#shares path.band").bounding_box()["width"] > 400
+    assert page.locator("#shares .timeline path.band").bounding_box()["width"] > 400
     assert page.evaluate(MISPLACED) == []
 
 
