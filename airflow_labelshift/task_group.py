@@ -18,7 +18,7 @@ from airflow_labelshift.operators.correct import (
     PromoteModelOperator,
     ReweightedRetrainOperator,
 )
-from airflow_labelshift.operators.fetch import FetchModelOperator, model_settings
+from airflow_labelshift.operators.fetch import FetchModelOperator
 from airflow_labelshift.operators.measure import (
     ConfusionMatrixOperator,
     ScoreShardOperator,
@@ -26,6 +26,7 @@ from airflow_labelshift.operators.measure import (
 )
 from airflow_labelshift.operators.notifying import Notifiers
 from airflow_labelshift.policy import Policy
+from airflow_labelshift.reasons import because
 from airflow_labelshift.sources import LateLabels, LoggedPredictions, Source, checked_labels, for_rendering
 
 TASK_IDS = (
@@ -68,7 +69,22 @@ class LabelShiftTaskGroup(TaskGroup):
         alias to it, ``"approval"`` asks a person first, and ``"confirmed"`` waits for labels to bear it out.
     :param labels: The labels that have arrived so far. They outrank what the scores suggest.
     :param renew: Also refit on ``train`` and the labelled rows. A winner is the new base.
+    :param classes: The order of the model's probability columns, where the model does not say.
+    :param source_prevalence: The mix that the model was deployed for, if the holdout was rebalanced.
+    :param threshold: Where a binary model's score is cut in production.
+    :param positive_class: The class whose score is cut. By default the last.
+    :param entity: A column, of holdout and batch, that says which rows belong to one customer.
+    :param segment: A column, of holdout and batch, with each row's region, product or channel.
+    :param check_columns: Whether to name the model's inputs that changed; or the names of those to watch.
+    :param gate_id: Whose history this is. By default the DAG, the group and the model's name.
+    :param batch_id: Which batch this is. By default the logical date, or else the run id.
+    :param batch_time: The batch's place in time. By default the logical date, or else ``run_after``.
     :param shards: Score the batch in this many mapped ``score_shard`` tasks.
+    :param sample_weight: A column of ``train`` with your own row weights, which ours multiply.
+    :param train_fn: Called as ``train_fn(X, y, sample_weight)`` in place of our refit; returns a model.
+    :param allow_version_mismatch: Refit even if the worker's minor version of the model's library differs.
+    :param approvers: Who may approve: user names or ids, or ``{"id": ..., "name": ...}``. By default anyone.
+    :param approval_timeout: How long to wait for approval, by default a day.
     :param fail_on_investigate: Fail the ``investigate`` task, so that your failure alerts fire.
     :param notifiers: Who is told of what, such as ``{"investigate": [SmtpNotifier(to=...)]}``. The other
         events are ``challenger``, ``promoted``, ``withdrawn`` and ``contradicted``.
@@ -77,12 +93,6 @@ class LabelShiftTaskGroup(TaskGroup):
         requirements.
     :param task_kwargs: Arguments of single tasks, such as ``{"retrain": {"queue": "big"}}``.
     :param group_kwargs: Arguments of Airflow's ``TaskGroup``, such as ``default_args``.
-
-    The other arguments go to the operators that document them: ``gate_id``, ``batch_id`` and ``batch_time``
-    to ``FetchModelOperator``; ``classes``, ``source_prevalence``, ``threshold``, ``positive_class``,
-    ``entity``, ``segment`` and ``check_columns`` to ``ConfusionMatrixOperator``; ``sample_weight``,
-    ``train_fn`` and ``allow_version_mismatch`` to ``ReweightedRetrainOperator``; ``approvers`` and
-    ``approval_timeout`` to ``ApproveModelOperator``.
     """
 
     def __init__(
@@ -126,12 +136,9 @@ class LabelShiftTaskGroup(TaskGroup):
     ) -> None:
         refit = _given(train=train, sample_weight=sample_weight, train_fn=train_fn)
         approval = _given(approvers=approvers, approval_timeout=approval_timeout)
+        task_kwargs = task_kwargs or {}
         _check(
-            correction=correction,
-            refit=refit,
-            promote=promote,
-            approval=approval,
-            task_kwargs=task_kwargs or {},
+            correction=correction, refit=refit, promote=promote, approval=approval, task_kwargs=task_kwargs
         )
         _check_renewal(checked_labels(labels, renew=renew) if renew else None, correction)
         super().__init__(group_id=group_id, **group_kwargs)
@@ -139,11 +146,12 @@ class LabelShiftTaskGroup(TaskGroup):
         _check_shards(shards, is_mapped=is_mapped)
 
         def add(operator: Callable[..., Any], task_id: str, **arguments: Any) -> Any:
-            overrides = (task_kwargs or {}).get(task_id, {})
+            overrides = task_kwargs.get(task_id, {})
             return operator(task_id=task_id, task_group=self, dag=self.dag, **{**arguments, **overrides})
 
         names = {"gate_id": gate_id, "batch_id": batch_id, "batch_time": batch_time}
         told = _given(notifiers=notifiers)
+        judging = {"holdout": holdout, "labels": labels, **told}
         fetch = add(
             FetchModelOperator,
             "fetch_model",
@@ -152,7 +160,7 @@ class LabelShiftTaskGroup(TaskGroup):
             mlflow_conn_id=mlflow_conn_id,
             dry_run=dry_run,
             **names,
-            **model_settings(environment, correction, train_fn, allow_version_mismatch, task_kwargs or {}),
+            **_model_settings(environment, correction, train_fn, allow_version_mismatch, task_kwargs),
         )
         measure = add(
             ConfusionMatrixOperator,
@@ -207,25 +215,9 @@ class LabelShiftTaskGroup(TaskGroup):
         if promote == "approval":
             from airflow_labelshift.operators.approve import ApproveModelOperator
 
-            candidate = add(
-                ApproveModelOperator,
-                "approve",
-                gate=candidate,
-                holdout=holdout,
-                labels=labels,
-                **approval,
-                **told,
-            )
+            candidate = add(ApproveModelOperator, "approve", gate=candidate, **judging, **approval)
         arms = [
-            add(
-                PromoteModelOperator,
-                "promote",
-                gate=candidate,
-                holdout=holdout,
-                labels=labels,
-                promote=promote,
-                **told,
-            ),
+            add(PromoteModelOperator, "promote", gate=candidate, promote=promote, **judging),
             add(InvestigateOperator, "investigate", gate=branch, fail=fail_on_investigate),
             add(KeepOperator, "keep", gate=branch),
         ]
@@ -244,6 +236,27 @@ class LabelShiftTaskGroup(TaskGroup):
 
 def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _model_settings(
+    environment: Any,
+    correction: str,
+    train_fn: Any,
+    allow_version_mismatch: bool,
+    task_kwargs: Mapping[str, Mapping[str, Any]],
+) -> dict[str, Any]:
+    """Return the arguments with which the first task checks that the model can be corrected."""
+    retrain = task_kwargs.get("retrain", {})
+    train_fn = retrain.get("train_fn", train_fn)
+    if train_fn is not None and environment is not None:
+        raise ConfigurationError(str(because("train_fn_stays")))
+    # On a queue or in an environment of its own, that task may have other libraries than the one that checks.
+    is_apart = not retrain.keys().isdisjoint({"queue", "executor", "executor_config", "environment"})
+    return {
+        "environment": environment,
+        "correction": None if train_fn is not None or "environment" in retrain else correction,
+        "allow_version_mismatch": is_apart or retrain.get("allow_version_mismatch", allow_version_mismatch),
+    }
 
 
 def _check(

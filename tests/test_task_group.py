@@ -1,11 +1,13 @@
+import inspect
 import json
 import os
+import re
 
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
-from airflow_labelshift import LabelShiftError, LabelShiftTaskGroup, Policy
+from airflow_labelshift import LabelShiftError, LabelShiftTaskGroup, Policy, operators
 from airflow_labelshift.compat import AIRFLOW_VERSION
 from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, Fraud
@@ -237,3 +239,20 @@ def test_the_group_has_the_documented_shape_and_takes_arguments_per_task():
         "done": [],
     }
     assert {task.task_id for task in dag.tasks if (task.queue, task.retries) == ("big", 4)} == {"g.retrain"}
+
+
+OPERATORS = [name for name in operators.__all__ if name.endswith("Operator")]
+
+
+@pytest.mark.parametrize("name", ["LabelShiftTaskGroup", "ApproveModelOperator", *OPERATORS])
+def test_the_docstring_lists_every_parameter(name):
+    kind = LabelShiftTaskGroup if name == "LabelShiftTaskGroup" else getattr(operators, name)
+    ours = [parent for parent in kind.__mro__ if parent.__module__.startswith("airflow_labelshift")]
+    taken = {
+        parameter
+        for parent in ours
+        if "__init__" in vars(parent)
+        for parameter in inspect.signature(parent.__init__).parameters
+    }
+
+    assert set(re.findall(r":param (\w+):", kind.__doc__)) == taken - {"self", "kwargs"}

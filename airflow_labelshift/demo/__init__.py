@@ -51,7 +51,7 @@ def tracking_uri(folder: Path) -> str:
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """This process's variables, without any that could point the demo at the user's own Airflow or MLflow."""
+    """Return this process's variables, less any that could lead the demo to the user's Airflow or MLflow."""
     kept = {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith(_FOREIGN)}
     # The demo runs in its folder with a home of its own, and must still find the same packages.
     if paths := kept.get("PYTHONPATH"):
@@ -75,7 +75,7 @@ def environment(folder: Path) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchResult:
-    """The losses are true log-losses on the batch, of the versions that served before and after its run."""
+    """One batch's result. The losses are true log-losses of the versions that served before and after."""
 
     name: str
     story: str

@@ -70,7 +70,7 @@ def features(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def train_model(train: pd.DataFrame) -> Pipeline:
-    """Predicts, as a flight leaves the gate, whether it will arrive late."""
+    """Fit a model that predicts, as a flight departs, whether it will arrive late."""
     codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
     return make_pipeline(
         make_column_transformer((codes, ["carrier", "origin", "dest"]), remainder="passthrough"),

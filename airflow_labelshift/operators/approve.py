@@ -30,9 +30,13 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
     :param gate: The task that made the candidate; with ``candidate``, the ``ShiftBranchOperator``.
     :param holdout: The gate's holdout.
     :param candidate: The MLflow URI of a model that your own task logged, or that task.
+    :param labels: The gate's late labels, on whose rows a candidate from labels is judged.
+    :param renew: ``candidate`` was trained afresh, as on ``PromoteModelOperator``.
+    :param trained_until: The last batch whose labels it saw.
     :param approvers: Who may answer: user names or ids, or ``{"id": ..., "name": ...}``. By default anyone.
     :param approval_timeout: How long to wait. After that the winner stays the challenger.
     :param notifiers: Who is told that a challenger waits.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ChallengeOperator.template_fields
@@ -57,7 +61,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             assigned_users=users or None,
         )
         self.notifiers = [own] if callable(own) else list(own or ())
-        self._users = users
+        self._ids = {str(user["id"]) for user in users}
         self.approvers = approvers
         self.approval_timeout = approval_timeout
 
@@ -65,13 +69,11 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         from airflow_labelshift.report.messages import approval_request
         from airflow_labelshift.steps.promote import awaits_decision
         from airflow_labelshift.steps.record import publish_report
-        from airflow_labelshift.tracking.runs import page_links
 
         with self.step(context) as (session, run):
             progress = self.challenge(session, run, context)
             publish_report(session, run.run_id)
-            links = page_links(session, run, version=progress.version)
-            push_links(context, links)
+            push_links(session, run, context, version=progress.version)
             self.tell(session, run, context, self.gate, **_approval_link(context))
         if not awaits_decision(run, progress):
             self.log.info("There is nothing to decide. %s", progress.reason)
@@ -91,7 +93,6 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
 
         from airflow_labelshift.report.documents import Approval
         from airflow_labelshift.steps.promote import record_decision
-        from airflow_labelshift.tracking.runs import page_links
 
         if event.get("error_type") == "timeout":
             decision = Approval("expired", datetime.now(UTC).isoformat())
@@ -109,17 +110,16 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             )
         with self.step(context) as (session, run):
             progress = record_decision(session, run, decision)
-            push_links(context, page_links(session, run, version=progress.version))
+            push_links(session, run, context, version=progress.version)
         return {**self.gate, "approval": asdict(decision)}
 
     def _names(self) -> set[str]:
-        """The approvers whom only this task can recognise."""
-        ids = {str(user["id"]) for user in self._users}
-        return {name for name in ids if not name.isdecimal()} if numbers_its_users() else set()
+        """Return the approvers who are given by name where Airflow knows its users by number."""
+        return {name for name in self._ids if not name.isdecimal()} if numbers_its_users() else set()
 
     def _may_answer(self, user: Mapping[str, Any]) -> bool:
-        names, ids = self._names(), {str(user["id"]) for user in self._users}
-        return not names or user.get("name") in names or user.get("id") in ids
+        names = self._names()
+        return not names or user.get("name") in names or user.get("id") in self._ids
 
 
 def _approval_link(context: Context) -> dict[str, str]:

@@ -108,19 +108,18 @@ class GateOperator(MlflowOperator):
         with without_retries():
             run = BatchRun.from_xcom(self.gate)
             if environment := self.own_environment():
-                run, self.gate = (
-                    replace(run, environment=environment),
-                    {**self.gate, "environment": environment},
-                )
+                run = replace(run, environment=environment)
+                self.gate = {**self.gate, "environment": environment}
         if self.get_closest_mapped_task_group() is not None:
             name_mapped_task(context, run.watch.name, run.gate_id)
         if self.arm_of is not None and self.chosen_action() != self.arm_of:
             raise AirflowSkipException(f"The gate's action is {self.chosen_action()}.")
-        push_links(context, self.gate["links"])
+        _push(context, self.gate["links"])
         return run
 
     @contextmanager
     def step(self, context: Context) -> Iterator[tuple[Session, BatchRun]]:
+        """Enter the gate and yield its session and run, which is RUNNING for as long as the block."""
         run = self.enter(context)
         from airflow_labelshift.tracking.runs import log_inputs, running
 
@@ -150,13 +149,13 @@ def record_failure(gate: Any) -> Callable[[Context], None]:
 
 
 def output_of(value: Any) -> Any:
-    """Let a task stand for its output."""
+    """Return a task's output, or `value` itself if it is no task."""
     return getattr(value, "output", value)
 
 
 @contextmanager
 def without_retries() -> Iterator[None]:
-    """Fail at once, with one message, on a mistake that a retry cannot mend."""
+    """Turn an error that a retry cannot mend into a failure without retries or traceback."""
     try:
         yield
     except LabelShiftError as error:
@@ -166,8 +165,10 @@ def without_retries() -> Iterator[None]:
 @contextmanager
 def open_session(conn_id: str, earlier: Callable[[], Any] = dict) -> Iterator[Session]:
     """
-    :param earlier: Returns an earlier value of the gate. If a connection gave that its server, MLflow's
-        environment variables may not stand in with another: an outage can pass for a missing connection.
+    Connect to MLflow through the Airflow connection `conn_id`, or else MLflow's environment variables.
+
+    `earlier` returns an earlier value of the gate. If that used a connection, the variables must name the
+    same server: an outage of the secrets backend looks like a missing connection.
     """
     from airflow_labelshift.hooks.mlflow import find_endpoint
     from airflow_labelshift.tracking.endpoint import address_of
@@ -190,13 +191,6 @@ def gate_session(gate: Mapping[str, Any]) -> AbstractContextManager[Session]:
     return open_session(gate["mlflow_conn_id"], lambda: gate)
 
 
-def last_output(context: Context) -> Any:
-    """What this task returned in the latest DAG run in which it succeeded."""
-    ti = context["ti"]
-    index = -1 if ti.map_index is None else ti.map_index
-    return ti.xcom_pull(task_ids=ti.task_id, map_indexes=index, include_prior_dates=True)
-
-
 def open_data(source: Source, role: str, context: Context) -> Readable:
     from airflow_labelshift.hooks.sources import open_source
 
@@ -211,10 +205,15 @@ def open_late(labels: LateLabels | None, context: Context) -> LateSource | None:
     return late
 
 
+def map_index(context: Context) -> int:
+    """Return the task's index in a mapped group, or -1 outside one."""
+    index = context["ti"].map_index
+    return -1 if index is None else int(index)
+
+
 def is_mapped(context: Context) -> bool:
     """Tell whether the task runs in a mapped group, where Airflow's branching cannot be relied on."""
-    map_index = context["ti"].map_index
-    return map_index is not None and map_index >= 0
+    return map_index(context) >= 0
 
 
 def name_mapped_task(context: Any, model_name: str, gate_id: str) -> None:
@@ -224,13 +223,24 @@ def name_mapped_task(context: Any, model_name: str, gate_id: str) -> None:
         context["map_index_template"] = "{{ labelshift_gate[:250] }}"
 
 
-def push_links(context: Context, links: Mapping[str, str]) -> None:
+def push_links(
+    session: Session, run: BatchRun, context: Context, *, version: str | None = None
+) -> dict[str, str]:
+    """Point the task's buttons at the run and at `version`, by default the pinned one. Return the links."""
+    from airflow_labelshift.tracking.runs import links_to
+
+    links = links_to(session, run.experiment_id, run.run_id, run.watch, version or run.model_version)
+    _push(context, links)
+    return links
+
+
+def _push(context: Context, links: Mapping[str, str]) -> None:
     if links:
         context["ti"].xcom_push(key=LINKS_KEY, value=dict(links))
 
 
 def required_text(name: str, value: object) -> str:
-    """Check a rendered argument, which a template or an upstream task may have left empty."""
+    """Return a rendered argument as text, or raise if a template or an upstream task left it empty."""
     if not isinstance(value, str | int) or not str(value).strip():
         raise ConfigurationError(f"{name} is {value!r} after rendering, but must be text that is not empty.")
     return str(value)
@@ -242,7 +252,7 @@ def _noted(context: Any, role: str, source: Readable) -> Readable:
 
 
 def _origins(context: Any) -> dict[str, tuple[str, str | None]]:
-    """The description and fingerprint of each source that the task opened, if it is there."""
+    """Return the description and fingerprint of each source that the task opened and that exists."""
     origins = {}
     for role, source in context.get(_OPENED, {}).items():
         with suppress(LabelShiftError, OSError):  # such as labels, before any have arrived
@@ -252,7 +262,7 @@ def _origins(context: Any) -> dict[str, tuple[str, str | None]]:
 
 @contextmanager
 def _keeping_the_error(context: Any) -> Iterator[None]:
-    """Airflow 3.1.0 does not give a failure callback the exception."""
+    """Put the block's exception in the context, since Airflow 3.1.0 gives a failure callback none."""
     try:
         yield
     except Exception as error:
@@ -261,7 +271,7 @@ def _keeping_the_error(context: Any) -> Iterator[None]:
 
 
 def _is_written_in_a_mapping(value: Any) -> bool:
-    """Whether it is a mapped value from the DAG file. What a task returned is data, and no template."""
+    """Tell a mapped value in the DAG file, which may be a template, from one that a task returned."""
     is_argument = hasattr(value, "iter_references") and not isinstance(value, XComArg)
     return is_argument and next(iter(value.iter_references()), None) is None
 
@@ -275,13 +285,13 @@ def _mark_run_failed(gate: Any, context: Context) -> None:
     is_call = getattr(context.get("task"), "arm_of", None) == Action.INVESTIGATE
     try:
         with gate_session(values) as session:
-            error = None if is_call else str(redact(_said(context.get("exception"))))
+            error = None if is_call else str(redact(_error_text(context.get("exception"))))
             report_failure(session, values["run_id"], task_id=context["ti"].task_id, error=error)
     except (AirflowFailException, ConnectionError) as failure:
         log.warning("The MLflow run could not be marked FAILED. %s", failure)
 
 
-def _said(error: object) -> str:
+def _error_text(error: object) -> str:
     if error is None:
         return (
             "It gave no error, so it may have been killed or marked as failed. Its log in Airflow says more."

@@ -25,6 +25,7 @@ class ShiftBranchOperator(GateOperator, BaseBranchOperator):
     :param follow_task_ids_if_keep: The task to run when nothing is to be done.
     :param arms_skip_themselves: In a mapped task group Airflow skips no arm. Set this once your own tasks
         raise ``AirflowSkipException`` unless the gate's ``action`` is theirs.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class InvestigateOperator(GateOperator):
 
     :param gate: The ``ShiftBranchOperator``.
     :param fail: Fail instead, so that the alerts you have for failed tasks fire.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     arm_of = Action.INVESTIGATE
@@ -98,7 +100,7 @@ class InvestigateOperator(GateOperator):
 
     def execute(self, context: Context) -> Any:
         self.enter(context)
-        message = f"{self.gate['model_uri']}, batch {self.gate['batch_id']}: {_said(self.gate)}"
+        message = f"{self.gate['model_uri']}, batch {self.gate['batch_id']}: {_reason_and_todo(self.gate)}"
         if self.fail:
             raise AirflowFailException(message)
         self.log.warning("%s", message)
@@ -107,17 +109,26 @@ class InvestigateOperator(GateOperator):
 
 
 class KeepOperator(GateOperator):
-    """Mark that the model was kept. Unlike an empty task, it skips itself in a mapped group."""
+    """
+    Mark that the model was kept. Unlike an empty task, it skips itself in a mapped group.
+
+    :param gate: The ``ShiftBranchOperator``.
+    """
 
     arm_of = Action.KEEP
 
     def execute(self, context: Context) -> None:
         self.enter(context)
-        self.log.info("%s", _said(self.gate))
+        self.log.info("%s", _reason_and_todo(self.gate))
 
 
 class DoneOperator(BaseOperator):
-    """Return the gate's value as it ended, whichever arm ran."""
+    """
+    Return the gate's value as it ended, whichever arm ran.
+
+    :param test_id: The id of the ``ShiftTestOperator``.
+    :param promote_id: The id of the ``PromoteModelOperator``.
+    """
 
     def __init__(self, *, test_id: str, promote_id: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -136,7 +147,7 @@ class DoneOperator(BaseOperator):
         ) or tested
 
 
-def _said(gate: Mapping[str, Any]) -> str:
+def _reason_and_todo(gate: Mapping[str, Any]) -> str:
     return f"{gate['reason']} {gate.get('todo', '')}".strip()
 
 
@@ -145,7 +156,7 @@ def as_list(task_ids: TaskIds) -> list[str]:
 
 
 def full_ids(operator: Any, task_ids: list[str]) -> list[str]:
-    """Give the ids of siblings their group's prefix, which Airflow insists on."""
+    """Return the ids with their group's prefix, which Airflow insists on, or raise for an unknown one."""
     known = {*operator.dag.task_ids, *operator.dag.task_group_dict}
     resolved = []
     for task_id in task_ids:

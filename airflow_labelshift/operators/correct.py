@@ -38,6 +38,7 @@ class ReweightedRetrainOperator(GateOperator):
     :param train_fn: Called as ``train_fn(X, y, sample_weight)`` in place of our refit; returns a model.
     :param allow_version_mismatch: Refit even if the worker's minor version of the model's library differs.
     :param labels: The gate's late labels, on which a renewal trains too.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ("gate", "train", "holdout", "sample_weight", "labels")
@@ -88,6 +89,7 @@ class PriorAdjustOperator(GateOperator):
 
     :param gate: The ``ShiftBranchOperator``.
     :param holdout: The gate's holdout, to check the candidate.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ("gate", "holdout")
@@ -175,6 +177,7 @@ class PromoteModelOperator(ChallengeOperator):
         it never saw, and a winner is the new base.
     :param trained_until: The last batch whose labels it saw. By default it waits for labels yet to come.
     :param notifiers: Who is told of a challenger that waits, a promotion and a withdrawal.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     emits = ("challenger",)
@@ -193,18 +196,15 @@ class PromoteModelOperator(ChallengeOperator):
         from airflow_labelshift.steps.promote import promote_model
         from airflow_labelshift.steps.record import read_documents
         from airflow_labelshift.tracking.registry import resolve
-        from airflow_labelshift.tracking.runs import page_links
 
         self.challenge(session, run, context)
         progress = promote_model(session, run, promote=self.promote)
-        links = page_links(session, run, version=progress.version)
-        push_links(context, links)
         result = {
             "outcome": str(progress.outcome),
             "new_version": progress.version,
             "reason": progress.reason,
             "todo": todo_line(needs_of(read_documents(session, run.run_id))),
-            "links": links,
+            "links": push_links(session, run, context, version=progress.version),
         }
         self.tell(session, run, context, {**self.gate, **result})
         # A rerun must not announce a version that has since stopped serving.

@@ -1,7 +1,8 @@
 """The gate's first task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, date, datetime
+from functools import partial
 from typing import Any, Literal
 
 from airflow_labelshift.compat import Context, run_after
@@ -9,14 +10,13 @@ from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.base import (
     SERVER_KEY,
     MlflowOperator,
-    last_output,
+    map_index,
     name_mapped_task,
     open_session,
     push_links,
     required_text,
     without_retries,
 )
-from airflow_labelshift.reasons import because
 
 
 class FetchModelOperator(MlflowOperator):
@@ -80,7 +80,6 @@ class FetchModelOperator(MlflowOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_labelshift.steps.fetch import Caller, fetch_model
         from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch, parse_model_uri
-        from airflow_labelshift.tracking.runs import page_links
 
         logical_date = context.get("logical_date")
         with without_retries():
@@ -90,7 +89,7 @@ class FetchModelOperator(MlflowOperator):
             batch = Batch(
                 gate_id=required_text("gate_id", _given(self.gate_id, default_gate_id))
                 + DRY_RUN * _is_true(self.is_dry_run),
-                batch_id=batch_name(_given(self.batch_id, logical_date or context["run_id"])),
+                batch_id=batch_id_text(_given(self.batch_id, logical_date or context["run_id"])),
                 batch_time=_utc(_given(self.batch_time, logical_date or run_after(context))).isoformat(),
                 model_uri=watch.uri,
                 environment=self.own_environment(),
@@ -99,45 +98,22 @@ class FetchModelOperator(MlflowOperator):
             )
             experiment = required_text("experiment", self.experiment)
         name_mapped_task(context, watch.name, batch.gate_id)
-        with open_session(self.mlflow_conn_id, lambda: last_output(context)) as session:
-            index = context["ti"].map_index
-            caller = Caller(
-                dag_id=self.dag_id,
-                dag_run_id=context["run_id"],
-                task_id=self.task_id,
-                map_index=-1 if index is None else index,
-            )
+        index = map_index(context)
+        caller = Caller(
+            dag_id=self.dag_id, dag_run_id=context["run_id"], task_id=self.task_id, map_index=index
+        )
+        pull = context["ti"].xcom_pull
+        last_output = partial(pull, task_ids=self.task_id, map_indexes=index, include_prior_dates=True)
+        with open_session(self.mlflow_conn_id, last_output) as session:
             run = fetch_model(session, batch, experiment=experiment, caller=caller)
-            links = page_links(session, run)
-        push_links(context, links)
+            links = push_links(session, run, context)
         connection = {"mlflow_conn_id": self.mlflow_conn_id, SERVER_KEY: session.endpoint.named_server}
         self.added = {**run.to_xcom(), **connection, "links": links, "dry_run": run.is_dry}
         return dict(self.added)
 
 
-def model_settings(
-    environment: Any,
-    correction: str,
-    train_fn: Any,
-    allow_version_mismatch: bool,
-    task_kwargs: Mapping[str, Mapping[str, Any]],
-) -> dict[str, Any]:
-    """What a task group's first task must know of its retraining task."""
-    retrain = task_kwargs.get("retrain", {})
-    train_fn = retrain.get("train_fn", train_fn)
-    if train_fn is not None and environment is not None:
-        raise ConfigurationError(str(because("train_fn_stays")))
-    # On a queue or in an environment of its own, that task may have other libraries than the one that checks.
-    is_apart = not retrain.keys().isdisjoint({"queue", "executor", "executor_config", "environment"})
-    return {
-        "environment": environment,
-        "correction": None if train_fn is not None or "environment" in retrain else correction,
-        "allow_version_mismatch": is_apart or retrain.get("allow_version_mismatch", allow_version_mismatch),
-    }
-
-
-def batch_name(batch_id: object) -> str:
-    """Spell a batch's id. A moment in time has one spelling, whatever its zone."""
+def batch_id_text(batch_id: object) -> str:
+    """Return a batch's id as text. A moment in time is written in UTC, whatever its zone."""
     if isinstance(batch_id, date):
         return (_utc(batch_id) if isinstance(batch_id, datetime) else batch_id).isoformat()
     return required_text("batch_id", batch_id)
@@ -148,7 +124,7 @@ def _given(value: Any, default: Any) -> Any:
 
 
 def _is_true(dry_run: object) -> bool:
-    """A template renders False as text, which Python takes for true."""
+    """Read `dry_run`, which a template renders as text."""
     if (text := str(dry_run).strip().lower()) not in ("true", "false"):
         raise ConfigurationError(f"dry_run is {dry_run!r}, but must be True or False.")
     return text == "true"

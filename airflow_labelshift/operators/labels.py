@@ -19,7 +19,7 @@ from airflow_labelshift.operators.base import (
     required_text,
 )
 from airflow_labelshift.operators.branch import TaskIds, as_list, full_ids
-from airflow_labelshift.operators.fetch import batch_name
+from airflow_labelshift.operators.fetch import batch_id_text
 from airflow_labelshift.operators.notifying import NotifyingOperator
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.sources import Files, Location, Source, for_rendering
@@ -45,6 +45,7 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
     :param follow_task_ids_if_inconclusive: The tasks to run if they are too few to tell, or no fair sample.
     :param sampling_probability: The column with each row's chance of being labelled, if chances differ.
     :param notifiers: Who is told of labels that contradict the gate.
+    :param environment: Where the model runs. By default where it ran for that batch.
     """
 
     tells = emits = ("contradicted",)
@@ -95,7 +96,6 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
 
     def execute(self, context: Context) -> Any:
         from airflow_labelshift.steps.audit import audit_batch, find_batch
-        from airflow_labelshift.tracking.runs import page_links
 
         if_holds, if_not, if_inconclusive = (
             full_ids(self, self.follow_task_ids_if_holds),
@@ -109,10 +109,10 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
                 "have the next task read this one's output."
             )
         with open_session(self.mlflow_conn_id) as session:
-            experiment, batch_id = required_text("experiment", self.experiment), batch_name(self.batch_id)
+            experiment, batch_id = required_text("experiment", self.experiment), batch_id_text(self.batch_id)
             run = find_batch(session, experiment=experiment, batch_id=batch_id, gate_id=self.gate_id)
             run = replace(run, environment=self.own_environment() or run.environment)
-            push_links(context, page_links(session, run))
+            push_links(session, run, context)
             labelled = open_data(self.labelled, "labelled", context)
             result = {
                 **run.to_xcom(),
@@ -142,6 +142,7 @@ class LabelRequestOperator(GateOperator):
     :param destination: A ``.csv``, ``.parquet`` or ``.jsonl`` file for this batch: a path, or ``Files``.
     :param rows: How many rows to draw.
     :param batch_column: The column to write the batch's id in.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ("gate", "target", "destination", "rows", "batch_column")
@@ -186,7 +187,7 @@ class LabelRequestOperator(GateOperator):
 
 
 def _count(rows: object) -> int:
-    """A template renders a number as text."""
+    """Return `rows` as a whole number from 1. A template renders it as text."""
     if not str(rows).strip().isdecimal() or int(str(rows)) < 1:
         raise ConfigurationError(f"rows is {rows!r}, but must be a whole number from 1.")
     return int(str(rows))

@@ -38,6 +38,7 @@ class ConfusionMatrixOperator(GateOperator):
     :param entity: A column, of holdout and batch, that says which rows belong to one customer.
     :param segment: A column, of holdout and batch, with each row's region, product or channel.
     :param check_columns: Whether to name the model's inputs that changed; or the names of those to watch.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = (
@@ -104,6 +105,7 @@ class ScoreShardOperator(GateOperator):
     :param target: The whole unlabelled batch.
     :param shard: Which part this task scores, from 0.
     :param shards: How many parts there are.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ("gate", "target")
@@ -139,6 +141,7 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
     :param labels: The labels that have arrived so far. They outrank what the scores suggest.
     :param renew: Also ask for the model to be trained afresh, when enough labels are new.
     :param notifiers: Who is told of a problem, of labels that contradict the gate, and of a withdrawal.
+    :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
     template_fields: Sequence[str] = ("gate", "target", "shards", "labels")
@@ -185,7 +188,7 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
 
 
 def _number_if_text(name: str, value: Any) -> Any:
-    """A template renders a number as text."""
+    """Return text as a number, since a template renders one as text, and any other value as it is."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:

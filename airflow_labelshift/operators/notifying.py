@@ -31,6 +31,7 @@ _FILLERS = {
     "message": "text",
 }
 AssetEvent = Literal["investigate", "promoted", "challenger", "contradicted"]
+# The fields of the gate's value that an asset event carries.
 _SHARED = (
     "gate_id",
     "batch_id",
@@ -64,7 +65,7 @@ class NotifyingOperator(MlflowOperator):
     def tell(
         self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any], **links: str
     ) -> None:
-        """`gate` is the task's result, and `links` are added to each message's."""
+        """Notify and emit what is new. `gate` is the task's result, and `links` are added to each message."""
         from airflow_labelshift.steps.snapshot import tell
 
         tell(
@@ -129,7 +130,7 @@ def _checked(notifiers: object) -> dict[str, list[Notifier]]:
 
 
 def declare_asset(operator: Any, event: AssetEvent) -> None:
-    """An alias, since a plain outlet emits on every success and the model's name may be a template."""
+    """Add an outlet. It is an alias: a plain one emits on every success, and a name may be a template."""
     operator.outlets = [*operator.outlets, AssetAlias(f"labelshift-{event}")]
 
 

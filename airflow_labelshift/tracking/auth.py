@@ -56,7 +56,7 @@ def signing(headers: Mapping[str, str], *, servers: Iterable[str]) -> Iterator[N
 
 
 def _workers_own() -> Callable[[], Signer | None]:
-    """What MLflow would sign with, as the environment is before a session changes it."""
+    """Return a getter of the signer that MLflow would use without our session."""
     from mlflow.environment_variables import MLFLOW_TRACKING_AUTH, MLFLOW_TRACKING_AWS_SIGV4
 
     if (name := MLFLOW_TRACKING_AUTH.get()) == PROVIDER_NAME:  # a session inside another

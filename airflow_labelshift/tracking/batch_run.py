@@ -84,7 +84,7 @@ class Batch:
 
     @property
     def scope(self) -> tuple[str, ...]:
-        """Goes into the keys that gates share, so that a dry run shares none."""
+        """An extra part of the keys that gates share, so that a dry run shares none."""
         return (self.gate_id,) if self.is_dry else ()
 
     @property
@@ -119,7 +119,7 @@ class BatchRun(Batch):
 
     @property
     def base(self) -> str:
-        """The base's version, if it has one under the watched model."""
+        """The base's version if it is under the watched model, and otherwise its URI."""
         return self.base_version if self.base_name in (None, self.watch.name) else self.base_uri
 
     @property
@@ -132,7 +132,7 @@ class BatchRun(Batch):
 
     @property
     def memory_key(self) -> str:
-        """Shared by all gates and aliases of one base."""
+        """The key of the events, which all gates and aliases of one base share."""
         return digest(self.first_name, self.base_version, self.base_id, *self.scope)
 
     @property
@@ -141,7 +141,7 @@ class BatchRun(Batch):
 
     @property
     def lineage_key(self) -> str:
-        """Shared by the corrections of one base for one alias."""
+        """The key that the corrections of one base for one alias share."""
         return digest(self._first_uri, self.base)
 
     @property
@@ -163,6 +163,6 @@ class BatchRun(Batch):
 
     @classmethod
     def from_tags(cls, run: Any) -> BatchRun:
-        """For an MLflow run whose versions have been pinned."""
+        """Rebuild it from the tags of an MLflow run whose versions have been pinned."""
         tags = {key.removeprefix(PREFIX): value for key, value in run.data.tags.items() if value}
         return cls.from_xcom({**tags, "experiment_id": run.info.experiment_id, "run_id": run.info.run_id})

@@ -75,7 +75,7 @@ def without_credentials(text: str) -> str:
 
 
 def address_of(uri: str) -> str:
-    """What tells one server from another, without anything that could be secret."""
+    """Return the URI without credentials or query: enough to tell one server from another."""
     return without_credentials(uri).partition("?")[0].rstrip("/")
 
 

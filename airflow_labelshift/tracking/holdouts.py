@@ -61,6 +61,7 @@ def store_holdout(session: Session, run: BatchRun, holdout: Holdout, file: Holdo
 
 
 def load_holdout(session: Session, run_id: str, *, with_columns: bool = False) -> tuple[Holdout, HoldoutFile]:
+    """Return the run's scored holdout and its record. `with_columns` adds the profile of the inputs."""
     file = read_document(session, run_id, "holdout", HoldoutFile)
     holdout = Holdout.from_bytes(_read_whole(session, file.run_id, file.name, file.sha256))
     holdout = replace(
@@ -91,7 +92,7 @@ def _read_whole(session: Session, run_id: str, name: str, sha256: str) -> bytes:
 
 
 def latest_holdout(session: Session, run: BatchRun) -> tuple[Holdout, HoldoutFile] | None:
-    """What the gate last measured this base on, if that is still whole."""
+    """Return the holdout that the gate last measured this base on, unless it is missing or damaged."""
     last = next(
         search_runs(session, run.experiment_id, tag_filter(Tag.HOLDOUT_KEY, run.history_key), page_size=1),
         None,

@@ -33,7 +33,11 @@ _SCORES = "labels/scores.npz"
 
 
 class LabelBook(Struct, frozen=True):
-    """`survey` is what the source's parts held when last read. `audits` is those taken up, by their run."""
+    """The labelled batches that a gate knows.
+
+    `survey` is what each part of the source held when last read, and `audits` the time of each audit that
+    is included, by its run.
+    """
 
     events: tuple[Labelled, ...] = ()
     survey: dict[str, dict[str, tuple[int, int]]] = {}
@@ -41,7 +45,7 @@ class LabelBook(Struct, frozen=True):
 
 
 def read_book(session: Session, run: BatchRun) -> LabelBook:
-    """The latest, with newer audits after it. What is lost is taken in again from the source."""
+    """Return the latest stored labels, with those of newer audits. A damaged file counts as empty."""
     books = (
         _read(session, found.info.run_id, _ALL)
         for found in _runs(session, run, Tag.LABELS_KEY, f"tags.`{Tag.LABELS_AT}`", 1)
@@ -104,7 +108,10 @@ def _read(session: Session, run_id: str, name: str) -> LabelBook:
 
 
 class StoredScores:
-    """Rows are known by `hashes` of their features. A batch with no run has nowhere to store them."""
+    """What each version gave a batch's labelled rows, so that no row is scored twice.
+
+    Rows are known by `hashes` of their features. A batch with no run has nowhere to store them.
+    """
 
     def __init__(
         self, session: Session, run: BatchRun | None, hashes: NDArray[np.uint64], *, is_stored: bool
@@ -114,12 +121,13 @@ class StoredScores:
         self._found: dict[str, Predictions] = {}
         content = read_file(session, run.run_id, _SCORES) if run and is_stored else None
         try:
-            header, self._known = unpack(content or b"", version=1, what="scores")
+            header, self._known = unpack(content or b"", version=_FORMAT, what="scores")
             self._uris = header["uris"]
         except DataError:
             self._uris = []
 
     def of(self, uri: str, predict: Callable[[Indices], Predictions]) -> Predictions:
+        """Return the predictions of the model at `uri`. `predict` gets the rows that are not stored."""
         hashes, at = self._hashes, self._uris.index(uri) if uri in self._uris else None
         if at is None:
             self._found[uri] = predict(np.arange(len(hashes)))
@@ -146,8 +154,5 @@ class StoredScores:
                     f"scores{at}": kept.scores,
                     "classes": kept.n_classes,
                 }
-            write_files(
-                self._session,
-                self._run.run_id,
-                {_SCORES: pack({"uris": list(self._found)}, arrays, version=1)},
-            )
+            content = pack({"uris": list(self._found)}, arrays, version=_FORMAT)
+            write_files(self._session, self._run.run_id, {_SCORES: content})

@@ -85,7 +85,7 @@ def log_model(session: Session, run: BatchRun, folder: Path) -> str:
 
 
 def _log_in_run(session: Session, run: BatchRun, folder: Path) -> str:
-    """As MLflow 2 does. Each attempt has its own folder, so that no model holds the files of two."""
+    """Log the model as MLflow 2 does, in a folder of its own so that no two attempts mix their files."""
     path = f"{_IN_RUN}{uuid4().hex[:8]}"
     _describe(folder, run_id=run.run_id, model_id=None, artifact_path=path)
     session.client.log_artifacts(run.run_id, str(folder), path)
@@ -93,7 +93,7 @@ def _log_in_run(session: Session, run: BatchRun, folder: Path) -> str:
 
 
 def _describe(folder: Path, **fields: str | None) -> None:
-    """As text: MLflow would write a signature that the model's own, older MLflow may not read."""
+    """Set fields of `MLmodel` as YAML: MLflow would write a signature that an older MLflow may not read."""
     description = yaml.safe_load((folder / "MLmodel").read_bytes()) | fields
     known = {name: value for name, value in description.items() if value is not None or name not in fields}
     (folder / "MLmodel").write_text(yaml.safe_dump(known), encoding="utf-8")
@@ -110,7 +110,7 @@ def logged_model_id(uri: str) -> str | None:
 
 
 def source_of(session: Session, uri: str) -> str:
-    """Follow `models:/` URIs here, because MLflow would look them up on its global server."""
+    """Return where a model's files are. MLflow would look a `models:/` URI up on its global server."""
     if model_id := logged_model_id(uri):
         logged = if_exists(session.client.get_logged_model, model_id)
         if logged is None:

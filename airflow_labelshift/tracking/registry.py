@@ -22,6 +22,7 @@ T = TypeVar("T")
 _ESCAPED = "escaped_"
 # Up to this many, asking for each is quicker than listing a registry of unknown size.
 _FEW = 5
+_HIDDEN = ("RESOURCE_DOES_NOT_EXIST", "PERMISSION_DENIED", "INVALID_PARAMETER_VALUE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ class Registered:
         )
 
     def spelling_of(self, alias: str) -> str:
-        """Unity Catalog lists an alias in lower case, and may have refused its hyphens."""
+        """Return the alias as it is stored. Unity Catalog lowers its case, and may refuse its hyphens."""
         spellings = (alias.lower(), _plain(alias).lower()) if self.is_in_unity_catalog else ()
         return next((spelling for spelling in spellings if spelling in self.aliases), alias)
 
@@ -98,6 +99,7 @@ class RegistryAlias:
 
 
 def version_in(model: Registered, watch: Watch, role: Role) -> str | None:
+    """Return the version that has the `role` for the watched alias, stage or version, if any."""
     if role != "serving" or watch.kind == "alias":
         return model.aliases.get(model.spelling_of(watch.alias_of(role)))
     if watch.kind == "version":
@@ -111,6 +113,7 @@ def version_in(model: Registered, watch: Watch, role: Role) -> str | None:
 
 
 def owner_in(model: Registered, watch: Watch) -> str | None:
+    """Return the id of the gate that owns the watched alias, if any."""
     return tag_of(model, f"{Tag.OWNER}.{watch.handle}")
 
 
@@ -151,7 +154,7 @@ def get_version(session: Session, name: str, version: str) -> ModelVersion:
 
 
 def list_versions(session: Session, name: str) -> list[ModelVersion]:
-    """Oldest first. Unity Catalog searches by name alone, and leaves the tags out."""
+    """Return a model's versions, oldest first. Unity Catalog leaves their tags out."""
     # A filter has no escapes, so a name that cannot be quoted is looked for among all.
     quoted = "" if re.search(r"['\\]", name) else f"name = '{name}'"
     found = all_pages(session.client.search_model_versions, filter_string=quoted, max_results=1000)
@@ -201,7 +204,7 @@ def _escaped(value: str) -> str:
 
 
 class DryAlias(RegistryAlias):
-    """It sees what serves, but no challenger or owner that would stop a comparison. It writes nothing."""
+    """The alias in a dry run: it writes nothing, and shows no challenger or owner to stop a comparison."""
 
     def version(self, role: Role) -> str | None:
         return None if role == "challenger" else super().version(role)
@@ -217,7 +220,7 @@ class DryAlias(RegistryAlias):
 
 
 def watched_models(session: Session, names: Collection[str]) -> dict[str, Registered]:
-    """Those that exist, and that the user may read."""
+    """Return, in few requests, those of the named models that exist and that the user may read."""
     found: dict[str, RegisteredModel] = {}
     if len(names) > _FEW and not session.is_unity_catalog:
         listed = all_pages(session.client.search_registered_models, max_results=1000)
@@ -227,10 +230,6 @@ def watched_models(session: Session, names: Collection[str]) -> dict[str, Regist
         try:
             found[name] = session.client.get_registered_model(name)
         except MlflowException as error:
-            if error.error_code not in (
-                "RESOURCE_DOES_NOT_EXIST",
-                "PERMISSION_DENIED",
-                "INVALID_PARAMETER_VALUE",
-            ):
+            if error.error_code not in _HIDDEN:
                 raise
     return {name: Registered.of(session, model) for name, model in found.items()}

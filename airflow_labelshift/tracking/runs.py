@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -18,7 +18,7 @@ from msgspec import Struct
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.events import Event
 from airflow_labelshift.policy import Action
-from airflow_labelshift.tracking.batch_run import Batch, BatchRun, Watch
+from airflow_labelshift.tracking.batch_run import Batch, Watch
 from airflow_labelshift.tracking.documents import FOLDER, RUN_REMEDY, decode, encode
 from airflow_labelshift.tracking.names import Tag, digest, tag_filter
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
@@ -66,15 +66,16 @@ def open_experiment(session: Session, name: str) -> str:
 
 def search_runs(
     session: Session,
-    experiment_id: str,
+    experiments: str | Sequence[str],
     *clauses: str,
     order_by: str = "attributes.start_time DESC",
     page_size: int = 100,
     with_deleted: bool = False,
 ) -> Iterator[Run]:
+    """Yield the runs that match all `clauses`, in one or several experiments, given by id."""
     return all_pages(
         session.client.search_runs,
-        experiment_ids=[experiment_id],
+        experiment_ids=[experiments] if isinstance(experiments, str) else list(experiments),
         filter_string=" AND ".join(clauses),
         run_view_type=ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY,
         max_results=page_size,
@@ -103,7 +104,7 @@ def open_run(session: Session, experiment_id: str, batch: Batch, *, opened_by: s
 
 
 def _only_run(session: Session, experiment_id: str, batch: Batch) -> Run | None:
-    """The client repeats a request whose reply was lost, and so can create a run twice."""
+    """Return the batch's run and delete any twin, which the client creates if it repeats a request."""
     found = search_runs(session, experiment_id, tag_filter(Tag.RUN_KEY, batch.run_key))
     runs = sorted(
         found, key=lambda run: (Tag.VERDICT not in run.data.tags, run.info.start_time, run.info.run_id)
@@ -126,8 +127,7 @@ def get_run(session: Session, run_id: str) -> Run:
 @contextmanager
 def running(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
     """Hold the run open while one task works, so that a DAG may end after any task and leave it closed."""
-    for tag in get_run(session, run_id).data.tags.keys() & {Tag.FAILED_TASK.value, Tag.ERROR.value}:
-        if_exists(session.client.delete_tag, run_id, tag)
+    _delete_tags(session, run_id, Tag.FAILED_TASK, Tag.ERROR)
     with failing(session, run_id, task_id=task_id):
         session.client.update_run(run_id, status="RUNNING")
         yield
@@ -154,7 +154,7 @@ def fail_run(session: Session, run_id: str, *, task_id: str, error: str | None =
 
 
 def failure_in(run: Run) -> tuple[str | None, str | None] | None:
-    """The task that failed and its error, as far as known. To fail on `investigate` is no failure."""
+    """Return the failed task and its error, or None. Failing on `investigate` does not count."""
     task_id, error, action = map(run.data.tags.get, (Tag.FAILED_TASK, Tag.ERROR, Tag.ACTION))
     is_call = task_id and not error and action == Action.INVESTIGATE
     return (task_id, error) if run.info.status == "FAILED" and not is_call else None
@@ -188,7 +188,10 @@ def log_values(
 
 
 def _dated(run: Run, values: Mapping[str, float]) -> list[Metric]:
-    """At the batch's time. A revision is the next step, without which MLflow would keep the larger value."""
+    """Return the changed values as metrics at the batch's time.
+
+    A revision gets the next step, without which MLflow would keep the larger value.
+    """
     dated = run.data.tags.get(Tag.BATCH_TIME)
     at = max(int(1000 * (datetime.fromisoformat(dated).timestamp() if dated else time.time())), 0)
     logged = {metric.key: metric for metric in run.data.to_proto().metrics}
@@ -208,16 +211,16 @@ def forget_attempt(session: Session, run_id: str, *, keep: Mapping[str, float | 
 
 
 def forget_outcome(session: Session, run_id: str) -> None:
-    for tag in get_run(session, run_id).data.tags.keys() & {Tag.OUTCOME.value, Tag.LAPSED.value}:
+    _delete_tags(session, run_id, Tag.OUTCOME, Tag.LAPSED)
+
+
+def _delete_tags(session: Session, run_id: str, *tags: Tag) -> None:
+    for tag in get_run(session, run_id).data.tags.keys() & {tag.value for tag in tags}:
         if_exists(session.client.delete_tag, run_id, tag)
 
 
 def plain_tags(tags: Mapping[Any, Any]) -> dict[str, str]:
     return {str(tag): str(value)[:TAG_LENGTH] for tag, value in tags.items()}
-
-
-def page_links(session: Session, run: BatchRun, *, version: str | None = None) -> dict[str, str]:
-    return links_to(session, run.experiment_id, run.run_id, run.watch, version or run.model_version)
 
 
 def links_to(
@@ -236,7 +239,7 @@ def links_to(
 
 
 def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, str | None]]) -> None:
-    """`sources` has a description and a fingerprint for each role, such as `holdout`."""
+    """Log as the run's inputs where rows came from. `sources` has each role's description and fingerprint."""
     if not sources:
         return
     run = get_run(session, run_id)
@@ -269,7 +272,7 @@ class Events(Struct):
 
 
 def as_tags(tag: Tag, record: Any) -> dict[str, str]:
-    """A short part ends the text, so what a longer text left behind is never read."""
+    """Return a record as JSON in numbered tags. The last is short, so a longer text's leftovers go unread."""
     text = encode(record).decode()
     text += " " * (len(text) % TAG_LENGTH == 0)
     return {
@@ -279,6 +282,7 @@ def as_tags(tag: Tag, record: Any) -> dict[str, str]:
 
 
 def read_tag(run: Run, tag: Tag, kind: type[T], *, remedy: str = RUN_REMEDY) -> T:
+    """Return the record that `as_tags` wrote. If it is damaged, the error ends with `remedy`."""
     text = ""
     for number in count():
         text += run.data.tags.get(_part(tag, number), "")

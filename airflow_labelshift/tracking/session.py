@@ -95,7 +95,7 @@ def connect(endpoint: Endpoint) -> Iterator[Session]:
         except (MlflowException, RequestException, OperationalError) as error:
             if not _came_from_session(error):
                 raise
-            raise explain(error, resolved) from None
+            raise _explain(error, resolved) from None
 
 
 def if_exists(get: Callable[..., T], *args: Any) -> T | None:
@@ -130,7 +130,7 @@ def configured_tracking_uri() -> str | None:
 
 
 def _variables_of(endpoint: Endpoint) -> dict[str, str | None]:
-    """Parts of MLflow, and users' training functions, look at the environment rather than the client."""
+    """Return the variables to set: parts of MLflow, and users' training functions, ignore our client."""
     variables: dict[str, str | None] = dict.fromkeys(_CREDENTIALS)
     variables.update(MLFLOW_TRACKING_URI=endpoint.tracking_uri, MLFLOW_REGISTRY_URI=endpoint.registry_uri)
     if endpoint.request_headers():
@@ -140,7 +140,7 @@ def _variables_of(endpoint: Endpoint) -> dict[str, str | None]:
 
 @contextmanager
 def _fluent_api_at(tracking_uri: str, registry_uri: str) -> Iterator[None]:
-    """An earlier `set_tracking_uri` or `set_registry_uri` beats the environment."""
+    """Set MLflow's global URIs for the block, since an earlier `set_tracking_uri` beats the environment."""
     with ExitStack() as undo:
         for uri, current, assign in (
             (tracking_uri, mlflow.get_tracking_uri, mlflow.set_tracking_uri),
@@ -171,14 +171,15 @@ def _assign(variables: Mapping[str, str | None]) -> None:
 
 
 def _came_from_session(error: Exception) -> bool:
-    """A user's data callable or `train_fn` runs inside the session too, and its errors are its own."""
+    """Tell an error of our own MLflow calls from one of a user's data callable or `train_fn`."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
     ours = [name for name in modules if name.startswith("airflow_labelshift.")]
     is_ours = ours[-1].startswith(("airflow_labelshift.tracking.", "airflow_labelshift.hooks.mlflow"))
     return is_ours and any(name.startswith("mlflow.") for name in modules)
 
 
-def explain(error: Exception, endpoint: Endpoint) -> Exception:
+def _explain(error: Exception, endpoint: Endpoint) -> Exception:
+    """Return MLflow's error as ours, which says whether a retry can help and what to change."""
     addresses = dict.fromkeys(filter(None, (endpoint.tracking_uri, endpoint.registry_uri)))
     server = without_credentials(f"MLflow at {' or '.join(addresses)}")
     said = " ".join(endpoint.redact(str(error)).split())[:500]
@@ -216,7 +217,7 @@ def explain(error: Exception, endpoint: Endpoint) -> Exception:
 
 
 def error_code(error: Exception) -> str:
-    """MLflow's code. It gives `INTERNAL_ERROR` to whatever has no other, so that one is looked into."""
+    """Return MLflow's error code. Its catch-all, `INTERNAL_ERROR`, is replaced by one for the cause."""
     if isinstance(error, MlflowException) and error.error_code != "INTERNAL_ERROR":
         return str(error.error_code)
     if (status := _status(error)) in _CODE_OF_STATUS:
@@ -226,7 +227,7 @@ def error_code(error: Exception) -> str:
 
 
 def _status(error: Exception) -> int:
-    """Of the HTTP reply, or 0. Artifact uploads raise the HTTP library's errors; the rest only quote it."""
+    """Return the HTTP status, or 0. Artifact uploads raise the HTTP library's errors; others quote it."""
     quoted = re.search(r"error code (\d{3}) !=|\b(\d{3}) (?:Client|Server) Error", str(error))
     status = getattr(getattr(error, "response", None), "status_code", None)
     return int(status or (quoted[1] or quoted[2] if quoted else 0))

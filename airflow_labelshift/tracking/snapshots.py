@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
-from mlflow.entities import Run, ViewType
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from msgspec import structs
 
@@ -30,7 +30,7 @@ _PAGE = 1000
 
 
 def read_snapshot(run: Run) -> Snapshot:
-    """A run from before snapshots were kept gives what its own tags say."""
+    """Return the run's snapshot. For a run from before snapshots were kept, make one from its tags."""
     tags = run.data.tags
     if Tag.SNAPSHOT in tags:
         return read_tag(run, Tag.SNAPSHOT, Snapshot, remedy="The gate's next run writes it afresh.")
@@ -72,6 +72,7 @@ def failed_run(run: Run) -> FailedRun | None:
 def change_snapshot(
     session: Session, experiment_id: str, gate_key: str, change: Callable[[Snapshot], Snapshot]
 ) -> Snapshot:
+    """Apply `change` to the gate's snapshot, store the result if it differs, and return it."""
     run = latest_run(session, experiment_id, gate_key)
     before = _salvaged(run) if run else Snapshot()
     after = change(before)
@@ -86,17 +87,12 @@ def latest_run(session: Session, experiment_id: str, gate_key: str) -> Run | Non
 
 
 def latest_runs(session: Session, experiment_ids: Sequence[str]) -> list[Run]:
-    """The latest run of every gate."""
+    """Return the latest run of every gate in these experiments."""
     found: dict[tuple[str, str], list[Run]] = {}
     for start in range(0, len(experiment_ids), _MOST_EXPERIMENTS):
         chosen = list(experiment_ids[start : start + _MOST_EXPERIMENTS])
-        for run in all_pages(
-            session.client.search_runs,
-            experiment_ids=chosen,
-            filter_string=f"tags.`{Tag.LATEST}` != ''",
-            run_view_type=ViewType.ALL,
-            max_results=_PAGE,
-        ):
+        is_marked = f"tags.`{Tag.LATEST}` != ''"
+        for run in search_runs(session, chosen, is_marked, page_size=_PAGE, with_deleted=True):
             found.setdefault((run.info.experiment_id, run.data.tags[Tag.LATEST]), []).append(run)
         for run in _unmarked(session, chosen):
             found.setdefault((run.info.experiment_id, run.data.tags[Tag.GATE_KEY]), [run])
@@ -108,18 +104,18 @@ def latest_runs(session: Session, experiment_ids: Sequence[str]) -> list[Run]:
 
 
 def experiment_names(session: Session) -> dict[str, str]:
-    """By id."""
+    """Return every experiment's name by its id."""
     found = all_pages(session.client.search_experiments, max_results=_PAGE)
     return {str(experiment.experiment_id): experiment.name for experiment in found}
 
 
 def recent_runs(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
-    """One page of a gate's runs, newest first."""
+    """Return one page of a gate's runs, newest first."""
     return list(islice(_runs(session, experiment_id, gate_key, page_size=_PAGE), _PAGE))
 
 
 def runs_with_changes(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
-    """Those that recorded a move or an answer, however old. Deleting one does not undo what it did."""
+    """Return the runs that recorded a move of the alias or an answer, however old, and even if deleted."""
     clauses = tag_filter(Tag.GATE_KEY, gate_key), tag_filter(Tag.DEEDS, "true")
     return list(search_runs(session, experiment_id, *clauses, page_size=_PAGE, with_deleted=True))
 
@@ -129,7 +125,7 @@ def last_active(run: Run) -> datetime:
 
 
 def _marked(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
-    """Several, if two runs opened at once or a handover was cut short."""
+    """Return the runs tagged as latest: several, if two opened at once or a handover was cut short."""
     return list(search_runs(session, experiment_id, tag_filter(Tag.LATEST, gate_key)))
 
 
@@ -155,7 +151,7 @@ def _newest(runs: Iterable[Run]) -> Run | None:
 
 
 def _salvaged(run: Run) -> Snapshot:
-    """An index that is damaged must not stop the gate."""
+    """Return the run's snapshot, or an empty one if it is damaged: that must not stop the gate."""
     try:
         return read_snapshot(run)
     except TrackingError as error:

@@ -4,7 +4,7 @@ Where to look for gates comes from Airflow's record of their tasks, never from a
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from threading import Lock
 from typing import Annotated, Any
@@ -41,7 +41,7 @@ def _session_on(conn_id: str) -> Iterator[Session]:
 
 
 def _find_gates(dag_ids: Collection[str]) -> tuple[list[tuple[str, GateStatus]], list[str]]:
-    """Each gate with its connection, and what kept any from being read."""
+    """Return the DAGs' gates, each with its connection's id, and the errors that hid any."""
     found, problems = {}, []
     for conn_id, places in _places(dag_ids).items():
         try:
@@ -58,7 +58,7 @@ def _find_gates(dag_ids: Collection[str]) -> tuple[list[tuple[str, GateStatus]],
 
 
 def _places(dag_ids: Collection[str]) -> dict[str, set[tuple[str, str]]]:
-    """By connection, the DAGs and their experiments. Airflow keeps the fields of each task's latest runs."""
+    """Return the DAGs and experiments by connection, from the rendered fields of the tasks' latest runs."""
     keys = ("dag_id", "task_id", "run_id", "map_index")
     query = (
         select(Rendered.dag_id, Rendered.rendered_fields)
@@ -88,13 +88,7 @@ of_a_dag = APIRouter(prefix="/dags/{dag_id}", dependencies=[Depends(requires_acc
 @app.get("/")
 def overview(user: GetUserDep) -> HTMLResponse:
     found, problems = _find_gates(get_auth_manager().get_authorized_dag_ids(user=user))
-
-    def addresses(gate: GateStatus) -> dict[str, str]:
-        folder = f"dags/{quote(str(gate.dag_id), safe='')}/{gate.key}"
-        return {"History": f"{folder}/", "Latest report": f"{folder}/report"}
-
-    gates = most_urgent_first(gate for _, gate in found)
-    return _page(render_overview(gates, addresses=addresses, problems=problems))
+    return _overview(found, problems, lambda gate: f"dags/{quote(str(gate.dag_id), safe='')}/{gate.key}")
 
 
 @of_a_dag.get("/")
@@ -102,16 +96,21 @@ def gates_of_a_dag(dag_id: str) -> HTMLResponse:
     found, problems = _find_gates([dag_id])
     if not found and not problems:
         return _page(render_message("No gate has run in this DAG", "A gate shows here after its first run."))
+    return _overview(found, problems, lambda gate: gate.key)
 
+
+def _overview(
+    found: list[tuple[str, GateStatus]], problems: list[str], folder: Callable[[GateStatus], str]
+) -> HTMLResponse:
     def addresses(gate: GateStatus) -> dict[str, str]:
-        return {"History": f"{gate.key}/", "Latest report": f"{gate.key}/report"}
+        return {"History": f"{folder(gate)}/", "Latest report": f"{folder(gate)}/report"}
 
     gates = most_urgent_first(gate for _, gate in found)
     return _page(render_overview(gates, addresses=addresses, problems=problems))
 
 
 def _gate(dag_id: str, key: str) -> tuple[str, GateStatus]:
-    """The key only picks among the gates of a DAG that the user may read."""
+    """Return the gate with that key among those of the DAG, which the user may read, or raise."""
     found, problems = _find_gates([dag_id])
     matches = [(conn_id, gate) for conn_id, gate in found if gate.key == key]
     if not matches:

@@ -12,9 +12,10 @@ from airflow_labelshift import LabelShiftError
 from airflow_labelshift.errors import TrackingError, TrackingUnavailableError
 from airflow_labelshift.hooks import MlflowHook
 from airflow_labelshift.hooks.mlflow import find_endpoint
+from airflow_labelshift.tracking.batch_run import Watch
 from airflow_labelshift.tracking.endpoint import Endpoint
 from airflow_labelshift.tracking.model_files import download_model
-from airflow_labelshift.tracking.runs import page_links
+from airflow_labelshift.tracking.runs import links_to
 from airflow_labelshift.tracking.session import check_access, connect
 from tests.support.fraud import SHIFTED
 from tests.support.gate_dags import gate_dag
@@ -124,10 +125,9 @@ def test_links_keep_the_workspace(connection, monkeypatch, in_header):
     connection(
         host="http://127.0.0.1", extra={"headers": {"X-MLFLOW-WORKSPACE": "risk"} if in_header else {}}
     )
-    run = SimpleNamespace(experiment_id="1", run_id="r", model_version="3", watch=SimpleNamespace(name="m"))
 
     with connect(find_endpoint("mlflow_default")) as session:
-        links = page_links(session, run)
+        links = links_to(session, "1", "r", Watch("m", "alias", "champion"), "3")
 
     assert links == {
         "run": "http://127.0.0.1/#/experiments/1/runs/r?workspace=risk",
