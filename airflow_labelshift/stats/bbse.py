@@ -15,10 +15,12 @@ from airflow_labelshift.stats.summary import BatchSummary
 
 
 def bbse(holdout: Holdout, summary: BatchSummary) -> Solution:
+    """Estimate the mix from the shares of the predicted classes. It needs no probabilities."""
     return _solve(HardFeature(holdout), Observed.exactly(summary.moments.counts / summary.rows), summary)
 
 
 def bbse_soft(holdout: Holdout, summary: BatchSummary) -> Solution:
+    """Estimate the mix from the mean probabilities."""
     scores = holdout.predictions.scores
     assert scores is not None
     return _solve(Feature(holdout, scores.__getitem__), Observed.exactly(summary.moments.mean), summary)

@@ -26,7 +26,7 @@ RIDGE = 1.0
 
 
 def flexible_basis(scores: Floats) -> Floats:
-    """Logarithms with several floors, which can mend both timid and wildly overconfident scores."""
+    """Return logarithms of the scores with several floors, which fit under- and overconfident models."""
     # Logarithms are three times as fast in single precision, which is all that a stored sample keeps.
     terms = np.empty((4, *scores.shape), np.float64 if scores.shape[1] == 2 else np.float32)
     np.add(scores, 1e-30, out=terms[0])
@@ -39,13 +39,13 @@ def flexible_basis(scores: Floats) -> Floats:
 
 
 def temperature_basis(scores: Floats) -> Floats:
-    """With a bias per class, this is bias-corrected temperature scaling."""
+    """Return the log scores. With a bias per class, that gives bias-corrected temperature scaling."""
     return np.log(scores + 1e-30)[None]
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """Logits that are a bias per class plus shared slopes on the basis of that class's probability."""
+    """A fitted calibration: a class's logit is its bias, plus `slopes` times the `basis` of its score."""
 
     basis: Basis
     slopes: Floats
@@ -106,17 +106,16 @@ def fit_calibration(
 
 
 def fit_offset(scores: Floats, labels: Indices, weights: Floats, *, rows: float) -> Floats:
-    """One factor per class at which the weighted mean of the scores is the weighted share of the labels.
+    """Return one factor per class on the odds, at which the mean scores match the shares of the labels.
 
     The weights sum to 1, and are worth `rows` independent ones.
     """
-    return fit_factors(
-        scores, weights, np.bincount(labels, weights, scores.shape[1]).astype(float), rows=rows
-    )
+    shares = np.bincount(labels, weights, scores.shape[1]).astype(float)
+    return fit_factors(scores, weights, shares, rows=rows)
 
 
 def fit_factors(scores: Floats, weights: Floats, shares: Floats, *, rows: float) -> Floats:
-    """`fit_offset`, for any `shares`."""
+    """Return one factor per class on the odds, at which the weighted mean of the scores is `shares`."""
     ridge = RIDGE / rows
     floored, k = np.maximum(scores, SMALLEST_PROBABILITY), scores.shape[1]
 
@@ -135,7 +134,7 @@ def fit_factors(scores: Floats, weights: Floats, shares: Floats, *, rows: float)
 def _softmax(terms: Floats, slopes: Floats, biases: Floats, *, out: Floats) -> Floats:
     logits = (slopes.astype(terms.dtype) @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:])
     logits += biases.astype(terms.dtype)
-    logits -= (np.asfortranarray(logits) if len(biases) < 32 else logits).max(axis=1, keepdims=True)
+    logits -= logits.max(axis=1, keepdims=True)
     return normalise_rows(np.exp(np.maximum(logits, _LOGIT_FLOORS[terms.itemsize], out=logits), out=out))
 
 
@@ -143,11 +142,8 @@ def _derivatives(terms: Floats, fitted: Floats, sample: ScoreSample) -> tuple[Fl
     f, _, k = terms.shape
     gradient, hessian = np.zeros(f + k), np.zeros((f + k, f + k))
     for block in blocks(*fitted.shape):
-        p, weights, labels = (
-            fitted[block],
-            sample.weights[block].astype(fitted.dtype),
-            sample.predicted[block],
-        )
+        p, labels = fitted[block], sample.predicted[block]
+        weights = sample.weights[block].astype(fitted.dtype)
         part, totals = terms[:, block], weights @ p
         weighted = part * p
         means = np.einsum("fnk->fn", weighted)

@@ -33,7 +33,7 @@ def resolve_classes(y_true: Any, classes: Iterable[Any] | None = None) -> tuple[
             f"The holdout's labels hold only {show(values)}. Use a holdout with rows of every class, "
             "and of two classes at least."
         )
-    if all(isinstance(value, float) for value in values) and len(values) > 20 and any_fractional(values):
+    if all(isinstance(value, float) for value in values) and len(values) > 20 and _any_fractional(values):
         raise DataError(
             f"The holdout's labels are continuous ({show(values)}), as a regressor's are. "
             "Label shift needs a classifier, and a column of class labels."
@@ -63,7 +63,7 @@ def encode_labels(labels: Any, classes: Sequence[Label], *, what: str) -> Indice
     unknown = [value for value, position in zip(values, positions, strict=True) if position < 0]
     if not unknown:
         return np.array(positions, dtype=np.intp)[inverse]
-    if any_fractional(unknown):
+    if _any_fractional(unknown):
         raise DataError(
             f"{_sentence(what)} hold continuous values ({show(unknown)}), not the classes {show(classes)}. "
             "A regressor cannot be measured; a classifier's probabilities need one column per class."
@@ -103,7 +103,7 @@ def distinct_labels(labels: Any, *, what: str) -> tuple[list[Label], Indices]:
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    """An array in which a list's mixed values keep their types: NumPy would turn NaN into "nan"."""
+    """Convert to an array, keeping the types of a list's mixed values: NumPy would turn NaN into "nan"."""
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -130,10 +130,6 @@ def as_column(values: Any, *, what: str) -> NDArray[Any]:
 
 def factorise(column: NDArray[Any], *, what: str, may_be_missing: bool = False) -> tuple[list[Any], Indices]:
     """The distinct values and each row's position among them."""
-    if column.dtype.kind in "biu" and len(column) and column.min() >= 0 and column.max() < 1 << 16:
-        codes = column.astype(np.intp, copy=False)
-        present = np.bincount(codes) > 0
-        return np.flatnonzero(present).astype(column.dtype).tolist(), (np.cumsum(present) - 1)[codes]
     if column.dtype.kind in "biufmM":
         unique = np.unique(column)
         values, inverse = unique.tolist(), np.searchsorted(unique, column)
@@ -202,6 +198,7 @@ def order_by_name(stored: Sequence[Label], classes: Sequence[Label]) -> list[int
 
 
 def _loose_key(label: Label) -> Label:
+    """Return a key that all spellings of a label share, such as " Yes" and "yes", or "1.0" and 1."""
     if not isinstance(label, str):
         return label
     number = _parse(label)
@@ -237,7 +234,7 @@ def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
-def any_fractional(values: Sequence[Label]) -> bool:
+def _any_fractional(values: Sequence[Label]) -> bool:
     return any(isinstance(value, float) and not value.is_integer() for value in values)
 
 

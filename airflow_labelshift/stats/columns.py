@@ -1,6 +1,8 @@
-"""The model's input columns as bounded counts: by class for the holdout, and mergeable for a batch.
+"""The model's input columns as bounded counts, and the test of which of them moved.
 
-No value that fewer than `LEAST_ROWS` rows share can be read from either.
+No value that fewer than `LEAST_ROWS` rows share can be read from the counts. Under label shift every column
+that predicts the class drifts, but is still a mixture of its classes' tables in the holdout. So a column has
+moved only if that mixture does not explain it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -108,13 +110,13 @@ def _mean_and_spread(rows: float, total: float, squares: float) -> tuple[float, 
 
 
 def size_sums(numbers: Floats) -> Floats:
-    """What `Size` is made from."""
+    """Return the count, sum and sum of squares of the finite numbers, and then of their logarithms."""
     finite = numbers[np.isfinite(numbers)]
-    return np.array([*_discreet_sums(finite), *_discreet_sums(np.log(np.abs(finite[finite != 0])))])
+    return np.array([*_clipped_sums(finite), *_clipped_sums(np.log(np.abs(finite[finite != 0])))])
 
 
-def _discreet_sums(numbers: Floats) -> tuple[float, float, float]:
-    """Sums that a few rows dominate would give their values away, so those are pulled towards the median."""
+def _clipped_sums(numbers: Floats) -> tuple[float, float, float]:
+    """Return the count, sum and sum of squares, with outliers clipped so that the sums do not reveal them."""
     if len(numbers) < 2 * LEAST_ROWS:
         return 0.0, 0.0, 0.0
     with np.errstate(over="ignore", invalid="ignore"):
@@ -214,7 +216,7 @@ def find_moves(
     class_effects: Floats,
     batch_effect: float,
 ) -> list[ColumnMove]:
-    """The columns that moved, the furthest first. `starts` are mixes to begin the search from."""
+    """Return the columns that moved, the furthest first. `starts` are mixes to begin the search from."""
     class_rows = profile.counts[profile.parts[0]].sum(axis=0)
     known, observed = class_rows / class_effects, batch.counts / batch.weights[0]
     rows = counted_rows(batch.effective_rows / batch_effect, known)
@@ -227,12 +229,12 @@ def find_moves(
         for part in profile.parts
         for at in [part.start + np.flatnonzero(used[part])]
     ]
-    mix = min((_agreed_mix(columns, start) for start in starts), key=lambda found: found[1])[0]
+    mix = min((_robust_mix(columns, start) for start in starts), key=lambda found: found[1])[0]
     moves = []
     for at, (column, part) in enumerate(zip(columns, profile.parts, strict=True)):
-        misfit, expected = column.misfit(mix), shares[part] @ mix
-        pvalue = float(chdtrc(max(len(column.observed) - 1, 1), misfit.pearson))
-        excess = (misfit.residuals**2 - 1) * misfit.errors**2
+        residuals, expected = column.residuals(mix), shares[part] @ mix
+        pvalue = float(chdtrc(max(len(column.observed) - 1, 1), residuals.pearson))
+        excess = (residuals.standardised**2 - 1) * residuals.errors**2
         divergence = float((excess / np.maximum(column.observed + column.tables @ mix, 1e-12)).sum() / 2)
         if pvalue < _ALPHA / len(columns) and divergence >= _LEAST_DIVERGENCE:
             sizes = Size.of(profile.sums[at]), Size.of(batch.sums[at])
@@ -240,10 +242,10 @@ def find_moves(
     return sorted(moves, key=lambda move: -move.divergence)
 
 
-def _agreed_mix(columns: Sequence[Tables], mix: Floats) -> tuple[Floats, float]:
-    """The mix near `mix` that most columns fit, and its loss. A fault biases the mix that the scores give.
+def _robust_mix(columns: Sequence[Tables], mix: Floats) -> tuple[Floats, float]:
+    """Return the mix near `mix` that most columns fit, and its loss. A broken column biases the scores' mix.
 
-    Each column's loss is the logarithm of its statistic, so the worse it fits, the less say it has.
+    A column's loss is the logarithm of its statistic, so the worse it fits, the less weight it has.
     """
     tables, smoothed, observed = (
         np.concatenate([getattr(column, name) for column in columns])

@@ -1,7 +1,7 @@
 """Two-sample tests between the predictions on a reference and on a batch."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,7 @@ from airflow_labelshift.stats.predictions import (
 )
 from airflow_labelshift.stats.summary import Moments, measure_moments, pool_covariance, pool_third
 
+_METHODS = ("auto", "score", "chi2", "ks")
 # Up to here SciPy's two-sample test is exact.
 _EXACT_KS_ROWS = 10_000
 # From this expected count up, a chi-square test of a count at 0.05 rejects at most about 6% of the time.
@@ -38,7 +39,7 @@ _SPARSE_COUNT = 3
 
 @dataclass(frozen=True)
 class ShiftTest:
-    """The result of testing one batch against a reference."""
+    """The result of testing one batch against a reference: the test's name, statistic and p-value."""
 
     method: str
     statistic: float
@@ -103,8 +104,8 @@ def detect_shift(
 
 def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto") -> ShiftTest:
     """Test a batch against a reference, counting the noise of both."""
-    if method not in ("auto", *_TESTS):
-        raise ConfigurationError(f"method is {method!r}; it must be one of {show(['auto', *_TESTS])}.")
+    if method not in _METHODS:
+        raise ConfigurationError(f"method is {method!r}; it must be one of {show(_METHODS)}.")
     if not reference.rows or not batch.rows:
         raise DataError(
             f"The reference has {reference.rows:,} rows and the batch {batch.rows:,}. "
@@ -119,14 +120,14 @@ def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto")
     chosen = method if method != "auto" else "score" if soft else "chi2"
     if chosen != "score" or not soft:
         reference, batch = reference.hard(), batch.hard()
-    statistic, pvalue = _TESTS[chosen](reference, batch)
+    statistic, pvalue = (_ks_test if chosen == "ks" else _mean_test)(reference, batch)
     if method == "auto":
         pvalue = max(pvalue, _chance_of_rare_rows(reference, batch, statistic))
     return ShiftTest(chosen, statistic, pvalue)
 
 
 def _mean_test(reference: Moments, batch: Moments) -> tuple[float, float]:
-    """On one-hot predictions this is Pearson's chi-square test of the two-row table."""
+    """Return the statistic and p-value for equal means. On one-hot rows it is Pearson's chi-square test."""
     n, m = reference.effective_rows, batch.effective_rows
     # Pooled, since a small batch may hold no row of a rare class and so understate its own variance.
     white = (batch.mean - reference.mean) @ whitener(pool_covariance(reference, batch, n / (n + m)))
@@ -165,13 +166,6 @@ def _ks_test(reference: Moments, batch: Moments) -> tuple[float, float]:
     statistic = float(np.abs(np.cumsum(reference.mean - batch.mean)).max())
     n, m = reference.effective_rows, batch.effective_rows
     return statistic, float(np.clip(stats.kstwo.sf(statistic, max(round(n * m / (n + m)), 1)), 0, 1))
-
-
-_TESTS: dict[str, Callable[[Moments, Moments], tuple[float, float]]] = {
-    "score": _mean_test,
-    "chi2": _mean_test,
-    "ks": _ks_test,
-}
 
 
 def _moments(predictions: Predictions, entity: Any) -> Moments:

@@ -26,12 +26,13 @@ _EM_STEPS = 10
 # Standard errors by which a tilt lies above the estimate: at zero, a class would vanish from the feature.
 # The interval's lies near its upper limit, where a lower one would make a rare class's variance vast.
 _PILOT_MARGIN, _INTERVAL_MARGIN = 1, 2
-# The calibration gets half the say when it moves the estimate by half of the holdout's standard error.
+# The calibration gets half the weight when it moves the estimate by half of the holdout's standard error.
 _TRUST = 0.5**2
 _TINY_VARIANCE = 1e-16
 
 
 def efficient(holdout: Holdout, summary: BatchSummary) -> Solution:
+    """Estimate the mix from probabilities, which both the holdout and the batch must have."""
     assert holdout.calibration is not None
     assert summary.sample is not None
     batch = holdout.calibration.posteriors(summary.sample.scores)
@@ -71,10 +72,10 @@ def efficient(holdout: Holdout, summary: BatchSummary) -> Solution:
 
 
 def _blended_means(uncertainty: Uncertainty) -> Floats:
-    """Class means that lean on the calibration only as far as the labelled rows bear it out.
+    """Return class means between the empirical and the implied: nearer the implied, the more they agree.
 
     The implied means are steadier but biased where the calibration is wrong. The holdout's noise shrinks with
-    its size and such a bias does not, so a wrong calibration ends up with no say.
+    its size and such a bias does not, so a wrong calibration ends up with no weight.
     """
     empirical, implied = uncertainty.solution.feature.means
     moved = invert((empirical + implied) / 2) @ (implied - empirical) @ uncertainty.solution.prevalence

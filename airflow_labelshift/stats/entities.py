@@ -1,4 +1,4 @@
-"""How much less a set of rows tells when one entity, such as a customer, supplies many of them."""
+"""Design effects: how much the variance grows when one entity, such as a customer, supplies many rows."""
 
 import zlib
 from typing import Any
@@ -24,7 +24,7 @@ def mix_bits(values: np.ndarray[Any, np.dtype[np.uint64]]) -> np.ndarray[Any, np
 
 
 def entity_buckets(entity: Any, rows: int) -> Indices:
-    """Each row's bucket. 7, 7.0 and "7" share one, since files of one batch may type a column differently."""
+    """Hash each row's id to a bucket. 7, 7.0 and "7" share one, since files may type a column differently."""
     column = as_column(entity, what=_WHAT)
     if len(column) != rows:
         raise DataError(f"There are {len(column):,} entity ids for {rows:,} rows. Give one for each row.")
@@ -38,12 +38,7 @@ def entity_buckets(entity: Any, rows: int) -> Indices:
 
 def bucket_sums(predictions: Predictions, buckets: Indices, weights: Floats | None = None) -> Floats:
     """Per bucket, the sums of the scores (one-hot, for labels), and in the last column the rows."""
-    k, scores = predictions.n_classes, predictions.scores
-    if scores is None:
-        cells = np.bincount(buckets * k + predictions.predicted, weights, minlength=BUCKETS * k)
-        sums = cells.reshape(BUCKETS, k).astype(np.float64)
-    else:
-        sums = group_sums(scores if weights is None else scores * weights[:, None], buckets, BUCKETS)
+    sums = predictions.sums_by(buckets, BUCKETS, weights)
     return np.column_stack([sums, np.bincount(buckets, weights, minlength=BUCKETS)])
 
 
@@ -73,10 +68,7 @@ def within_class_effects(predictions: Predictions, labels: Indices, buckets: Ind
     effects = np.ones(k)
     for label in range(k):
         rows = np.flatnonzero(labels == label)
-        if predictions.scores is None:
-            values = np.eye(k)[predictions.predicted[rows]]
-        else:
-            values = predictions.scores[rows]
+        values = predictions.take(rows).scores_or_one_hot()
         used, groups, sizes = np.unique(buckets[rows], return_inverse=True, return_counts=True)
         residuals = values - values.mean(axis=0)
         independent = (residuals**2).sum()

@@ -28,11 +28,19 @@ ESTIMATORS = {"bbse": bbse, "bbse-soft": bbse_soft, "mlls": mlls, "efficient": e
 class ShiftEstimate:
     """A batch's estimated class mix. Per-class arrays follow `classes`.
 
-    `weights` is `prevalence / source_prevalence`. `joint[i, j]` is the source's share of rows predicted i
-    with label j, and `sigma_min` its smallest singular value. `separation` says in standard errors how well
-    the model tells the classes apart; under about 4, do not rely on the estimate. `covariance` is that of
-    `prevalence`, and `advice` names the labels that would narrow the intervals most. In a gate's estimate,
-    `pooled` has the groups of classes that were measured as one.
+    Attributes
+    ----------
+    prevalence, weights
+        Each class's share of the batch, and that over `source_prevalence`. `*_low` and `*_high` are the
+        limits of their intervals, and `covariance` is that of `prevalence`.
+    joint, sigma_min
+        `joint[i, j]` is the source's share of rows predicted i with label j; and its least singular value.
+    separation
+        How well the model tells the classes apart, in standard errors. Under 4, do not rely on the estimate.
+    advice
+        The labels that would narrow the intervals most.
+    pooled
+        In a gate's estimate, the groups of classes that were measured as one.
     """
 
     classes: tuple[Label, ...]
@@ -117,6 +125,7 @@ def estimate_shift(
 def estimate_from_summary(
     holdout: Holdout, summary: BatchSummary, *, method: str = "auto", confidence_level: float = 0.95
 ) -> ShiftEstimate:
+    """Do what `estimate_shift` does, for a measured holdout and a summarised batch."""
     if not isinstance(confidence_level, Real) or not 0 < confidence_level < 1:
         raise ConfigurationError(f"confidence_level is {confidence_level!r}; it must be between 0 and 1.")
     method = _choose_method(method, holdout, summary)
@@ -126,24 +135,33 @@ def estimate_from_summary(
     solution = ESTIMATORS[method](used, summary)
     uncertainty = Uncertainty(solution, summary)
     low, high = uncertainty.interval(confidence_level)
-    weights_low, weights_high = weight_interval(holdout, solution.prevalence, low, high, confidence_level)
     return ShiftEstimate(
-        classes=holdout.classes,
-        source_prevalence=holdout.source_prevalence.copy(),
-        joint=holdout.joint.copy(),
-        sigma_min=holdout.sigma_min,
-        prevalence=solution.prevalence,
-        prevalence_low=low,
-        prevalence_high=high,
-        weights=solution.prevalence / holdout.source_prevalence,
-        weights_low=weights_low,
-        weights_high=weights_high,
+        **_per_class_fields(holdout, solution.prevalence, low, high, confidence_level),
         method=method,
         covariance=uncertainty.covariance,
         separation=used.separation,
         confidence_level=float(confidence_level),
         advice=advise_labels(used, uncertainty),
     )
+
+
+def _per_class_fields(
+    holdout: Holdout, prevalence: Floats, low: Floats, high: Floats, confidence_level: float
+) -> dict[str, Any]:
+    """Return the fields of a `ShiftEstimate` that follow from the holdout, a mix and its interval."""
+    weights_low, weights_high = weight_interval(holdout, prevalence, low, high, confidence_level)
+    return {
+        "classes": holdout.classes,
+        "source_prevalence": holdout.source_prevalence.copy(),
+        "joint": holdout.joint.copy(),
+        "sigma_min": holdout.sigma_min,
+        "prevalence": prevalence,
+        "prevalence_low": low,
+        "prevalence_high": high,
+        "weights": prevalence / holdout.source_prevalence,
+        "weights_low": weights_low,
+        "weights_high": weights_high,
+    }
 
 
 def _choose_method(method: str, holdout: Holdout, summary: BatchSummary) -> str:
@@ -188,14 +206,17 @@ def _check_separable(holdout: Holdout) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Pools:
-    """`groups` numbers each class's pool, and `holdout` has those pools for its classes."""
+    """Classes merged into pools. `groups` has each class's pool, and `holdout` has the pools as classes."""
 
     groups: Indices
     holdout: Holdout
 
 
 def find_pools(holdout: Holdout, *, min_separation: float) -> Pools | None:
-    """Join the main classes of each change of mix that does not show. None if that leaves one pool."""
+    """Merge the classes that the model cannot tell apart, so that they do not hide the others.
+
+    Return None if only one pool would be left.
+    """
     pools = Pools(np.arange(len(holdout.classes)), holdout)
     while (joined := pools.holdout).separation < min_separation:
         k = len(joined.classes)
@@ -205,7 +226,9 @@ def find_pools(holdout: Holdout, *, min_separation: float) -> Pools | None:
         links = coo_array((np.ones(len(pairs)), tuple(pairs.T.astype(np.int32))), shape=(k, k))
         count, groups = connected_components(links, directed=False)
         if count == 1:  # Pooling one pair may be enough, where all at once would leave nothing.
-            count, groups = k - 1, np.unique(_joining(k, *pairs[0]), return_inverse=True)[1]
+            first, second = pairs[0]
+            merged = np.where(np.arange(k) == second, first, np.arange(k))
+            count, groups = k - 1, np.unique(merged, return_inverse=True)[1]
         if count == 1:
             return None
         groups = groups[pools.groups].astype(np.intp)
@@ -216,7 +239,10 @@ def find_pools(holdout: Holdout, *, min_separation: float) -> Pools | None:
 def estimate_in_pools(
     holdout: Holdout, pools: Pools, summary: BatchSummary, *, method: str, confidence_level: float
 ) -> ShiftEstimate:
-    """A pool's classes keep their source proportions. Each one's interval runs from none of it to all."""
+    """Estimate each pool's share, and split it among its classes in their source proportions.
+
+    A pooled class's interval runs from 0 to the pool's upper limit.
+    """
     groups, source = pools.groups, holdout.source_prevalence
     found = estimate_from_summary(
         pools.holdout, summary.pooled(groups), method=method, confidence_level=confidence_level
@@ -224,28 +250,14 @@ def estimate_in_pools(
     parts, is_alone = source / found.source_prevalence[groups], np.bincount(groups)[groups] == 1
     prevalence = found.prevalence[groups] * parts
     low, high = found.prevalence_low[groups] * is_alone, found.prevalence_high[groups]
-    weights_low, weights_high = weight_interval(holdout, prevalence, low, high, confidence_level)
     members = (np.flatnonzero(groups == group) for group in np.unique(groups[~is_alone]))
     return replace(
         found,
-        classes=holdout.classes,
-        source_prevalence=source.copy(),
-        joint=holdout.joint.copy(),
-        sigma_min=holdout.sigma_min,
-        prevalence=prevalence,
-        prevalence_low=low,
-        prevalence_high=high,
-        weights=prevalence / source,
-        weights_low=weights_low,
-        weights_high=weights_high,
+        **_per_class_fields(holdout, prevalence, low, high, confidence_level),
         covariance=found.covariance[np.ix_(groups, groups)] * np.outer(parts, parts),
         advice=None,
         pooled=tuple(tuple(holdout.classes[at] for at in pool) for pool in members),
     )
-
-
-def _joining(k: int, first: int, second: int) -> Indices:
-    return np.where(np.arange(k) == second, first, np.arange(k))
 
 
 def _pooled(holdout: Holdout, groups: Indices) -> Holdout:

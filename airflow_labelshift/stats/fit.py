@@ -18,7 +18,7 @@ from airflow_labelshift.stats.sample import ScoreSample
 from airflow_labelshift.stats.summary import BatchSummary
 from airflow_labelshift.stats.tables import SMOOTH_ORDER, Tables, counted_rows
 
-# A mix has a degree of freedom for each class, and only the cells beyond those can show a misfit.
+# A mix has a degree of freedom for each class, and only the cells beyond those can show a lack of fit.
 _BINARY_CELLS, _CELLS_PER_CLASS = 12, 4
 # About six rows on each side, the usual least for a chi-square test.
 _ROWS_PER_CELL = 12
@@ -27,10 +27,10 @@ _LOGIT_STRETCH, _BINS_PER_UNIT = 8, 2048 / 7.1
 # A logit of 12. Beyond it, single precision would move rows from cell to cell.
 _LAST_BIN = 1516
 _GROUP_SPACING = 4 * _LAST_BIN
-# With enough rows nothing fits exactly, so a misfit must involve this share of them. But a large move must
-# not excuse one that is large beside it, since it is then that a wrong correction costs most.
+# With enough rows nothing fits exactly, so a lack of fit counts only if it involves this share of the rows,
+# or this share of the move: a wrong correction costs most when the move is large.
 _MATERIAL_DISTANCE, _MATERIAL_SHARE_OF_MOVE = 0.01, 0.1
-# Two samples of the same rows are this many standard errors apart, which is no misfit.
+# Two samples of the same rows are this many standard errors apart by chance.
 _NOISE_ERRORS = 1
 # Even in the logit, so that the probabilities of a rare class are resolved as well as any.
 _PROBABILITIES = expit(np.linspace(-12, 12, 97))
@@ -38,9 +38,9 @@ _PROBABILITIES = expit(np.linspace(-12, 12, 97))
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Consecutive ranges of one key: the predicted class, then the confidence in it.
+    """The cells into which scores are cut: ranges of the predicted class, and then of the confidence in it.
 
-    For two classes the key is the second one's probability alone, and `by_score` is true.
+    For two classes they are ranges of the second one's probability, and `by_score` is true.
     """
 
     edges: Floats
@@ -77,7 +77,7 @@ class Cells:
         return names
 
 
-def cut_cells(holdout: Holdout, batch: ScoreSample, batch_rows: float) -> Cells:
+def _cut_cells(holdout: Holdout, batch: ScoreSample, batch_rows: float) -> Cells:
     """Cut at quantiles of holdout and batch together, so that no cell is nearly empty on both sides.
 
     `batch_rows` is the number of independent rows that the batch counts for.
@@ -152,7 +152,7 @@ class MixtureFit:
 
     `statistic` is Pearson's, counting the noise of both sides. `unexplained` is its excess over `degrees`,
     as a share of that excess when the mix is held at the source's. `pvalue` also looks at the smooth
-    part of the misfit on its own, where most faults lie.
+    part of the residuals on its own, where most faults lie.
     """
 
     cells: Cells
@@ -171,12 +171,12 @@ class MixtureFit:
 
     @property
     def dispersion(self) -> float:
-        """How many times the misfit exceeds what sampling explains."""
+        """The statistic over its degrees of freedom: about 1 under label shift."""
         return self.statistic / self.degrees if self.degrees else 1.0
 
     @property
     def is_material(self) -> bool:
-        """Whether the misfit is large enough to matter, in itself or beside the move."""
+        """Whether the lack of fit is large enough to matter, in itself or beside the move."""
         return self.distance > _MATERIAL_DISTANCE or self.unexplained > _MATERIAL_SHARE_OF_MOVE
 
 
@@ -188,7 +188,7 @@ def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
         holdout = holdout.hard()
         cells, observed = Cells.of_predictions(len(class_rows)), summary.moments.counts / summary.rows
     else:
-        cells = cut_cells(holdout, summary.sample, rows)
+        cells = _cut_cells(holdout, summary.sample, rows)
         positions = cells.locate(summary.sample.scores, summary.sample.predicted)
         observed = np.bincount(positions, summary.sample.weights, len(cells)) / summary.rows
     tables, smoothed = _class_tables(holdout, cells)
@@ -196,14 +196,14 @@ def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
     problem = Tables(tables[used], smoothed[used], observed[used], class_rows, rows)
 
     mix = problem.best_mix()
-    misfit = problem.misfit(mix)
-    statistic = misfit.pearson
+    residuals = problem.residuals(mix)
+    statistic = residuals.pearson
     degrees = max(int(used.sum()) - int((mix > 0).sum()), 0)
-    move = problem.misfit(holdout.source_prevalence).pearson - (used.sum() - 1)
+    move = problem.residuals(holdout.source_prevalence).pearson - (used.sum() - 1)
     unexplained = max(statistic - degrees, 0.0) / max(move, 1.0)
     pvalue = _tail(statistic, degrees)
     if degrees > SMOOTH_ORDER:
-        smooth = _tail(*misfit.smooth_part(mix, cells.ranks()[used]))
+        smooth = _tail(*residuals.smooth_part(mix, cells.ranks()[used]))
         pvalue = min(2 * pvalue, 2 * smooth, 1.0)
     mix = mix / mix.sum()
     return MixtureFit(cells, observed, tables @ mix, statistic, degrees, pvalue, min(unexplained, 1.0), mix)

@@ -1,4 +1,4 @@
-"""What the labelled holdout says about the model."""
+"""The labelled holdout with the base model's predictions, and the figures that follow from them."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import helmert
 
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, normalise_rows, pack, unpack
+from airflow_labelshift.stats.arrays import Floats, Indices, group_sums, normalise_rows, pack, unpack
 from airflow_labelshift.stats.calibration import Calibration, fit_calibration, fit_offset
 from airflow_labelshift.stats.classes import Label, encode_labels, resolve_classes, show
 from airflow_labelshift.stats.columns import ColumnProfile
@@ -40,7 +40,11 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Holdout:
-    """The holdout's labels, as positions in `classes`, and the base model's predictions on it."""
+    """The holdout's labels, as positions in `classes`, and the base model's predictions on it.
+
+    `stated_prevalence` is the source mix, where that is not the holdout's own. `first_offset` is the `offset`
+    that the base had on its first holdout.
+    """
 
     measurement: Measurement
     labels: Indices
@@ -72,14 +76,14 @@ class Holdout:
 
     @cached_property
     def effective_class_rows(self) -> Floats:
-        """How many independent rows of each class would tell as much."""
+        """Each class's effective sample size: its rows over their design effect."""
         if self.entity_buckets is None:
             return self.class_rows.astype(np.float64)
         return self.class_rows / within_class_effects(self.predictions, self.labels, self.entity_buckets)
 
     @cached_property
     def effective_rows(self) -> Floats:
-        """For each class's share of the holdout, how many independent rows would tell as much."""
+        """The effective sample size behind each class's share of the holdout."""
         k = len(self.classes)
         if self.entity_buckets is None:
             return np.full(k, float(self.rows))
@@ -118,23 +122,23 @@ class Holdout:
 
     @cached_property
     def log_loss(self) -> float:
-        """The base's at the source mix, with its offset removed."""
+        """The base's log-loss at the source mix, with its offset removed."""
         return self.log_loss_at(self.source_prevalence)
 
     def log_loss_at(self, mix: Floats) -> float:
-        """What the base would have on a label shift to `mix`, were it corrected for that."""
+        """Return the base's log-loss after a label shift to `mix`, and the exact correction for it."""
         factors = np.maximum(mix, 1e-6) / self.source_prevalence * (1 if self.offset is None else self.offset)
         right = reweight_scores(self.scores_of(self.predictions), factors)[np.arange(self.rows), self.labels]
         return float(-self.row_weights(mix) @ np.log(np.maximum(right, SMALLEST_PROBABILITY)))
 
     def scores_of(self, predictions: Predictions) -> Floats:
-        """The probabilities. A bare prediction stands for the classes that got it on the holdout."""
+        """Return the probabilities, or for a bare label the class shares of the holdout rows that got it."""
         if predictions.scores is not None:
             return predictions.scores
         return normalise_rows(self.joint + self.source_prevalence / self.rows)[predictions.predicted]
 
     def adjusted(self, predictions: Predictions, weights: Floats) -> Predictions:
-        """The base's `predictions`, had its odds been multiplied by `weights`: k, or n x k."""
+        """Return the base's `predictions` with their odds multiplied by `weights`: k, or n x k."""
         scores = reweight_scores(self.scores_of(predictions), weights)
         decided = self.measurement.decide(scores) if (weights != 1).any() else predictions.predicted
         return replace(predictions, predicted=decided, scores=scores)
@@ -154,7 +158,7 @@ class Holdout:
 
     @property
     def separation(self) -> float:
-        """z: how far, in standard errors, the least visible change of mix moves the output; may be inf."""
+        """How far the least visible change of mix moves the output, in standard errors. It may be inf."""
         return self._separation.z
 
     @property
@@ -215,7 +219,7 @@ class Holdout:
         return None if self.predictions.scores is None else count_decimals(self.predictions.scores)
 
     def rounded(self, decimals: int | None) -> "Holdout":
-        """As it would have been logged beside a batch whose probabilities have that many decimals."""
+        """Return the holdout with its probabilities rounded to `decimals`, to match a logged batch."""
         if decimals is None or self.predictions.scores is None or (self.decimals or np.inf) <= decimals:
             return self
         return self.derived(
@@ -224,7 +228,7 @@ class Holdout:
         )
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` makes of this holdout, made once: every batch would otherwise calibrate it again."""
+        """Return `build()`, cached on this holdout under `key`, so that batches share one calibration."""
         known: dict[Hashable, T] = vars(self).setdefault("_derived", {})
         if key not in known:
             known[key] = build()
@@ -262,7 +266,7 @@ class Holdout:
 def holdout_from_arrays(
     y_true: Any, raw: Any, measurement: Measurement, *, entity: Any = None, segment: Any = None
 ) -> Holdout:
-    """`raw` is predicted labels or probabilities. They are copied, since a caller may reuse the array."""
+    """Build a holdout from true labels and `raw`: predicted labels or probabilities, which are copied."""
     predictions = parse_predictions(raw, measurement).by(segment)
     return measure_holdout(y_true, predictions.take(np.arange(len(predictions))), measurement, entity=entity)
 
@@ -344,20 +348,13 @@ def measure_separations(
     """
     k, scores = predictions.n_classes, predictions.scores
     rows = np.bincount(labels, minlength=k)
-    if scores is None:
-        sums = np.bincount(labels * k + predictions.predicted, minlength=k * k).reshape(k, k).astype(float)
-    else:
-        sums = group_sums(scores, labels, k)
-    means = sums / rows[:, None]
+    means = predictions.sums_by(labels, k) / rows[:, None]
     contrasts = helmert(k)
     left, values, right = np.linalg.svd(contrasts @ means.T @ contrasts.T)
     outputs, mixes = contrasts.T @ left[:, ::-1][:, :count], right[::-1][:count] @ contrasts
     projected = outputs[predictions.predicted] if scores is None else scores @ outputs
     centres = means @ outputs
-    squares = sum(
-        group_sums((projected[block] - centres[labels[block]]) ** 2, labels[block], k)
-        for block in blocks(*projected.shape)
-    )
+    squares = group_sums((projected - centres[labels]) ** 2, labels, k)
     # One row shows no spread of its own, so it borrows the widest that the output allows.
     widest = np.ptp(projected, axis=0) ** 2 / 4
     variances = np.where(rows[:, None] > 1, squares / np.maximum(rows - 1, 1)[:, None], widest)

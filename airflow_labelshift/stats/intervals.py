@@ -17,7 +17,7 @@ _WORTHWHILE = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """The noise of the unconstrained solution, `inverse @ observed mean`."""
+    """The variances and intervals of an estimator's mix, from those of `inverse @ observed mean`."""
 
     solution: Solution
     summary: BatchSummary
@@ -64,7 +64,7 @@ class Uncertainty:
         return np.asarray((covariance + covariance.T) / 2)
 
     def interval(self, confidence_level: float) -> tuple[Floats, Floats]:
-        """Every share t that the data would not reject, with the variance taken at t itself.
+        """Return each share's limits, by inverting the test whose variance is taken at the tested share.
 
         A variance taken at the estimate vanishes with a rare class, and so covers far too seldom.
         """
@@ -84,15 +84,15 @@ class Uncertainty:
 
     @property
     def _degrees_of_freedom(self) -> Floats:
-        """Satterthwaite's, since each class's variance is itself estimated from its rows."""
+        """Satterthwaite's approximation, since each class's variance is itself estimated from its rows."""
         spread = (self.holdout_terms**2 / np.maximum(self._class_rows - 1, 1)).sum(axis=1)
         return np.asarray(np.clip(self.variances**2 / np.maximum(spread, 1e-300), 1, 1e6))
 
 
 def share_limits(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> tuple[Floats, Floats]:
-    return _lower_limit(centre, at_zero, between, at_one), 1 - _lower_limit(
-        1 - centre, at_one, between, at_zero
-    )
+    """Return the least and the greatest share that meet the inequality of `_lower_limit`."""
+    low = _lower_limit(centre, at_zero, between, at_one)
+    return low, 1 - _lower_limit(1 - centre, at_one, between, at_zero)
 
 
 def _lower_limit(centre: Floats, at_zero: Floats, between: Floats, at_one: Floats) -> Floats:

@@ -42,7 +42,7 @@ class Observed:
 
 @dataclass(frozen=True, eq=False)
 class Controls:
-    """Where the sample is a part of the batch, the batch's exact moments serve as control variates.
+    """Control variates: the batch's exact moments, used to correct a mean that was taken over its sample.
 
     The sample is systematic, so its noise shows in the differences between neighbours. Runs of neighbours,
     spread evenly over it, are enough to measure that.
@@ -57,21 +57,21 @@ class Controls:
 
     @cached_property
     def rows(self) -> Indices:
-        """The rows in those runs. Each class has its own, so that their order does not matter."""
+        """The sample's rows in those runs. Each class has its own runs, so class order does not matter."""
         positions = np.arange(len(self.sample))
         positions -= np.maximum.accumulate(positions * (np.diff(self.sample.predicted, prepend=0) != 0))
         stride = max(len(positions) // _FITTED_ROWS, 1)
         return np.flatnonzero(positions % (stride * _RUN_ROWS) <= _RUN_ROWS)
 
     def improve(self, mean: Floats, values: Floats) -> Observed:
-        """`mean` is a feature's over the sample, and `values` are the feature on `rows`."""
+        """Correct a feature's `mean` over the sample, given its `values` on `rows`."""
         steps = self._steps(np.ascontiguousarray(values.T))
         shared = self._own_steps @ steps.T
         slopes = np.linalg.solve(self._among, shared).T
         return Observed(mean + slopes @ self._missed, steps @ steps.T - slopes @ shared)
 
     def _steps(self, terms: Floats) -> Floats:
-        """Of terms x rows. Their products are the covariance that sampling gives the terms' means."""
+        """Return scaled differences along terms x rows, whose products are the covariance of the means."""
         steps = np.diff(terms)
         steps *= self._scales
         return steps
@@ -90,7 +90,7 @@ class Controls:
 
     @cached_property
     def _own_steps(self) -> Floats:
-        """Of the terms whose means over the whole batch are known."""
+        """`_steps` of the terms whose means over the whole batch are known."""
         centred = np.subtract(self.sample.scores[self.rows].T, self.moments.mean[:, None], order="C")
         if len(centred) > _MOST_FOR_POWERS:
             return self._steps(centred)
@@ -149,7 +149,7 @@ class Feature:
 
     @cached_property
     def means(self) -> tuple[Floats, Floats]:
-        """Empirical and implied."""
+        """The feature's mean in each class (columns): empirical, and implied by the posteriors."""
         return self._by_class(lambda values: values)
 
     def variances(self, matrix: Floats) -> tuple[Floats, Floats]:

@@ -16,18 +16,18 @@ _MAX_STEPS = 100
 
 
 def mlls(holdout: Holdout, summary: BatchSummary) -> Solution:
-    """The intervals are those of `efficient`: the likelihood's own would take the calibration on trust."""
+    """Estimate the mix from probabilities. The intervals are `efficient`'s, which doubt the calibration."""
     scores, sample = holdout.predictions.scores, summary.sample
     assert scores is not None
     assert sample is not None
     calibration = fit_calibration(scores, holdout.labels, basis=temperature_basis, penalty=1e-2)
-    mix = maximise_likelihood(calibration.posteriors(sample.scores), holdout.shares, sample.weights)
+    mix = _maximise_likelihood(calibration.posteriors(sample.scores), holdout.shares, sample.weights)
     unbiased = efficient(holdout, summary)
     return replace(unbiased, prevalence=mix, centre=unbiased.prevalence)
 
 
-def maximise_likelihood(posteriors: Floats, shares: Floats, weights: Floats) -> Floats:
-    """The fixed point of Saerens' EM, reached by Newton steps: EM itself crawls near the boundary."""
+def _maximise_likelihood(posteriors: Floats, shares: Floats, weights: Floats) -> Floats:
+    """Return the fixed point of Saerens' EM, by Newton steps: EM itself is slow near the boundary."""
     k, weights = len(shares), weights / weights.sum()
 
     def loss(mix: Floats) -> float:

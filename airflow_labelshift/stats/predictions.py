@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, blocks, row_sums
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, row_sums
 from airflow_labelshift.stats.classes import Label, as_array, encode_labels, positive_index, show
 from airflow_labelshift.stats.segments.rows import Segments, as_segments, join_segments
 
 _RANGE_TOLERANCE = 1e-3
 # Single precision blurs any finer rounding.
 _MOST_DECIMALS = 6
-_PROBED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,6 @@ class Measurement:
         """Each row's predicted class: the positive one from `threshold` up, or else the likeliest."""
         if self.threshold is not None:
             return np.where(scores[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
-        if scores.shape[1] == 2:  # Several times faster than argmax.
-            return (scores[:, 1] > scores[:, 0]).astype(np.intp)
         return np.asarray(scores.argmax(axis=1), dtype=np.intp)
 
 
@@ -78,8 +75,20 @@ class Predictions:
             self.predicted[rows], scores, self.n_classes, self.segments and self.segments.take(rows)
         )
 
+    def scores_or_one_hot(self) -> Floats:
+        return np.eye(self.n_classes)[self.predicted] if self.scores is None else self.scores
+
+    def sums_by(self, groups: Indices, n_groups: int, weights: Floats | None = None) -> Floats:
+        """Return the weighted sum of `scores_or_one_hot` in each group, as groups x classes."""
+        k, scores = self.n_classes, self.scores
+        if scores is None:
+            return (
+                np.bincount(groups * k + self.predicted, weights, n_groups * k).reshape(-1, k).astype(float)
+            )
+        return group_sums(scores if weights is None else scores * weights[:, None], groups, n_groups)
+
     def by(self, segment: Any) -> "Predictions":
-        """With a segment for each row, unless `segment` is None."""
+        """Return these predictions with `segment`, one value per row, or unchanged if it is None."""
         return self if segment is None else replace(self, segments=as_segments(segment, len(self)))
 
 
@@ -217,9 +226,9 @@ def _in_range(scores: Floats) -> Floats:
 def count_decimals(scores: Floats) -> int | None:
     """The decimals to which all the probabilities were rounded, or None if they were not."""
 
-    def have(values: Floats, decimals: int) -> bool:
-        for block in blocks(len(values), values[:1].size or 1):
-            units = values[block] * 10**decimals
+    def are_rounded_to(decimals: int) -> bool:
+        for block in blocks(len(scores), scores[:1].size or 1):
+            units = scores[block] * 10**decimals
             whole = np.rint(units)
             units -= whole
             # A score that would round to 0 must be 0.
@@ -227,13 +236,11 @@ def count_decimals(scores: Floats) -> int | None:
                 return False
         return True
 
-    # Most scores are not rounded, and their first rows show it.
-    likely = (each for each in range(1, _MOST_DECIMALS + 1) if have(scores[:_PROBED_ROWS], each))
-    return next((each for each in likely if have(scores, each)), None)
+    return next((each for each in range(1, _MOST_DECIMALS + 1) if are_rounded_to(each)), None)
 
 
 def round_scores(predictions: Predictions, measurement: Measurement, decimals: int) -> Predictions:
-    """As a log with that many decimals has them. A label that followed from the scores still does."""
+    """Round the probabilities to `decimals`. A label that followed from the scores is decided again."""
     scores, predicted, decide = predictions.scores, predictions.predicted, measurement.decide
     assert scores is not None
     rounded = scores.round(decimals)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_labelshift.stats.arrays import Floats, Indices, blocks
+from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.entities import mix_bits
 
 _BINS = 4096
@@ -34,7 +34,7 @@ def capacity(n_classes: int) -> int:
 
 
 def for_storage(sample: ScoreSample) -> tuple[ScoreSample, type]:
-    """The sample as it travels between processes, and the precision that it needs."""
+    """Return the sample thinned to the size that is stored, and the float type to store it in."""
     k = sample.scores.shape[1]
     if k == 2:
         return sample, np.float64
@@ -53,9 +53,10 @@ def join_samples(samples: Sequence[ScoreSample]) -> ScoreSample:
 
 
 def compress(sample: ScoreSample, *, after: int | None = None) -> ScoreSample:
-    """At most `capacity` rows: a fine histogram for two classes, a stratified sample for more.
+    """Reduce to at most `capacity` rows: a fine histogram for two classes, a stratified sample for more.
 
-    A chunk that comes `after` so many rows of a stream is only brought near to its part of the final sample.
+    For a chunk that comes `after` so many rows of a stream, keep only about twice its part of the final
+    sample.
     """
     k = sample.scores.shape[1]
     if after is not None and k > 2:
@@ -74,7 +75,7 @@ def thin(sample: ScoreSample, size: int) -> ScoreSample:
 
 
 def spaced_rows(sample: ScoreSample, size: int, groups: Indices | None = None) -> tuple[Indices, Floats]:
-    """About `size` rows at most, evenly spaced by confidence within each group's predicted classes.
+    """Choose about `size` rows, evenly spaced by confidence in each group and class, with their weights.
 
     But for a rare clash of hashes, the choice depends on neither the rows' order nor that of the classes.
     """
@@ -114,7 +115,7 @@ def _spaced(sample: ScoreSample, order: Indices, strata: Indices, size: int) -> 
 
 
 def _cells(scores: Floats, predicted: Indices) -> NDArray[np.unsignedinteger]:
-    """The predicted class, and in the last ten bits the doubt on a log scale."""
+    """Return each row's sort key: its predicted class, and in the last ten bits log(1 - confidence)."""
     n, k = scores.shape
     doubt = 1 + 1e-12 - scores.take(np.arange(0, n * k, k) + predicted)
     return np.asarray(predicted << 10 | doubt.view(np.int64) >> 48 & 0x3FF, np.min_scalar_type((k << 10) - 1))
@@ -129,9 +130,8 @@ def _by_confidence(sample: ScoreSample) -> Indices:
     top, numbers = np.uint64((k - 1).bit_length() + 10), np.uint64((1 << n.bit_length()) - 1)
     # A key ends in its row's number, since NumPy sorts values three times as fast as it sorts positions.
     keys = np.arange(n, dtype=np.uint64)
-    for block in blocks(n, 8):
-        keys[block] |= np.einsum("ij,j->i", bits[block], salts) >> top & ~numbers
-        keys[block] |= _cells(scores[block], sample.predicted[block]).astype(np.uint64) << np.uint64(64) - top
+    keys |= np.einsum("ij,j->i", bits, salts) >> top & ~numbers
+    keys |= _cells(scores, sample.predicted).astype(np.uint64) << np.uint64(64) - top
     keys.sort()
     keys &= numbers
     return np.asarray(keys.view(np.int64))

@@ -12,9 +12,8 @@ from scipy.special import betaincinv, ndtr, ndtri
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.predictions import Predictions
 
-# A sample without a row of a class has not shown that there is none. Jeffreys' prior is worth half a row.
+# A sample without a row of a class has not shown that there is none. Jeffreys' prior is priority half a row.
 _UNSEEN_ROWS = 0.5
 # Every row keeps this much of a uniform sample's chance, which bounds what a broken model can cost.
 EVEN_SHARE = 0.8
@@ -75,7 +74,7 @@ def estimate_shares(
     return Shares(shares / shares.sum(), variance, step)
 
 
-def expect_shares(
+def _expected_shares(
     labels: Indices, scores: Floats, parts: Floats, chances: Floats, *, batch_rows: int
 ) -> Shares:
     """What `estimate_shares` would give on average, before any label is bought.
@@ -116,30 +115,23 @@ def _upper_limit(share: Floats, variance: Floats, step: float, alpha: float) -> 
 class Pool:
     """A priority sample (Duffield, Lund and Thorup, 2007): the rows with the least keys, in one pass.
 
-    `bar` is the least key that was turned away. A row's chance of being here is its worth times that.
+    `threshold` is the least key that was left out. A row's chance of being here is its priority times that.
     """
 
     scores: Floats
-    worth: Floats
+    priority: Floats
     keys: Floats
-    bar: float = np.inf
+    threshold: float = np.inf
 
     @classmethod
     def empty(cls, n_classes: int) -> "Pool":
         return cls(np.empty((0, n_classes)), np.empty(0), np.empty(0))
 
 
-def scores_of(predictions: Predictions) -> Floats:
-    """The probabilities, or one-hot rows for a model without them."""
-    if predictions.scores is not None:
-        return predictions.scores
-    return np.asarray(predictions.predicted[:, None] == np.arange(predictions.n_classes), dtype=np.float64)
+def _relative_chances(scores: Floats, batch_mean: Floats) -> Floats:
+    """Return each row's relative chance, 1 on average: higher where its label is far from the batch's mix.
 
-
-def row_worth(scores: Floats, batch_mean: Floats) -> Floats:
-    """Each row's relative chance, 1 on average: higher where its label is expected far from the batch's mix.
-
-    The model's own doubt would miss the rows that it is sure of, which hold most of a rare class.
+    Uncertainty sampling would miss the rows that the model is sure of, which hold most of a rare class.
     """
     square = batch_mean @ batch_mean
     if square > 1 - 1e-9:  # All rows are surely of one class.
@@ -152,15 +144,15 @@ def row_worth(scores: Floats, batch_mean: Floats) -> Floats:
 def add_to_pool(
     pool: Pool, scores: Floats, batch_mean: Floats, *, rows: int, rng: np.random.Generator
 ) -> tuple[Pool, Indices]:
-    """The pool for a sample of `rows`, and which of the old pool's rows and then the new ones are in it."""
-    size, worth = max(_POOL_FACTOR * rows, _LEAST_POOL), row_worth(scores, batch_mean)
-    keys = np.concatenate([pool.keys, rng.random(len(worth)) / worth])
-    kept, bar = np.arange(len(keys)), pool.bar
+    """Add a chunk. Return the new pool, and its rows' positions in the old pool followed by the chunk."""
+    size, priority = max(_POOL_FACTOR * rows, _LEAST_POOL), _relative_chances(scores, batch_mean)
+    keys = np.concatenate([pool.keys, rng.random(len(priority)) / priority])
+    kept, threshold = np.arange(len(keys)), pool.threshold
     if len(keys) > size:
         order = np.argpartition(keys, size)
-        kept, bar = np.sort(order[:size]), min(bar, float(keys[order[size]]))
-    scores, worth = np.concatenate([pool.scores, scores]), np.concatenate([pool.worth, worth])
-    return Pool(scores[kept], worth[kept], keys[kept], bar), kept
+        kept, threshold = np.sort(order[:size]), min(threshold, float(keys[order[size]]))
+    scores, priority = np.concatenate([pool.scores, scores]), np.concatenate([pool.priority, priority])
+    return Pool(scores[kept], priority[kept], keys[kept], threshold), kept
 
 
 def draw_from_pool(pool: Pool, *, rows: int, rng: np.random.Generator) -> tuple[Indices, Floats]:
@@ -168,8 +160,8 @@ def draw_from_pool(pool: Pool, *, rows: int, rng: np.random.Generator) -> tuple[
 
     They come in random order, so that a file that is filled in only from the top is still a fair sample.
     """
-    pooled = np.minimum(pool.worth * pool.bar, 1)
-    chances = _capped(pool.worth / pooled, np.ones(len(pooled)), rows)
+    pooled = np.minimum(pool.priority * pool.threshold, 1)
+    chances = _capped(pool.priority / pooled, np.ones(len(pooled)), rows)
     order = np.lexsort((pool.scores.max(axis=1), pool.scores.argmax(axis=1)))
     is_sure = chances[order] >= 1
     sure, rest = order[is_sure], order[~is_sure]
@@ -180,7 +172,7 @@ def draw_from_pool(pool: Pool, *, rows: int, rng: np.random.Generator) -> tuple[
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """What labels would show of a batch whose classes score as on the holdout, in the shares `mix`."""
+    """The intervals that labels would give, for a batch with the shares `mix` under label shift."""
 
     holdout: Holdout
     mix: Floats
@@ -194,15 +186,15 @@ class Forecast:
         if not self.trusts_scores:
             # The worst case: the scores say nothing, and the rows that matter have the least chance.
             chances = np.full(k, EVEN_SHARE * rows / self.batch_rows)
-            return expect_shares(
+            return _expected_shares(
                 np.arange(k), np.zeros((k, k)), self.mix, chances, batch_rows=self.batch_rows
             )
-        scores, parts = scores_of(self.holdout.predictions), self.holdout.row_weights(self.mix)
-        chances = _capped(row_worth(scores, parts @ scores), parts * self.batch_rows, rows)
-        return expect_shares(self.holdout.labels, scores, parts, chances, batch_rows=self.batch_rows)
+        scores, parts = self.holdout.predictions.scores_or_one_hot(), self.holdout.row_weights(self.mix)
+        chances = _capped(_relative_chances(scores, parts @ scores), parts * self.batch_rows, rows)
+        return _expected_shares(self.holdout.labels, scores, parts, chances, batch_rows=self.batch_rows)
 
     def labels_to_tell(self, other: Floats, *, alpha: float) -> tuple[int, int]:
-        """The class whose interval would first leave out `other`, and how many labels that likely takes."""
+        """Return the class whose interval would first exclude the mix `other`, and the labels needed."""
         # The interval must clear `other` even when the sample leans towards it.
         strict = 2 * float(ndtr(ndtri(alpha / 2) - ndtri(_POWER)))
 
@@ -214,15 +206,15 @@ class Forecast:
         return int(clearance(needed).argmax()), needed
 
 
-def _capped(worth: Floats, counts: Floats, rows: int) -> Floats:
-    """Chances in proportion to `worth`, but 1 at most, that draw `rows` from `counts` rows of each."""
-    is_sure = np.full(len(worth), rows >= counts.sum())
+def _capped(priority: Floats, counts: Floats, rows: int) -> Floats:
+    """Chances in proportion to `priority`, but 1 at most, that draw `rows` from `counts` rows of each."""
+    is_sure = np.full(len(priority), rows >= counts.sum())
     while not is_sure.all():
-        chances = worth * (rows - counts[is_sure].sum()) / (counts @ (worth * ~is_sure))
+        chances = priority * (rows - counts[is_sure].sum()) / (counts @ (priority * ~is_sure))
         if not (over := (chances > 1 - 1e-9) & ~is_sure).any():
             return np.where(is_sure, 1.0, chances)
         is_sure |= over
-    return np.ones(len(worth))
+    return np.ones(len(priority))
 
 
 def _spread(chances: Floats, rows: int, rng: np.random.Generator) -> Indices:

@@ -24,6 +24,7 @@ from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for
 from airflow_labelshift.stats.segments.rows import Segments, join_segments
 
 _FORMAT = 1
+_SCORE_MOMENTS = ("score_sums", "covariance", "third")
 # The sample shows whether a class mix fits a segment, and for that the holdout's rows are the limit.
 _SAMPLE_ROWS, _SAMPLE_CELLS, _LEAST_SAMPLE = 100_000, 1_000_000, 10_000
 
@@ -47,10 +48,8 @@ class Moments:
     @classmethod
     def of_counts(cls, rows: int, counts: Floats, design_effect: float = 1.0) -> "Moments":
         shares = counts / max(rows, 1)
-        covariance, third = (
-            np.diag(shares) - np.outer(shares, shares),
-            shares * (1 - shares) * (1 - 2 * shares),
-        )
+        covariance = np.diag(shares) - np.outer(shares, shares)
+        third = shares * (1 - shares) * (1 - 2 * shares)
         return cls(rows, counts, None, covariance, third, design_effect)
 
     @property
@@ -67,7 +66,7 @@ class Moments:
 
     @property
     def effective_rows(self) -> float:
-        """How many independent rows would tell as much."""
+        """The effective sample size: the rows over their design effect."""
         return self.rows / self.design_effect
 
     def hard(self) -> "Moments":
@@ -75,26 +74,21 @@ class Moments:
         return Moments.of_counts(self.rows, self.counts, self.design_effect)
 
     def reordered(self, order: list[int]) -> "Moments":
-        if self.score_sums is None:
-            return Moments.of_counts(self.rows, self.counts[order], self.design_effect)
-        parts = (
-            self.counts[order],
-            self.score_sums[order],
-            self.covariance[np.ix_(order, order)],
-            self.third[order],
-        )
-        return Moments(self.rows, *parts, self.design_effect)
+        sums = None if self.score_sums is None else self.score_sums[order]
+        covariance = self.covariance[np.ix_(order, order)]
+        return Moments(self.rows, self.counts[order], sums, covariance, self.third[order], self.design_effect)
 
 
 @dataclass(frozen=True, eq=False)
 class BatchSummary:
-    """A batch's moments, and a working part whose layout is private and may change between releases.
+    """A batch's exact moments, and a bounded stand-in for its rows.
 
-    `decimals` are those to which its probabilities were rounded, if they were.
+    `sample` has weighted rows whose weights sum to `rows`, or is None without probabilities. `decimals` are
+    those to which the probabilities were rounded, if they were.
     """
 
     _totals: Moments
-    _sample: ScoreSample | None
+    sample: ScoreSample | None
     _entity_sums: Floats | None
     decimals: int | None = None
     columns: ColumnCounts | None = None
@@ -114,14 +108,9 @@ class BatchSummary:
         return np.maximum(*self._effects)
 
     @property
-    def sample(self) -> ScoreSample | None:
-        """Weighted rows that stand for the batch, None without probabilities. The weights sum to `rows`."""
-        return self._sample
-
-    @property
     def is_sampled(self) -> bool:
         """Whether `sample` has sampling noise of its own: a histogram, or all of the rows, has none."""
-        return self._sample is not None and self._totals.n_classes > 2 and len(self._sample) < self.rows
+        return self.sample is not None and self._totals.n_classes > 2 and len(self.sample) < self.rows
 
     @cached_property
     def _effects(self) -> tuple[float, Floats]:
@@ -130,8 +119,8 @@ class BatchSummary:
         return design_effects(self._entity_sums, self._totals.covariance)
 
     def pooled(self, groups: Indices) -> "BatchSummary":
-        """As if the classes that share a number in `groups` were one."""
-        joins, totals, sample = np.eye(groups.max() + 1)[groups], self._totals, self._sample
+        """Return the summary with the classes that share a number in `groups` merged."""
+        joins, totals, sample = np.eye(groups.max() + 1)[groups], self._totals, self.sample
         sums = self._entity_sums
         sums = None if sums is None else np.column_stack([sums[:, :-1] @ joins, sums[:, -1]])
         if sample is None or totals.score_sums is None:
@@ -145,29 +134,22 @@ class BatchSummary:
         return BatchSummary(moments, sample, sums)
 
     def rounded(self, decimals: int | None) -> "BatchSummary":
-        """As it would have been logged beside a holdout whose probabilities have that many decimals."""
-        sample = self._sample
+        """Return the summary with its probabilities rounded to `decimals`, to match a logged holdout."""
+        sample = self.sample
         if decimals is None or sample is None or not self.rows or (self.decimals or np.inf) <= decimals:
             return self
         sample = replace(sample, scores=sample.scores.round(decimals))
         rows = Predictions(sample.predicted, sample.scores, self._totals.n_classes)
-        found = measure_moments(rows, sample.weights / sample.weights.mean())
-        moments = replace(
-            found, rows=self.rows, counts=self._totals.counts, score_sums=found.mean * self.rows
-        )
+        moments = replace(weighted_moments(rows, sample.weights, rows=self.rows), counts=self._totals.counts)
         segments = self.segments and self.segments.rounded(decimals)
-        return replace(self, _totals=moments, _sample=sample, decimals=decimals, segments=segments)
+        return replace(self, _totals=moments, sample=sample, decimals=decimals, segments=segments)
 
     def to_bytes(self) -> bytes:
-        totals, sample = self._totals, self._sample
+        totals, sample = self._totals, self.sample
         arrays: dict[str, Any] = {"counts": totals.counts, "entity_sums": self._entity_sums}
         if sample is not None:
             sample, precision = for_storage(sample)
-            arrays |= {
-                "score_sums": totals.score_sums,
-                "covariance": totals.covariance,
-                "third": totals.third,
-            }
+            arrays |= {name: getattr(totals, name) for name in _SCORE_MOMENTS}
             arrays |= {"scores": sample.scores.astype(precision), "weights": sample.weights.astype(precision)}
             arrays["predicted"] = sample.predicted.astype(np.uint16)
         arrays |= self.columns.to_arrays() if self.columns else {}
@@ -187,9 +169,7 @@ class BatchSummary:
             sample = ScoreSample(
                 arrays["scores"].astype(np.float64), arrays["predicted"].astype(np.intp), weights
             )
-            moments = Moments(
-                rows, *(arrays[name] for name in ("counts", "score_sums", "covariance", "third"))
-            )
+            moments = Moments(rows, arrays["counts"], *(arrays[name] for name in _SCORE_MOMENTS))
         else:
             moments = Moments.of_counts(rows, arrays["counts"])
         columns = ColumnCounts.from_arrays(arrays)
@@ -210,13 +190,11 @@ def summarize(
     """
     rows, scores = len(predictions), predictions.scores
     sums = None if entity is None else bucket_sums(predictions, entity_buckets(entity, rows))
-    sample = (
-        None
-        if scores is None
-        else compress(ScoreSample(scores, predictions.predicted, np.ones(rows)), after=after)
-    )
-    decimals = None if scores is None else count_decimals(scores)
-    segments = total_by_segment(predictions) if predictions.segments and rows else None
+    sample = decimals = None
+    if scores is not None:
+        sample = compress(ScoreSample(scores, predictions.predicted, np.ones(rows)), after=after)
+        decimals = count_decimals(scores)
+    segments = _total_by_segment(predictions) if predictions.segments and rows else None
     return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments)
 
 
@@ -232,23 +210,30 @@ def measure_moments(predictions: Predictions, weights: Floats | None = None) -> 
     return Moments(rows, counts, sums, second, third)
 
 
+def weighted_moments(predictions: Predictions, weights: Floats, *, rows: int) -> Moments:
+    """Return the moments of a batch of `rows` rows that is distributed as the weighted predictions are."""
+    found, scale = measure_moments(predictions, weights / weights.mean()), rows / len(predictions)
+    sums = None if found.score_sums is None else found.score_sums * scale
+    return replace(found, rows=rows, counts=found.counts * scale, score_sums=sums)
+
+
 def merge_summaries(summaries: Iterable[BatchSummary]) -> BatchSummary:
     """The summary of all the rows, holding only a few of the parts in memory at a time."""
     merged: BatchSummary | None = None
     waiting: list[ScoreSample] = []
     for part in summaries:
         merged = part if merged is None or not merged.rows else _add(merged, part)
-        if part.rows and part._sample is not None:
-            waiting.append(part._sample)
+        if part.rows and part.sample is not None:
+            waiting.append(part.sample)
         if len(waiting) > 1 and sum(map(len, waiting)) > _merge_buffer(merged._totals.n_classes):
             waiting = [compress(join_samples(waiting))]
     if merged is None:
         raise DataError("There are no summaries to merge. Check that the batch has a file or a shard.")
-    return replace(merged, _sample=compress(join_samples(waiting))) if waiting else merged
+    return replace(merged, sample=compress(join_samples(waiting))) if waiting else merged
 
 
 def _merge_buffer(n_classes: int) -> int:
-    """Each thinning adds noise, so rows wait until there are many."""
+    """Return how many sampled rows to gather before thinning them, since each thinning adds noise."""
     return max(capacity(n_classes), 200_000 if n_classes == 2 else 12_000_000 // max(n_classes, 10))
 
 
@@ -292,9 +277,9 @@ def pool_third(a: Moments, b: Moments, share: float) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class SegmentTotals:
-    """`counts` and `sums` are of predicted classes and of scores, a row for each of the sample's names.
+    """A batch by segment: exact `counts` of predicted classes, `sums` of scores, and a bounded sample.
 
-    Each row drew a uniform `turn`, and `sample` has those whose turn came early in their segment.
+    `turns` has a uniform random number for each sampled row. Each segment keeps the rows with the least.
     """
 
     counts: Floats
@@ -345,20 +330,13 @@ class SegmentTotals:
 
     @classmethod
     def from_arrays(cls, names: list[Any], arrays: dict[str, Any]) -> "SegmentTotals":
-        counts, segments = (
-            arrays["segment_counts"],
-            Segments(tuple(names), arrays["segment_codes"].astype(np.intp)),
-        )
-        sample = Predictions(
-            arrays["segment_predicted"].astype(np.intp),
-            arrays.get("segment_scores"),
-            counts.shape[1],
-            segments,
-        )
+        counts, predicted = arrays["segment_counts"], arrays["segment_predicted"].astype(np.intp)
+        segments = Segments(tuple(names), arrays["segment_codes"].astype(np.intp))
+        sample = Predictions(predicted, arrays.get("segment_scores"), counts.shape[1], segments)
         return cls(counts, arrays.get("segment_sums"), sample, arrays["segment_turns"])
 
 
-def total_by_segment(predictions: Predictions) -> SegmentTotals:
+def _total_by_segment(predictions: Predictions) -> SegmentTotals:
     segments, scores, k = predictions.segments, predictions.scores, predictions.n_classes
     assert segments is not None
     size = len(segments.names)
@@ -370,7 +348,7 @@ def total_by_segment(predictions: Predictions) -> SegmentTotals:
 
 
 def _thinned(counts: Floats, sums: Floats | None, sample: Predictions, turns: Floats) -> SegmentTotals:
-    """Small segments stay whole, and the others share the rest of the room equally."""
+    """Bound the sample. Small segments keep all their rows, and the others get equal parts of the rest."""
     assert sample.segments is not None
     rows, room = counts.sum(axis=1), np.clip(_SAMPLE_CELLS // sample.n_classes, _LEAST_SAMPLE, _SAMPLE_ROWS)
     ordered = np.sort(rows)

@@ -15,33 +15,33 @@ _ROUNDS, _POOLING_STEPS = 4, 5
 
 
 def counted_rows(batch_rows: float, class_rows: Floats) -> float:
-    """How many independent rows a batch counts for against a holdout."""
+    """Return the batch's effective rows, capped at twice the holdout's."""
     return min(batch_rows, _BATCH_ROWS_PER_HOLDOUT_ROW * float(class_rows.sum()))
 
 
 @dataclass(frozen=True, eq=False)
-class Misfit:
+class Residuals:
     """For each cell: the residual in standard errors, that standard error, and the residual's skewness.
 
     `slopes` are the class tables in the same units, pooled over both sides. The holdout's own tables share
     their noise with the residuals, which would bias the fit towards small shares.
     """
 
-    residuals: Floats
+    standardised: Floats
     errors: Floats
     skewness: Floats
     slopes: Floats
 
     @property
     def pearson(self) -> float:
-        return _sum_of_squares(self.residuals, self.skewness)
+        return _sum_of_squares(self.standardised, self.skewness)
 
     def smooth_part(self, mix: Floats, ranks: Floats) -> tuple[float, int]:
         """The part of Pearson's statistic that a drift or spread of confidence explains, and its degrees."""
         mixtures, _ = np.linalg.qr(self.slopes[:, mix > 0])
         trends = ranks[:, None] ** np.arange(1, SMOOTH_ORDER + 1) * self.errors[:, None]
         directions = orth(trends - mixtures @ (mixtures.T @ trends), rcond=1e-6)
-        statistic = _sum_of_squares(self.residuals @ directions, self.skewness @ directions**3)
+        statistic = _sum_of_squares(self.standardised @ directions, self.skewness @ directions**3)
         return statistic, directions.shape[1]
 
 
@@ -60,18 +60,18 @@ class Tables:
     rows: float
 
     def best_mix(self) -> Floats:
-        """Fisher scoring, which needs a few rounds where EM on the mix needs thousands."""
+        """Return the mix that fits best, by Fisher scoring. EM would need thousands of rounds."""
         mix: Floats = self.observed @ normalise_rows(self.smoothed.copy())
         for _ in range(_ROUNDS):
-            misfit = self.misfit(mix)
-            target = misfit.residuals + misfit.slopes @ mix
-            solved = nonnegative_fit(misfit.slopes, target)
+            residuals = self.residuals(mix)
+            target = residuals.standardised + residuals.slopes @ mix
+            solved = nonnegative_fit(residuals.slopes, target)
             if not solved.any():  # The batch lies wholly in cells that the holdout never reaches.
                 break
             mix = solved
         return mix
 
-    def misfit(self, mix: Floats) -> Misfit:
+    def residuals(self, mix: Floats) -> Residuals:
         """Each cell's residual and its noise, with the class tables pooled over holdout and batch.
 
         Counts are taken as Poisson. The multinomial's covariances lie along the class tables, where
@@ -85,15 +85,14 @@ class Tables:
             pooled /= pooled.sum(axis=0)
         errors = np.sqrt(pooled @ (mix / self.rows + mix**2 / self.class_rows))
         cumulants = pooled @ (mix / self.rows**2 - mix**3 / self.class_rows**2)
-        return Misfit(residuals / errors, errors, cumulants / errors**3, pooled / errors[:, None])
+        return Residuals(residuals / errors, errors, cumulants / errors**3, pooled / errors[:, None])
 
 
 def tail_discount(skew: Floats) -> Floats:
-    """Poisson deviance over its normal approximation, where the first is smaller.
+    """Return the factor that turns a squared residual into its Poisson deviance, where that is smaller.
 
-    It keeps a chi-square statistic honest when it rests on few rows: three rows of a rare class in a small
-    batch are many standard errors, and yet no great surprise.
-    `skew` is the residual times its third cumulant, over its variance squared.
+    Three rows of a rare class in a small batch are many standard errors, and yet likely enough. `skew` is the
+    residual times its third cumulant, over its variance squared.
     """
     skew = np.maximum(skew, 1e-4)
     return np.asarray(2 * ((1 + skew) * np.log1p(skew) - skew) / skew**2)

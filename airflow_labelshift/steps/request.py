@@ -24,8 +24,9 @@ from airflow_labelshift.report.documents import Weights
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
-from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool, scores_of
-from airflow_labelshift.steps.predictors import features_of, logged_predictions, select_inputs, with_segment
+from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool
+from airflow_labelshift.steps.predictors import select_inputs, with_segment
+from airflow_labelshift.steps.scoring import predict_chunk
 
 CHANCE_COLUMN = "sampling_probability"
 
@@ -122,12 +123,8 @@ def _draw(
     selection = with_segment(selection, model, measurement)
 
     def score(table: pa.Table) -> Floats:
-        frame = to_frame(table)
-        if target.logged is not None:
-            return scores_of(logged_predictions(frame, target.logged, measurement))
-        assert model is not None  # select_inputs has checked
-        output = model.predict(features_of(frame, model, selection), scored=measurement.scored)
-        return scores_of(output.to_predictions(measurement))
+        output, _ = predict_chunk(to_frame(table), model, target.logged, selection, measurement)
+        return output(measurement).scores_or_one_hot()
 
     def consume(tables: Iterator[tuple[pa.Table, pa.Table]]) -> _Drawn:
         # By the batch's id, so that a retry draws the same rows and the next batch other positions.

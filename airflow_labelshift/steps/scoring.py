@@ -187,7 +187,7 @@ def _read_labelled(
             )
             with _naming(source.description):
                 # Later chunks must be read as the first one was.
-                output, scored = _output(
+                output, scored = predict_chunk(
                     frame, model, source.logged, selection, replace(measurement, scored=scored)
                 )
             outputs.append(output)
@@ -233,7 +233,7 @@ def _summarize(
             # First, since a model may change the frame that it is given.
             counts = count_columns(columns, frame) if columns else None
             with _naming(stream.description + (f", after row {done:,}" if done else "")):
-                predictions = _output(frame, model, logged, selection, measurement)[0](measurement)
+                predictions = predict_chunk(frame, model, logged, selection, measurement)[0](measurement)
                 ids = None if entity is None else frame[entity].to_numpy()
                 summary = summarize(predictions, entity=ids, columns=counts, after=done)
             done += len(frame)
@@ -242,7 +242,7 @@ def _summarize(
     return _merged(summaries(), measurement)
 
 
-def _output(
+def predict_chunk(
     frame: pd.DataFrame,
     model: Scorer | None,
     logged: LoggedPredictions | None,

@@ -109,12 +109,12 @@ def summaries(data):
     )
     rows = ScoreSample(timid.batch, timid.batch.argmax(axis=1), np.ones(len(timid.batch)))
     timid_holdout, binned = measured(timid)
-    unbinned = estimate_from_summary(timid_holdout, replace(binned, _sample=rows))
+    unbinned = estimate_from_summary(timid_holdout, replace(binned, sample=rows))
 
     def figures(_):
         gaps, widths = [], []
         for (holdout, summary), whole in zip(ready, exact, strict=True):
-            found = estimate_from_summary(holdout, replace(summary, _sample=thin(summary.sample, 4_000)))
+            found = estimate_from_summary(holdout, replace(summary, sample=thin(summary.sample, 4_000)))
             gaps.extend((found.prevalence - whole.prevalence) / np.sqrt(np.diag(whole.covariance)))
             widths.extend(
                 (found.prevalence_high - found.prevalence_low)

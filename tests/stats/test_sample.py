@@ -18,7 +18,7 @@ def summary_of(scores):
 
 def thinned(scores, size):
     whole = summary_of(scores)
-    return replace(whole, _sample=thin(whole.sample, size))
+    return replace(whole, sample=thin(whole.sample, size))
 
 
 def plain_and_controlled(summary, values):
@@ -44,7 +44,7 @@ def test_a_control_that_the_sample_has_hardly_seen_vary_is_muted():
     scores /= scores.sum(axis=1, keepdims=True)
     sample = thinned(scores, 1_000).sample
     scores[:10] = [0, 0, 0, 0.5, 0.5]
-    summary = replace(summary_of(scores), _sample=sample)
+    summary = replace(summary_of(scores), sample=sample)
     _, found = plain_and_controlled(summary, np.sqrt(sample.scores))
     np.testing.assert_allclose(found, np.sqrt(scores).mean(axis=0), atol=0.005)
 

@@ -7,7 +7,7 @@ from airflow_labelshift.errors import DataError
 from airflow_labelshift.models.wrapper import segment_key
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.segments.gains import gains_on_labels
-from airflow_labelshift.stats.segments.profile import borrow
+from airflow_labelshift.stats.segments.profile import shrink
 from airflow_labelshift.stats.segments.rows import as_segments, segment_name
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
 from tests.support.fraud import LABEL
@@ -69,7 +69,7 @@ def test_a_mean_is_drawn_to_the_others_only_as_far_as_they_are_alike():
     noise = random.normal(0, 0.2, (200, 1))
     for spread in (0.05, 0.2, 1):
         truth = random.normal(0, spread, (200, 1))
-        found = borrow(truth + noise, rows, np.ones((200, 1)))
+        found = shrink(truth + noise, rows, np.ones((200, 1)))
         # The normal model's posterior, had the spread been known.
         own = spread**2 / (spread**2 + 0.04)
         assert np.polyfit((truth + noise)[:, 0], found.mean[:, 0], 1)[0] == pytest.approx(own, abs=0.12)
@@ -79,7 +79,7 @@ def test_a_mean_is_drawn_to_the_others_only_as_far_as_they_are_alike():
 def test_one_segment_that_is_unlike_the_others_keeps_its_own_mean():
     means = np.random.default_rng(0).normal(0, 0.1, (200, 1))
     means[0] = 0.6
-    assert borrow(means, np.full((200, 1), 100.0), np.ones((200, 1))).mean[0, 0] > 0.55
+    assert shrink(means, np.full((200, 1), 100.0), np.ones((200, 1))).mean[0, 0] > 0.55
 
 
 def test_a_segment_with_many_rows_is_estimated_as_by_its_own_class_means():

@@ -19,7 +19,7 @@ from airflow_labelshift.stats.predictions import Predictions, concatenate
 from airflow_labelshift.stats.sample import ScoreSample, compress
 from airflow_labelshift.stats.segments.profile import SegmentProfile, profile_of
 from airflow_labelshift.stats.segments.rows import Segments, positions
-from airflow_labelshift.stats.summary import BatchSummary, measure_moments
+from airflow_labelshift.stats.summary import BatchSummary, weighted_moments
 from airflow_labelshift.stats.tables import tail_discount
 
 # Below this gap between a class's rows and the others', a segment's scores are taken to say nothing of it.
@@ -67,7 +67,7 @@ class SegmentResult:
 
     @property
     def move(self) -> float:
-        """On a scale where a rare class's doubling counts."""
+        """The largest change in the square root of a share, so that a rare class's doubling counts."""
         return float(np.abs(np.sqrt(self.prevalence) - np.sqrt(self.serving_prevalence)).max())
 
 
@@ -96,7 +96,7 @@ class Reference:
 
 @dataclass(frozen=True, eq=False)
 class SegmentMixes:
-    """Arrays have a row for each of the batch's segments. `at` is its row in the profile."""
+    """The mixes of a batch's segments. Arrays have a row for each, and `at` is its row in the profile."""
 
     profile: SegmentProfile
     at: Indices
@@ -112,9 +112,8 @@ class SegmentMixes:
         has_scores = totals.sums is not None and holdout.predictions.scores is not None
         profile = profile_of(holdout if has_scores else holdout.hard())
         at, rows = positions(totals.segments.keys, profile.segments.keys), totals.rows
-        means = (totals.sums if totals.sums is not None and has_scores else totals.counts) / np.maximum(
-            rows, 1
-        )[:, None]
+        sums = totals.sums if totals.sums is not None and has_scores else totals.counts
+        means = sums / np.maximum(rows, 1)[:, None]
         effective = rows / summary.moments.design_effect
         return cls(profile, at, rows, effective, means @ profile.inverse.T, profile.source[at])
 
@@ -125,15 +124,13 @@ class SegmentMixes:
 
     @cached_property
     def gap(self) -> Floats:
-        inside, outside = (
-            side.borrowed.mean[self.at] for side in (self.profile.inside, self.profile.outside)
-        )
+        inside, outside = (side.shrunk.mean[self.at] for side in (self.profile.inside, self.profile.outside))
         return np.asarray(np.maximum(inside - outside, _LEAST_GAP))
 
     @cached_property
     def unbounded(self) -> Floats:
-        """Unlike `prevalence`, these errors cancel in a sum over many small segments."""
-        return np.asarray((self.indicators - self.profile.outside.borrowed.mean[self.at]) / self.gap)
+        """The mixes before clipping to 0 and 1. Their errors cancel in a sum over many small segments."""
+        return np.asarray((self.indicators - self.profile.outside.shrunk.mean[self.at]) / self.gap)
 
     @cached_property
     def prevalence(self) -> Floats:
@@ -141,12 +138,10 @@ class SegmentMixes:
 
     def limits(self, confidence_level: float) -> tuple[Floats, Floats]:
         inside, outside = self._row_variances
-        rows, scale = (
-            np.maximum(self.effective_rows, 1e-9)[:, None],
-            ndtri((1 + confidence_level) / 2) ** 2 / self.gap**2,
-        )
-        at_zero = outside / rows + self.profile.outside.borrowed.error[self.at]
-        at_one = inside / rows + self.profile.inside.borrowed.error[self.at]
+        rows = np.maximum(self.effective_rows, 1e-9)[:, None]
+        scale = ndtri((1 + confidence_level) / 2) ** 2 / self.gap**2
+        at_zero = outside / rows + self.profile.outside.shrunk.error[self.at]
+        at_one = inside / rows + self.profile.inside.shrunk.error[self.at]
         between = (inside + outside + self.gap**2) / rows
         return share_limits(self.prevalence, scale * at_zero, scale * between, scale * at_one)
 
@@ -172,7 +167,7 @@ class SegmentMixes:
         return Reference(mix, whole.mean[self.at] + self.gap * (mix - source), rows)
 
     def pvalues(self, reference: Reference) -> Floats:
-        """Of "this segment's mean scores are the reference's", allowing for the skew of a rare class."""
+        """Return each segment's p-value for "its mean scores are the reference's", allowing for skew."""
         n, m = reference.rows, np.maximum(self.effective_rows, 1e-9)[:, None]
         gaps, k = self.indicators - reference.mean, self.source.shape[1]
         pooled = np.clip(reference.mix + gaps / self.gap * m / (n + m), 0, 1)
@@ -181,27 +176,22 @@ class SegmentMixes:
         inside, outside = self._row_variances
         third = pooled * self.profile.inside.third + (1 - pooled) * self.profile.outside.third
         third += pooled * (1 - pooled) * self.gap * (3 * (inside - outside) + (1 - 2 * pooled) * self.gap**2)
-        statistic = (
-            gaps**2
-            / variance
-            / (1 / n + 1 / m)
-            * tail_discount(gaps * (n - m) / (n + m) * third / variance**2)
-        )
+        skew = gaps * (n - m) / (n + m) * third / variance**2
+        statistic = gaps**2 / variance / (1 / n + 1 / m) * tail_discount(skew)
         pvalues = np.minimum(chdtrc(1, statistic.max(axis=1)) * (k if k > 2 else 1), 1)
         return np.where(self.is_known, pvalues, 1.0)
 
     @cached_property
     def _row_variances(self) -> tuple[Floats, Floats]:
-        """Inside and outside each class. Outside, it grows when a class that is confused with it does."""
+        """One row's variance inside each class, and outside it, where it grows with the confused classes."""
         profile = self.profile
         others = profile.spread * (1 - np.eye(len(profile.spread)))
         now, usual = (
             (mix @ others.T + 1e-12) / (1 - mix + 1e-12)
             for mix in (self.prevalence * 0.99 + 0.01 * self.source, self.source)
         )
-        return profile.inside.variance[self.at], profile.outside.variance[self.at] * np.maximum(
-            now / usual, 1
-        )
+        growth = np.maximum(now / usual, 1)
+        return profile.inside.variance[self.at], profile.outside.variance[self.at] * growth
 
     def _variance_at(self, mix: Floats) -> Floats:
         inside, outside = self._row_variances
@@ -209,7 +199,7 @@ class SegmentMixes:
 
 
 def shares_pvalue(holdout: Holdout, mixes: SegmentMixes, weights: Floats) -> float:
-    """Of "the segments' shares are those that a label shift by `weights` gives"."""
+    """Return the p-value for "the segments' shares are those that a label shift by `weights` gives"."""
     rows = holdout.row_weights(holdout.mix_of(weights))
     size, effect = len(mixes.profile.shares), (holdout.class_rows / holdout.effective_class_rows).max()
     n, m = 1 / (rows @ rows) / effect, mixes.effective_rows.sum()
@@ -225,7 +215,7 @@ def shares_pvalue(holdout: Holdout, mixes: SegmentMixes, weights: Floats) -> flo
 def standardised(
     holdout: Holdout, summary: BatchSummary, mixes: SegmentMixes, weights: Floats, among: Mask
 ) -> BatchSummary | None:
-    """The segments `among`, whose common label shift is `weights`, at the shares that this shift gives them.
+    """Return the segments `among` as one batch, at the shares that a label shift by `weights` gives them.
 
     Label shift itself moves the shares, towards the segments where the growing class is common. The other
     segments are filled in from the holdout. None if no row of the batch is left.
@@ -257,24 +247,20 @@ def one_segment(summary: BatchSummary, at: int) -> BatchSummary:
 
 
 def _summary_of(rows: Predictions, weights: Floats, worth: float, *, like: BatchSummary) -> BatchSummary:
-    """Weighted rows, as a batch of as many independent ones as they are `worth`."""
-    size, found = max(round(worth), 1), measure_moments(rows, weights / weights.mean())
-    scale, sums = size / len(rows), found.score_sums
-    moments = replace(
-        found, rows=size, counts=found.counts * scale, score_sums=None if sums is None else sums * scale
-    )
-    sample = None
+    """Summarise weighted rows as a batch whose effective sample size is `worth`."""
+    size, sample = max(round(worth), 1), None
     if rows.scores is not None:
         sample = compress(ScoreSample(rows.scores, rows.predicted, weights * size / weights.sum()))
-    return BatchSummary(moments, sample, None, like.decimals, like.columns)
+    return BatchSummary(weighted_moments(rows, weights, rows=size), sample, None, like.decimals, like.columns)
 
 
 def bias_pvalues(
     holdout: Holdout, batches: Sequence[KeptRows], keys: Sequence[str], weights: Floats
 ) -> tuple[Floats, Floats]:
-    """For each of `keys`, of "the base times `weights` needs no bias here", and of "the same as in all".
+    """Test on labelled rows whether the base times `weights` is biased in each of the segments `keys`.
 
-    A bias is one Newton step in each class's log odds, less the step that the holdout's rows ask of the base.
+    Return the p-values for "no bias here" and for "the same bias as in all". A bias is one Newton step in
+    each class's log odds, less the base's own on the holdout.
     """
     k, offset = len(weights), np.exp(own_bias(holdout))
 

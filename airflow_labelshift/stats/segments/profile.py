@@ -1,4 +1,4 @@
-"""What the holdout says of each segment.
+"""Each segment's class means and source mix on the holdout.
 
 Scores are first put through the inverse of the whole holdout's class means. Column c of the result, the
 indicator, then averages 1 on rows of class c and 0 on the others, so each class is a problem in one number.
@@ -27,18 +27,19 @@ _LEAST_OF_SOURCE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
-class Borrowed:
+class Shrunk:
     """By segment and column: the posterior mean, and the variance of its error."""
 
     mean: Floats
     error: Floats
 
 
-def borrow(means: Floats, rows: Floats, variances: Floats, *, hint: Borrowed | None = None) -> Borrowed:
-    """All are segments x columns. `variances` are those of one row, and a mean of no rows is ignored.
+def shrink(means: Floats, rows: Floats, variances: Floats, *, hint: Shrunk | None = None) -> Shrunk:
+    """Shrink the segments' `means` towards each other, as far as they prove alike (empirical Bayes).
 
-    The means may differ from each other just as those of `hint` do, which is weighed by its likelihood too.
-    It is a steadier figure from the same rows, so its error is a part of theirs.
+    All arrays are segments x columns. `variances` are those of one row, and a mean of no rows is ignored.
+    `hint` is a steadier estimate from the same rows: the hypothesis that the means differ as its means do is
+    weighed by its likelihood too.
     """
     scale = (rows * variances).sum(axis=0) / np.maximum(rows.sum(axis=0), 1e-300) + 1e-12
     noise = np.where(rows > 0, (variances + 1e-12) / np.maximum(rows, 1e-300), 1e30)
@@ -62,23 +63,23 @@ def borrow(means: Floats, rows: Floats, variances: Floats, *, hint: Borrowed | N
     drawn = centre + own * (means - centre)
     mean = (chances * drawn).sum(axis=(0, 1))
     errors = shared + own * noise + (1 - own) ** 2 / total + (drawn - mean) ** 2
-    return Borrowed(mean, (chances * errors).sum(axis=(0, 1)))
+    return Shrunk(mean, (chances * errors).sum(axis=(0, 1)))
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
-    """The indicators on some rows of each segment. `third` is the pooled third central moment."""
+class GroupMoments:
+    """The indicators' moments on some rows of each segment. `third` is the pooled third central moment."""
 
     rows: Floats
     mean: Floats
     variance: Floats
     third: Floats
-    borrowed: Borrowed
+    shrunk: Shrunk
 
 
 @dataclass(frozen=True, eq=False)
 class SegmentProfile:
-    """Arrays have a row for each of `keys`, and a last one for any segment that the holdout lacks.
+    """The holdout by segment. Arrays have a row for each, and a last one for any that the holdout lacks.
 
     `inside` is on the rows of the indicator's class, and `outside` on the others. `shares` and `source` are
     the segments' shares and class mixes, at the source mix. `spread[c, y]` is indicator c's variance in y.
@@ -86,9 +87,9 @@ class SegmentProfile:
 
     segments: Segments
     inverse: Floats
-    inside: Side
-    outside: Side
-    whole: Side
+    inside: GroupMoments
+    outside: GroupMoments
+    whole: GroupMoments
     spread: Floats
     shares: Floats
     source: Floats
@@ -98,7 +99,7 @@ class SegmentProfile:
         """Whether the whole holdout is likely nearer to a segment's class means than its own rows are."""
         far, noise = 0.0, 0.0
         for side, centre, share in ((self.inside, 1, self.source), (self.outside, 0, 1 - self.source)):
-            far += (share**2 * ((side.borrowed.mean - centre) ** 2 + side.borrowed.error)).sum(axis=1)
+            far += (share**2 * ((side.shrunk.mean - centre) ** 2 + side.shrunk.error)).sum(axis=1)
             noise += (share**2 * side.variance / np.maximum(side.rows, 0.1)).sum(axis=1)
         return np.asarray(far <= noise)
 
@@ -108,7 +109,7 @@ def profile_of(holdout: Holdout) -> SegmentProfile:
 
 
 def segment_holdout(holdout: Holdout, at: int, source: Floats) -> Holdout | None:
-    """The rows that stand for a segment: all if it is typical, or else its own if they have every class."""
+    """Return a segment's holdout: all rows if it is typical, else its own, or None if they lack a class."""
     profile = profile_of(holdout)
     rows = np.arange(holdout.rows) if profile.is_typical[at] else np.flatnonzero(profile.segments.codes == at)
     if np.bincount(holdout.labels[rows], minlength=len(source)).min() < 2:
@@ -133,25 +134,25 @@ def _measure(holdout: Holdout) -> SegmentProfile:
     predictions, labels, k = holdout.predictions, holdout.labels, len(holdout.classes)
     segments = predictions.segments
     assert segments is not None
-    values = np.eye(k)[predictions.predicted] if predictions.scores is None else predictions.scores
+    values = predictions.scores_or_one_hot()
     inverse = invert((group_sums(values, labels, k) / holdout.class_rows[:, None]).T)
     indicators, is_own = values @ inverse.T, labels[:, None] == np.arange(k)
     weights = holdout.row_weights(holdout.source_prevalence)[:, None]
     effect = float((holdout.class_rows / holdout.effective_class_rows).max())
 
-    def side(values: Floats, counted: Floats, hint: Borrowed | None = None) -> Side:
-        return _side(values, counted, segments, effect, hint)
+    def side(values: Floats, counted: Floats, hint: Shrunk | None = None) -> GroupMoments:
+        return _group_moments(values, counted, segments, effect, hint)
 
     everywhere = np.broadcast_to(weights, indicators.shape)
     # A model that knows the segment has its mix nearly right, and the labels need only mend the rest.
     posteriors = holdout.posteriors_at(holdout.source_prevalence)
     expected, missed = (side(each, everywhere) for each in (posteriors, is_own - posteriors))
-    source = np.where(expected.rows > 0, expected.mean, holdout.source_prevalence) + missed.borrowed.mean
+    source = np.where(expected.rows > 0, expected.mean, holdout.source_prevalence) + missed.shrunk.mean
     return SegmentProfile(
         segments=segments,
         inverse=inverse,
         # The calibration implies a class's mean from all of a segment's rows, however few are of that class.
-        inside=side(indicators, weights * is_own, side(indicators, weights * posteriors).borrowed),
+        inside=side(indicators, weights * is_own, side(indicators, weights * posteriors).shrunk),
         outside=side(indicators, weights * ~is_own),
         whole=side(indicators, everywhere),
         spread=(group_sums((indicators - is_own) ** 2, labels, k) / holdout.class_rows[:, None]).T,
@@ -160,9 +161,9 @@ def _measure(holdout: Holdout) -> SegmentProfile:
     )
 
 
-def _side(
-    values: Floats, weights: Floats, segments: Segments, design_effect: float, hint: Borrowed | None
-) -> Side:
+def _group_moments(
+    values: Floats, weights: Floats, segments: Segments, design_effect: float, hint: Shrunk | None
+) -> GroupMoments:
     def total(terms: Floats) -> Floats:
         return group_sums(terms, segments.codes, len(segments.names) + 1)
 
@@ -179,6 +180,6 @@ def _side(
     )
     variance = (scatter + _VARIANCE_ROWS * pooled) / (degrees + _VARIANCE_ROWS)
     third = (weights * centred**3).sum(axis=0) / mass.sum(axis=0)
-    return Side(
-        rows / design_effect, mean, variance, third, borrow(mean, rows / design_effect, variance, hint=hint)
+    return GroupMoments(
+        rows / design_effect, mean, variance, third, shrink(mean, rows / design_effect, variance, hint=hint)
     )

@@ -22,7 +22,7 @@ OwnWeights = Mapping[str, Sequence[float]]
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """`codes` are positions in `names`. Names with the same text, their key, are one segment."""
+    """Each row's segment, as a position in `names`. Names with the same text, their key, are one segment."""
 
     names: tuple[Label, ...]
     codes: Indices
@@ -33,7 +33,7 @@ class Segments:
         spelled, names = [segment_name(value) for value in values], dict[str, Label]()
         for name in spelled:
             names.setdefault(str(name), name)
-        refuse_too_many(list(names.values()))
+        _refuse_too_many(list(names.values()))
         places = {key: at for at, key in enumerate(names)}
         return cls(tuple(names.values()), np.array([places[str(name)] for name in spelled], np.intp)[codes])
 
@@ -50,7 +50,7 @@ class Segments:
 
 
 def segment_name(value: Any) -> Label:
-    """7, 7.0 and " 7.0" have one key, since the files of one batch may type a column differently."""
+    """Return a segment's name. 7, 7.0 and " 7.0" get one, since files may type a column differently."""
     value = value.item() if isinstance(value, np.generic) else value
     if is_missing(value) or not str(value).strip():
         return MISSING
@@ -92,7 +92,7 @@ def weights_by_row(segments: Segments | None, common: Floats, own: OwnWeights) -
     return np.array([*own.values(), common])[segments.among(list(own))]
 
 
-def refuse_too_many(names: Sequence[Label]) -> None:
+def _refuse_too_many(names: Sequence[Label]) -> None:
     if len(names) > MAX_SEGMENTS:
         raise DataError(
             f"There are at least {len(names):,} segments, such as {show(names[:3])}, and at most "
