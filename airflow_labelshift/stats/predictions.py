@@ -54,6 +54,8 @@ class Measurement:
         """Each row's predicted class: the positive one from `threshold` up, or else the likeliest."""
         if self.threshold is not None:
             return np.where(scores[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
+        if scores.shape[1] == 2:  # Several times faster than argmax.
+            return (scores[:, 1] > scores[:, 0]).astype(np.intp)
         return np.asarray(scores.argmax(axis=1), dtype=np.intp)
 
 
@@ -82,9 +84,8 @@ class Predictions:
         """Return the weighted sum of `scores_or_one_hot` in each group, as groups x classes."""
         k, scores = self.n_classes, self.scores
         if scores is None:
-            return (
-                np.bincount(groups * k + self.predicted, weights, n_groups * k).reshape(-1, k).astype(float)
-            )
+            counts = np.bincount(groups * k + self.predicted, weights, n_groups * k)
+            return counts.reshape(-1, k).astype(np.float64)
         return group_sums(scores if weights is None else scores * weights[:, None], groups, n_groups)
 
     def by(self, segment: Any) -> "Predictions":

@@ -16,7 +16,7 @@ from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Weights
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.labels import Teacher, entry_of, row_limit
+from airflow_labelshift.steps.labels import Auditor, entry_of, row_limit
 from airflow_labelshift.steps.loading import scorer_for
 from airflow_labelshift.steps.record import open_gate, read_provenance, under_source, upgraded
 from airflow_labelshift.steps.request import LabelRequest, Order, request_labels
@@ -79,25 +79,28 @@ def audit_batch(
     alpha: float,
     chance: str | None = None,
 ) -> dict[str, Any]:
-    """Record on the batch's run how the estimate fared, and leave its labels for the gate's next run."""
+    """Check a batch's estimate against its labels, and store them for the gate's next run.
+
+    Return the outcome under `audit`, whether label shift `holds`, and the `reason`.
+    """
     run = upgraded(session, run)
     holdout = _holdout_of(session, run, read_document(session, run.run_id, "weights", Weights))
     measurement = replace(holdout.measurement, label=label or holdout.measurement.label)
     holdout = under_source(session, run, open_gate(session, run), replace(holdout, measurement=measurement))
     late, policy = LateSource(labelled, chance=chance), read_provenance(session, run).policy
     with ExitStack() as stack:
-        teacher = Teacher(session, run, holdout, late, policy, stack, alpha)
-        frames = late.read(teacher.selection, measurement, {"": ""}, limit=row_limit(holdout))
+        auditor = Auditor(session, run, holdout, late, policy, stack, alpha)
+        frames = late.read(auditor.selection, measurement, {"": ""}, limit=row_limit(holdout))
         if not frames:
             reason = str(because("too_few_labels", rows=0, least=MIN_LABELS))
             return {"audit": str(AuditOutcome.INCONCLUSIVE), "holds": False, "reason": reason}
-        event, audit = teacher.learn(entry_of(run, is_audited=True), frames[""], is_whole_batch=True)
+        event, audit = auditor.learn(entry_of(run, is_audited=True), frames[""], is_whole_batch=True)
     write_audited(session, run, event)
     return {"audit": str(audit.outcome), "holds": audit.holds, "reason": audit.reason}
 
 
 def _holdout_of(session: Session, run: BatchRun, weights: Weights) -> Holdout:
-    """Format 1 kept a run's holdout in an earlier run. If that is gone, the gate's latest stands in."""
+    """Load the run's holdout. Format 1 kept it in an earlier run: if that is gone, use the gate's latest."""
     try:
         return load_holdout(session, run.run_id)[0]
     except TrackingError:
@@ -116,6 +119,7 @@ def request_for_run(
     rows: int,
     batch_column: str,
 ) -> LabelRequest:
+    """Write `rows` rows of the batch that `run` assessed to `destination`, for a person to label."""
     holdout, file = load_holdout(session, run.run_id)
     batch = read_document(session, run.run_id, "record", RecordFile).record
     mix = read_document(session, run.run_id, "weights", Weights)

@@ -1,4 +1,4 @@
-"""A person's answers to a gate. Each is an event, and returns a sentence on what it did."""
+"""A person's answers to a gate. Each function records an event, and returns a sentence on what it did."""
 
 import logging
 from collections.abc import Iterator
@@ -53,6 +53,7 @@ class Answer:
 
 
 def promote(answer: Answer, *, version: str | None) -> str:
+    """Make the waiting challenger serve. If `version` is given, it must be the challenger's."""
     run, gate, serving = _open_as_owner(answer)
     candidate = _challenger(answer, gate, version)
     if run.watch.kind == "version":
@@ -75,6 +76,7 @@ def promote(answer: Answer, *, version: str | None) -> str:
 
 
 def decline(answer: Answer, *, version: str | None) -> str:
+    """Decline the waiting challenger, so that it is not proposed again."""
     run, gate, serving = _open_as_owner(answer)
     candidate = _challenger(answer, gate, version)
     why = because("and_then", first=because("declined", by=answer.by), second=answer.because("answered"))
@@ -115,7 +117,7 @@ def roll_back(answer: Answer, *, version: str | None) -> str:
 
 
 def acknowledge(answer: Answer) -> str:
-    """A challenger is answered by promoting or declining it, so that it cannot be forgotten."""
+    """Acknowledge all that needs attention, except a challenger, which must be promoted or declined."""
     status, why = answer.status, answer.because("answered")
     needs = [need for need in status.open_needs if need.kind != "challenger" and need.episode]
     if not needs:
@@ -139,12 +141,12 @@ def acknowledge(answer: Answer) -> str:
 
 
 def reset(answer: Answer) -> str:
-    """An owner lets go of the alias. Any other gate takes it over, so that its rival cannot win it back."""
+    """Forget the gate's batches and candidates. An owner gives up the alias, and any other gate takes it."""
     serving = _serving(answer)
     run, is_current = _run_under(answer, serving)
     gate = open_gate(answer.session, run)
     was_owner = gate.alias.owner() == run.gate_id
-    if rival := gate.other_owner:  # First, since a gate that only reports takes no note of the alias.
+    if other := gate.other_owner:  # First, since a gate that only reports takes no note of the alias.
         gate.alias.claim(run.gate_id)
     if is_current:
         gate.notice(serving)
@@ -154,7 +156,7 @@ def reset(answer: Answer) -> str:
     blank = dict.fromkeys(("call", "challenger", "contradiction", "owned_since"))
     change(answer.session, run, lambda known: structs.replace(known, **blank, acknowledged={}))
     _refresh_latest(answer, owner=None, waiting=None)
-    taken = f" It now owns the alias, and the gate {rival!r} only reports." if rival else ""
+    taken = f" It now owns the alias, and the gate {other!r} only reports." if other else ""
     taken += " It no longer owns the alias: the next gate to register a correction will." * was_owner
     return f"The gate has forgotten its batches and its candidates. Version {serving} still serves.{taken}"
 
@@ -167,7 +169,7 @@ def _serving(answer: Answer) -> str:
 
 
 def _pinned_runs(answer: Answer, *clauses: str) -> Iterator[BatchRun]:
-    """Newest first."""
+    """Yield the gate's runs that resolved their model and match `clauses`, newest first."""
     status = answer.status
     clauses = (tag_filter(Tag.GATE_KEY, status.key), f"tags.`{Tag.MODEL_VERSION}` != ''", *clauses)
     for run in search_runs(answer.session, status.experiment_id, *clauses, page_size=1):
@@ -188,6 +190,7 @@ def _run_under(answer: Answer, version: str) -> tuple[BatchRun, bool]:
 
 
 def _open_as_owner(answer: Answer) -> tuple[BatchRun, Gate, str]:
+    """Return the gate's run, the gate and the serving version. Refuse a gate that only reports."""
     if answer.status.dry_run:
         raise ConfigurationError(f"{answer.status.gate_id!r} changes no model. Name the real gate.")
     serving = _serving(answer)
@@ -220,7 +223,7 @@ def _challenger(answer: Answer, gate: Gate, version: str | None) -> Candidate:
 
 
 def _withdraw(answer: Answer, run: BatchRun, gate: Gate, serving: str) -> None:
-    """A challenger has beaten only the version that served when it was made."""
+    """Withdraw the challengers that were compared with another version than `serving`."""
     for waiting in gate.standing.within(*WAITING):
         if (over := waiting.proposal.over) != serving:
             why = because("outdated", old=over, new=serving)
@@ -250,7 +253,7 @@ def _refresh_latest(answer: Answer, **changes: None) -> None:
 
 @contextmanager
 def _if_readable() -> Iterator[None]:
-    """The answer stands, even where a report cannot be brought up to date."""
+    """Log a failure to update a report, which must not undo the answer."""
     try:
         yield
     except (TrackingError, OSError) as error:

@@ -49,7 +49,7 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
             f"group, map over it. If that task is gone, delete MLflow run {run_id}."
         )
     with (
-        reporting_failure(session, run_id, task_id=caller.task_id),
+        _reporting_failure(session, run_id, task_id=caller.task_id),
         runs.running(session, run_id, task_id=caller.task_id),
     ):
         hand_over(session, opened, dag_id=caller.dag_id)
@@ -98,7 +98,7 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
 
 
 def _came_from(gate: Gate, last: Any, version: str) -> str | None:
-    """What the alias's last run left serving under another base, unless a rollback has said so since."""
+    """Return the version that the last run left serving, or None if it still does or was rolled back."""
     tags, move = last.data.tags, gate.standing.move
     if move and move.at and move.new == version and move.why.code == "undone" and move.at > last_active(last):
         return None
@@ -116,7 +116,7 @@ def _drop_challenger_of_another_base(session: Session, gate: Gate, run: BatchRun
 
 
 def report_failure(session: Session, run_id: str, *, task_id: str, error: str | None) -> None:
-    """Mark the run FAILED, and have its report say why. `error` is None where failing is how a gate calls."""
+    """Mark the run FAILED, and put `error` in its report. It is None if the task fails on purpose."""
     said = None if error is None else plain(" ".join(session.endpoint.redact(error).split()), _ERROR_LENGTH)
     fail_run(session, run_id, task_id=task_id, error=said)
     if said:
@@ -126,8 +126,8 @@ def report_failure(session: Session, run_id: str, *, task_id: str, error: str | 
 
 
 @contextmanager
-def reporting_failure(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
-    """For the first task, whose run no callback can know."""
+def _reporting_failure(session: Session, run_id: str, *, task_id: str) -> Iterator[None]:
+    """Report an error of the first task, whose run no failure callback can know."""
     try:
         yield
     except LabelShiftError as error:  # Any other may pass with a retry.

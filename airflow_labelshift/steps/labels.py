@@ -1,4 +1,4 @@
-"""Take in the labels that are new or revised, from a gate's source or from an audit."""
+"""Match the ids in a source of labels to batches, and take in the labels that are new or revised."""
 
 import logging
 import re
@@ -89,25 +89,21 @@ def entry_of(run: BatchRun, *, is_audited: bool) -> Entry:
     return Entry(batch_id=run.batch_id, time=run.time, place=place, run=run, is_audited=is_audited)
 
 
-def catalogue(
+def _list_batches(
     session: Session, run: BatchRun, survey: Survey, late: LateSource
 ) -> tuple[list[Entry], list[Reason]]:
-    """Oldest first, and any notes. Only batches from before this one can be settled."""
+    """Return the source's batches, oldest first, and any notes. Only those before this run's are settled."""
     tally = {spelling: found for spelling, found in total(survey).items() if found[0]}
     assessed = _assessed(session, run)
-    known = {batch_key(entry.time): entry for entry in assessed if not as_instant(entry.batch_id)} | {
-        entry.key: entry for entry in assessed
-    }
+    known = {batch_key(entry.time): entry for entry in assessed if not as_instant(entry.batch_id)}
+    known |= {entry.key: entry for entry in assessed}
     if all(batch_key(day.date()) == spelling for spelling in tally if (day := as_instant(spelling))):
         known = _by_day(assessed) | known
     written = only_format(pd.Series([spelling for spelling in tally if spelling not in known], dtype=object))
     entries, totals = dict[str, Entry](), Tally()
     for spelling, (rows, checksum) in sorted(tally.items()):
-        key = (
-            batch_key(pd.to_datetime(spelling, format=written))
-            if written and spelling not in known
-            else spelling
-        )
+        is_local_date = written and spelling not in known
+        key = batch_key(pd.to_datetime(spelling, format=written)) if is_local_date else spelling
         entry = known.get(key) or _unassessed(key, assessed, late)
         add_to_tally(totals, entry.key, rows, checksum)
         spellings = (*entries.get(entry.key, entry).spellings, spelling)
@@ -120,18 +116,16 @@ def catalogue(
             is_settled=entry.place < (run.time.timestamp(), 0) and not waits,
         )
     ordered = sorted(entries.values(), key=lambda entry: entry.place)
-    since = [
-        entry for entry in ordered if min(each.place for each in assessed) < entry.place and entry.is_settled
-    ]
+    first = min(each.place for each in assessed)
+    since = [entry for entry in ordered if first < entry.place and entry.is_settled]
     if since and not any(entry.run for entry in since):
-        return ordered, [
-            because("note_unmatched", column=late.batch, found=since[-1].spellings[0], own=run.batch_id)
-        ]
+        note = because("note_unmatched", column=late.batch, found=since[-1].spellings[0], own=run.batch_id)
+        return ordered, [note]
     return ordered, []
 
 
 def _assessed(session: Session, run: BatchRun) -> list[Entry]:
-    """The gate's latest batches, and this one."""
+    """Return the gate's latest assessed batches, and this one."""
     found = search_runs(
         session,
         run.experiment_id,
@@ -145,14 +139,14 @@ def _assessed(session: Session, run: BatchRun) -> list[Entry]:
 
 
 def _by_day(assessed: list[Entry]) -> dict[str, Entry]:
-    """Dates also name the batches of a gate that runs once a day, but not at midnight."""
+    """Key the batches by their date, if the gate runs at one time of day. Otherwise return nothing."""
     days = {entry.key: (day, entry) for entry in assessed if (day := as_instant(entry.batch_id))}
     found = {batch_key(day.date()): entry for day, entry in days.values()}
     return found if len({day.time() for day, _ in days.values()}) == 1 else {}
 
 
 def _unassessed(key: str, assessed: list[Entry], late: LateSource) -> Entry:
-    """An id that is no date is placed by its number, after the assessed batch that it follows."""
+    """Place a batch that was never assessed: by its date, or by its number among the assessed ones."""
     if time := as_instant(key):
         return Entry(batch_id=key, time=time, place=(time.timestamp(), 0))
     own = _NUMBERED.fullmatch(key)
@@ -198,13 +192,13 @@ def take_in_labels(
         store.add_labelled([], batches=policy.remembered)
         return [], []
     with ExitStack() as stack:
-        teacher = Teacher(session, store.run, holdout, late, policy, stack)
+        auditor = Auditor(session, store.run, holdout, late, policy, stack)
         try:
-            survey = late.survey(teacher.selection, holdout.measurement, store.book.survey)
+            survey = late.survey(auditor.selection, holdout.measurement, store.book.survey)
         except NoFilesError:
             store.add_labelled([], batches=policy.remembered)
             return [], [because("note_no_labels", place=late.readable.description)]
-        entries, notes = catalogue(session, store.run, survey, late)
+        entries, notes = _list_batches(session, store.run, survey, late)
         seen = read_renewal(session, store.run)
         # Labels stored under another spelling may have been taken for history, so they are read again.
         known = {(event.key, event.spellings, event.digest) for event in store.labelled()}
@@ -221,9 +215,9 @@ def take_in_labels(
         for group in _groups(changed, row_limit(holdout)):
             names = {spelling: entry.key for entry in group for spelling in entry.spellings}
             frames = late.read(
-                teacher.selection, holdout.measurement, names, limit=row_limit(holdout), survey=survey
+                auditor.selection, holdout.measurement, names, limit=row_limit(holdout), survey=survey
             )
-            events += [teacher.learn(entry, frames[entry.key])[0] for entry in group if entry.key in frames]
+            events += [auditor.learn(entry, frames[entry.key])[0] for entry in group if entry.key in frames]
     log.info("Took in new or revised labels of %d batch(es), of %d in the source.", len(events), len(entries))
     emptied = {spelling for spelling, (rows, _) in total(survey).items() if not rows}
     kept = (
@@ -244,7 +238,7 @@ def score_trial(
     names: Mapping[str, str],
     survey: Survey,
 ) -> dict[str, tuple[Labels, Predictions]]:
-    """By batch, its labels with the serving model's predictions, and the candidate's."""
+    """Return by batch its labels with the serving model's predictions, and the candidate's predictions."""
     selection, measurement = select_labelled(late, serving, holdout), holdout.measurement
     extra = [
         name
@@ -267,20 +261,13 @@ def score_trial(
             score_frame(model, features_of(frame.features, model, selection), measurement)
             for model in (serving, candidate)
         )
-        scored[key] = (
-            Labels(
-                frame.labels,
-                replace(before, segments=segments_in(frame.features, measurement)),
-                frame.weights,
-                frame.count,
-            ),
-            after,
-        )
+        before = replace(before, segments=segments_in(frame.features, measurement))
+        scored[key] = Labels(frame.labels, before, frame.weights, frame.count), after
     return scored
 
 
 @dataclass
-class Teacher:
+class Auditor:
     """Scores labelled batches for `run`, whose base was measured on `holdout`, and records their audits."""
 
     session: Session
@@ -300,7 +287,10 @@ class Teacher:
     def learn(
         self, entry: Entry, frame: LabelledFrame, *, is_whole_batch: bool = False
     ) -> tuple[Labelled, Audit]:
-        """`is_whole_batch` refuses more rows than the batch had. A gate's source may have late ones."""
+        """Score and audit one batch's labelled rows, and return the event to store and the audit.
+
+        `is_whole_batch` refuses more rows than the batch had. A gate's source may have late ones.
+        """
         own = entry.run and upgraded(self.session, entry.run)
         aside = [self.holdout.measurement.label, self.late.batch, self.late.chance]
         inputs = [
@@ -378,6 +368,7 @@ class Teacher:
 
 
 def _groups(entries: Sequence[Entry], limit: int) -> Iterator[list[Entry]]:
+    """Split the batches into consecutive groups whose rows fit in memory together."""
     group, rows = list[Entry](), 0
     for entry in entries:
         if group and rows + min(entry.count, limit) > _ROWS_IN_MEMORY:
@@ -390,7 +381,7 @@ def _groups(entries: Sequence[Entry], limit: int) -> Iterator[list[Entry]]:
 
 
 def _record(session: Session, run: BatchRun, audit: Audit) -> None:
-    """On the batch's own run and date."""
+    """Write the audit to the batch's own run, under the batch's date."""
     metrics = {f"audit/{name}": value for name, value in audit.figures.items()}
     metrics |= {f"measured_{name}": value for name, value in audit.measured.items()}
     for key, share in zip(class_keys(audit.classes), audit.true_prevalence or (), strict=False):

@@ -24,12 +24,14 @@ from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.model_files import download_model
 from airflow_labelshift.tracking.session import Session
 
-# Scores are plainly another version's if they surely misfit as declared, and that one explains most of it.
-_SURE_MISFIT, _MOST_LEFT = 1e-4, 0.25
+# Scores are another version's if, as declared, their fit has a p-value this low, and as that version's
+# at most this share of the excess chi-square is left.
+_POOR_FIT, _MOST_LEFT = 1e-4, 0.25
 
 
 @contextmanager
 def loaded(session: Session, uri: str, environment: str | None) -> Iterator[Scorer]:
+    """Download and open a model for the length of a `with` block."""
     with (
         TemporaryDirectory() as folder,
         open_scorer(download_model(session, uri, Path(folder, "model")), environment) as scorer,
@@ -39,20 +41,20 @@ def loaded(session: Session, uri: str, environment: str | None) -> Iterator[Scor
 
 @contextmanager
 def scorer_for(session: Session, run: BatchRun, source: Readable) -> Iterator[Scorer | None]:
-    """Yield the base, or None for a source of logged predictions, which meanwhile reads as the base's."""
+    """Yield the base, or None for logged predictions, which then read as the base's scores."""
     if (logged := source.logged) is None:
         with loaded(session, run.base_uri, run.environment) as base:
             yield base
         return
-    source.logged = as_declared(session, run, logged)
+    source.logged = _as_base_log(session, run, logged)
     try:
         yield None
     finally:
         source.logged = logged
 
 
-def as_declared(session: Session, run: BatchRun, logged: LoggedPredictions) -> LoggedPredictions:
-    """The log, to be read as the base's. A version that cannot be is refused before any row is read."""
+def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> LoggedPredictions:
+    """Return a log that reads as the base's scores. Refuse a version whose scores cannot be converted."""
     if logged.model_version is None:
         if run.model_version != run.base:
             raise ConfigurationError(
@@ -85,7 +87,7 @@ def check_log(
     if run.model_version == run.base or not summary.rows or summary.sample is None:
         return notes
     declared = _fit(holdout, summary)
-    if declared.pvalue > _SURE_MISFIT:
+    if declared.pvalue > _POOR_FIT:
         return notes
     serving = corrections.read_correction(session, run, run.model_version)
     stated = None if version_column(logged) else as_version(logged.model_version)

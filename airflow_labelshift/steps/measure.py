@@ -31,7 +31,7 @@ from airflow_labelshift.tracking.session import Session
 log = logging.getLogger(__name__)
 
 # Raise it whenever a model comes to be fed or read otherwise: stored scores would no longer match a batch's.
-_FEEDING = 2
+_SCORING_VERSION = 2
 _REDO = "Clear every score_shard task of this run, and the tasks after them."
 
 
@@ -55,14 +55,16 @@ def measure_model(
 def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measurement: Measurement) -> Holdout:
     fingerprint = source.fingerprint()
     key = fingerprint and digest(
-        fingerprint, repr(source.logged), repr(measurement), _FEEDING, run.environment
+        fingerprint, repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment
     )
     holdout, last = latest_holdout(session, run) or (None, None)
     if holdout and last and key and key == last.key:
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
-            measurement = replace(measurement, weights_by_segment=_takes(session, run, measurement.segment))
+            measurement = replace(
+                measurement, weights_by_segment=_is_model_input(session, run, measurement.segment)
+            )
         with scorer_for(session, run, source) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:
@@ -85,8 +87,8 @@ def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measureme
     return holdout
 
 
-def _takes(session: Session, run: BatchRun, column: str) -> bool:
-    """Whether it is one of the base's inputs. A gate that only reads logs need not be able to load that."""
+def _is_model_input(session: Session, run: BatchRun, column: str) -> bool:
+    """Whether `column` is one of the base's inputs. False if the base cannot be loaded here."""
     try:
         with loaded(session, run.base_uri, run.environment) as base:
             return base.position_of(column) is not None
@@ -102,13 +104,13 @@ def score_shard(
     if is_sealed(session, run.run_id):
         return {"index": index, "count": count}
     holdout, file = load_holdout(session, run.run_id, with_columns=True)
-    inputs = _inputs(run, target, file)
+    inputs = _inputs_digest(run, target, file)
     with scorer_for(session, run, target) as base:
         summary = summarize_batch(
             target, base, holdout.measurement, shard=(index, count), columns=holdout.columns
         )
     content = summary.to_bytes()
-    write_files(session, run.run_id, {_name(index): content})
+    write_files(session, run.run_id, {_shard_file(index): content})
     return {
         "index": index,
         "count": count,
@@ -131,7 +133,7 @@ def merge_shards(
     found = [(shard["index"], shard["count"]) for shard in shards]
     if not shards or found != [(index, len(shards)) for index in range(len(shards))]:
         raise DataError(f"Only some shards of the batch were scored (index, count): {found}. {_REDO}")
-    if {shard["inputs"] for shard in shards} != {_inputs(run, target, file)}:
+    if {shard["inputs"] for shard in shards} != {_inputs_digest(run, target, file)}:
         raise DataError(
             f"{target.description}, the holdout or the model changed while the shards were scored, so rows "
             f"could be missed or counted twice. Wait until the batch is complete. {_REDO}"
@@ -140,15 +142,15 @@ def merge_shards(
 
 
 def _read_shard(session: Session, run: BatchRun, shard: Mapping[str, Any]) -> BatchSummary:
-    content = read_file(session, run.run_id, _name(shard["index"]))
+    content = read_file(session, run.run_id, _shard_file(shard["index"]))
     if content is None or checksum(content) != shard["sha256"]:
         raise TrackingError(f"The summary of shard {shard['index']} is missing or damaged in MLflow. {_REDO}")
     return BatchSummary.from_bytes(content)
 
 
-def _inputs(run: BatchRun, target: Readable, file: HoldoutFile) -> str:
+def _inputs_digest(run: BatchRun, target: Readable, file: HoldoutFile) -> str:
     return digest(run.base_version, file.sha256, target.fingerprint(), *filter(None, [file.columns]))
 
 
-def _name(index: int) -> str:
+def _shard_file(index: int) -> str:
     return f"shards/{index}.npz"

@@ -34,7 +34,7 @@ def select_inputs(
     needed: Sequence[str | None],
     ignored: Sequence[str | None] = (),
 ) -> Selection:
-    """The columns that predictions take, and the ``needed`` ones, such as the label, which allow no gap."""
+    """Select the columns that predictions come from, and the `needed` ones, which allow no gap."""
     if source.logged is None:
         if model is None:
             raise ConfigurationError(
@@ -69,7 +69,7 @@ def select_features(
 def with_segment(
     selection: Selection, model: Scorer | None, measurement: Measurement, *, optional: bool = False
 ) -> Selection:
-    """With the segment's column too, which may have gaps. A model that names no inputs is not given it."""
+    """Add the segment's column, which may have gaps. A model that names no inputs is not given it."""
     name = measurement.segment
     if (
         name is None
@@ -86,7 +86,7 @@ def with_segment(
 
 
 def features_of(frame: pd.DataFrame, model: Scorer, selection: Selection) -> pd.DataFrame:
-    """A model that names no columns takes all that were not read for another purpose."""
+    """Return the model's input. If it names no columns, that is all that were not read for another use."""
     return frame.drop(columns=list(selection.columns), errors="ignore") if model.columns is None else frame
 
 

@@ -33,7 +33,7 @@ CHANCE_COLUMN = "sampling_probability"
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """What the user asks for."""
+    """The request to write: where, how many rows, and the names of its batch and label columns."""
 
     destination: Destination
     rows: int
@@ -85,9 +85,9 @@ def request_labels(
     batch: BatchRecord,
     mix: Weights,
 ) -> LabelRequest:
-    """`batch` and `mix` are from the assessment of `target`."""
+    """Draw and write rows of `target` to label. `batch` and `mix` are from its assessment."""
     path = order.destination.path
-    if left := _left_alone(order):
+    if left := _check_existing(order):
         return left
     if not batch.rows:
         return LabelRequest(path=path, rows=0, reason=str(because("nothing_to_request", path=path)))
@@ -97,9 +97,9 @@ def request_labels(
             f"{target.description} has {drawn.batch_rows:,} rows, but the batch that was assessed had "
             f"{batch.rows:,}. Give both the same target, and if it has changed, assess it again."
         )
-    table = _form(drawn, order)
+    table = _request_table(drawn, order)
     # Again, since a large batch takes long enough for someone to save their work meanwhile.
-    if left := _left_alone(order, columns=table.column_names):
+    if left := _check_existing(order, columns=table.column_names):
         return left
     order.destination.write(table, exact=drawn.inputs)
     outlook, needed, margin = _outlook(table.num_rows, holdout, batch, mix)
@@ -140,8 +140,8 @@ def _draw(
     return scan_whole_rows(target.started(), selection, consume)
 
 
-def _form(drawn: _Drawn, order: Order) -> pa.Table:
-    """The rows between our three columns. One of the batch's that has such a name is kept under another."""
+def _request_table(drawn: _Drawn, order: Order) -> pa.Table:
+    """Put the batch's id, the chance and an empty label beside the rows. Clashing columns are renamed."""
     ours, rows = set(map(fold, order.columns)), drawn.table.num_rows
     if clashing := [name for name in drawn.inputs if fold(name) in ours]:
         raise ConfigurationError(
@@ -158,8 +158,11 @@ def _form(drawn: _Drawn, order: Order) -> pa.Table:
     return pa.table({**columns, CHANCE_COLUMN: drawn.chances, order.label: pa.nulls(rows, pa.string())})
 
 
-def _left_alone(order: Order, *, columns: Collection[str] | None = None) -> LabelRequest | None:
-    """Only this batch's own request may be replaced, and only while nobody has added to it."""
+def _check_existing(order: Order, *, columns: Collection[str] | None = None) -> LabelRequest | None:
+    """Check the file at the destination: return a result if it has labels, or None if it may be replaced.
+
+    Any file but this batch's own, unchanged request is refused.
+    """
     path, existing = order.destination.path, order.destination.existing()
     if existing is None:
         return None

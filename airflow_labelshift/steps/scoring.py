@@ -249,6 +249,7 @@ def predict_chunk(
     selection: Selection,
     measurement: Measurement,
 ) -> tuple[_Output, bool | None]:
+    """Return a function from the measurement to the chunk's predictions, and whether they have scores."""
     # First, since a model may change the frame that it is given, and too many segments need no scoring.
     segments = segments_in(frame, measurement)
     if logged is not None:
@@ -259,7 +260,7 @@ def predict_chunk(
 
 
 def _merged(summaries: Iterable[BatchSummary], measurement: Measurement) -> BatchSummary:
-    """Merge, starting from no rows: an empty batch is for the gate to call inconclusive."""
+    """Merge the summaries. With none, return an empty one, which the gate calls inconclusive."""
     scores = np.empty((0, len(measurement.classes))) if measurement.scored else None
     nothing = as_predictions(
         Measurement(measurement.classes), labels=np.empty(0, dtype=np.intp), scores=scores
@@ -276,7 +277,7 @@ def _require_rows(rows: int, source: Readable) -> None:
 
 @contextmanager
 def _naming(place: str) -> Iterator[None]:
-    """The statistics see only arrays, so add to their complaints where the rows came from."""
+    """Prefix a `DataError` with the place that its rows came from."""
     try:
         yield
     except DataError as error:

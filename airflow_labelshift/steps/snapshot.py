@@ -62,13 +62,14 @@ _NEWS = {
 
 
 def change(session: Session, run: BatchRun, how: Callable[[Snapshot], Snapshot]) -> Snapshot:
+    """Apply `how` to the gate's snapshot, store the result and return it."""
     return change_snapshot(session, run.experiment_id, run.gate_key, how)
 
 
 def note_batch(
     session: Session, run: BatchRun, gate: Gate, assessment: Assessment, documents: Documents
 ) -> None:
-    """A backfill says nothing of today. A batch that only seems old, beside a misdated one, does."""
+    """Record the batch as the gate's latest, unless it is a backfill that needs no investigation."""
     memory, obstacle = assessment.memory, barrier(assessment.memory)
     if memory.later and not (obstacle and obstacle[0] == Action.INVESTIGATE):
         return
@@ -93,14 +94,14 @@ def note_batch(
 
 
 def note_challenger(session: Session, run: BatchRun, gate: Gate, *, reason: str | None = None) -> None:
-    """`reason` says why it waits, where there is more to that than its win."""
+    """Record the waiting challenger. `reason` says why it waits, if not just because it won."""
     standing, is_owner = gate.standing, not gate.other_owner
     change(session, run, lambda known: _with_candidates(known, standing, is_owner=is_owner, reason=reason))
 
 
 def note_audit(session: Session, run: BatchRun, audit: Audit) -> None:
-    """`run` is that of the audited batch."""
-    reason = _said(f"Batch {batch_name(run.batch_id)}: {audit.reason}")
+    """Record an audit's outcome and figures. `run` is that of the audited batch."""
+    reason = _shortened(f"Batch {batch_name(run.batch_id)}: {audit.reason}")
     found = Contradiction(batch_id=run.batch_id, since=run.time, run_id=run.run_id, reason=reason)
     measured = Measured(
         batch_id=run.batch_id, batch_time=run.time, version=audit.serving_version, figures=audit.measured
@@ -115,22 +116,22 @@ def note_audit(session: Session, run: BatchRun, audit: Audit) -> None:
 
 
 def _lasting(call: Call | None, earlier: Call | None, findings: set[str | None]) -> Call | None:
-    """Of some problems the gate calls only once, but they last as long as it finds them."""
+    """Return the open call for a person: the new one, or the earlier while its cause is still found."""
     if call:
-        return structs.replace(call, reason=_said(call.reason)).after(earlier)
+        return structs.replace(call, reason=_shortened(call.reason)).after(earlier)
     return earlier if earlier and findings & set(earlier.causes) else None
 
 
 def _with_candidates(
     known: Snapshot, standing: Standing, *, is_owner: bool, reason: str | None = None
 ) -> Snapshot:
-    """With the challenger that waits, and what has become of any other since the last look."""
+    """Add the waiting challenger, and news of the promotions and withdrawals since the last look."""
     news = {
         kind: News(
             version=each.address,
             run_id=each.id,
             at=last.at,
-            reason=_said(f"{last.why} This was done by {last.by}."),
+            reason=_shortened(f"{last.why} This was done by {last.by}."),
         )
         for each in standing.candidates.values()
         if is_owner and (last := each.last) and last.at and (kind := _kind_of_news(each))
@@ -143,7 +144,7 @@ def _with_candidates(
             version=each.address,
             since=each.proposal.batch_time,
             run_id=each.id,
-            reason=_said(
+            reason=_shortened(
                 reason
                 or (known.challenger.reason if known.challenger and is_known else each.last and each.last.why)
             ),
@@ -161,7 +162,7 @@ def _kind_of_news(candidate: Candidate) -> str | None:
     return "withdrawn" if is_withdrawn else None
 
 
-def _said(text: object) -> str:
+def _shortened(text: object) -> str:
     return plain(text, _REASON_LENGTH)
 
 
@@ -184,7 +185,7 @@ def _latest(run: BatchRun, documents: Documents) -> LatestBatch:
         run_id=run.run_id,
         verdict=str(decision.verdict),
         action=str(decision.action),
-        reason=_said(lasting_reason(decision)),
+        reason=_shortened(lasting_reason(decision)),
         base=run.memory_key,
         version=decision.serving_version,
         metric=decision.metric,
@@ -198,7 +199,7 @@ def _latest(run: BatchRun, documents: Documents) -> LatestBatch:
 
 
 def tell(session: Session, run: BatchRun, listeners: Listeners, *, with_news: bool = True) -> None:
-    """A listener that fails is tried again on the next run, and never fails the task."""
+    """Send each listener what it has not been sent. One that fails is tried again on the next run."""
     if run.is_dry:
         return
     snapshot, told, failed = change(session, run, lambda known: known), {}, set()

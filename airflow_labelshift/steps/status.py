@@ -46,10 +46,22 @@ from airflow_labelshift.tracking.snapshots import (
 _MISSED = 2
 _LEAST_SILENCE, _UNKNOWN_SILENCE = timedelta(hours=6), timedelta(days=32)
 _LISTED = 5
+_FROM_LATEST = (
+    "batch_id",
+    "batch_time",
+    "verdict",
+    "action",
+    "reason",
+    "mix",
+    "followed",
+    "trend",
+    "metric",
+    "moved_segments",
+)
 
 
 def read_gates(session: Session, *, experiments: Collection[str] | None = None) -> list[GateStatus]:
-    """All gates, or those of some experiments. One that cannot be read says so, and hides no other."""
+    """Return the status of all gates, or of those in `experiments`. A damaged one is listed as such."""
     names = {
         key: name
         for key, name in experiment_names(session).items()
@@ -82,7 +94,7 @@ def read_gates(session: Session, *, experiments: Collection[str] | None = None) 
 
 
 def gates_named(gates: list[GateStatus], name: str) -> list[GateStatus]:
-    """Those with that id, or else those of that model."""
+    """Return the gates whose id is `name`, or else those of the model `name`."""
     found = [gate for gate in gates if gate.gate_id == name]
     found = found or [gate for gate in gates if gate.model_name == name and not gate.dry_run]
     if found:
@@ -96,7 +108,7 @@ def gates_named(gates: list[GateStatus], name: str) -> list[GateStatus]:
 
 
 def _without_outgrown(runs: list[Any]) -> list[Any]:
-    """A gate on a fixed version is told to name the next in model_uri, which makes it another gate."""
+    """Drop the runs of a gate on a fixed version whose model_uri has since moved on to another version."""
 
     def line(run: Any) -> tuple[object, ...] | None:
         stem, _, version = run.data.tags.get(Tag.MODEL_URI, "").rpartition("/")
@@ -143,22 +155,10 @@ def _described(session: Session, gate: GateStatus, run: Any, model: Any, command
     )
     needs += _silence(snapshot, last, commands)
     latest = snapshot.latest
-    shown = (
-        "batch_id",
-        "batch_time",
-        "verdict",
-        "action",
-        "reason",
-        "mix",
-        "followed",
-        "trend",
-        "metric",
-        "moved_segments",
-    )
     reported = failed or latest or last
     return structs.replace(
         gate,
-        **{name: getattr(latest, name) for name in shown if latest},
+        **{name: getattr(latest, name) for name in _FROM_LATEST if latest},
         serving_mix=latest.serving_mix if latest and latest.version == serving else {},
         report_run_id=reported.run_id,
         links=links_to(session, gate.experiment_id, reported.run_id, watch, serving),
@@ -175,7 +175,7 @@ def _described(session: Session, gate: GateStatus, run: Any, model: Any, command
 
 
 def _challenger(snapshot: Snapshot, gate: GateStatus, model: Any, watch: Watch) -> Challenger | None:
-    """The registry has the last word, since a person may have moved an alias since the last run."""
+    """Return the challenger as the registry has it: a person may have moved an alias since the last run."""
     version, known = version_in(model, watch, "challenger"), snapshot.challenger
     if version is None or version == version_in(model, watch, "serving"):
         return None
@@ -218,7 +218,7 @@ def _silence(snapshot: Snapshot, last: LastRun, commands: Commands) -> list[Need
 
 
 def with_history(session: Session, gate: GateStatus) -> GateStatus:
-    """Each run holds the events of its time, so together they hold those that memory has let go of."""
+    """Add the gate's recent runs, the moves of its alias and people's answers, from the runs' events."""
     runs = recent_runs(session, gate.experiment_id, gate.key)[::-1]
     history, found = [_row(run, gate.followed) for run in runs], dict[bytes, Event]()
     for run in (*runs_with_changes(session, gate.experiment_id, gate.key), *runs[-1:]):
