@@ -14,7 +14,7 @@ from scipy.special import chdtrc, entr, expit
 from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.sample import ScoreSample
+from airflow_labelshift.stats.sample import BINS_PER_UNIT, LOGIT_STRETCH, ScoreSample
 from airflow_labelshift.stats.summary import BatchSummary
 from airflow_labelshift.stats.tables import SMOOTH_ORDER, Tables, counted_rows
 
@@ -23,7 +23,6 @@ _BINARY_CELLS, _CELLS_PER_CLASS = 12, 4
 # About six rows on each side, the usual least for a chi-square test.
 _ROWS_PER_CELL = 12
 # Cells are unions of the bins in which a summary counts two-class scores, so no bin is split.
-_LOGIT_STRETCH, _BINS_PER_UNIT = 8, 2048 / 7.1
 # A logit of 12. Beyond it, single precision would move rows from cell to cell.
 _LAST_BIN = 1516
 _GROUP_SPACING = 4 * _LAST_BIN
@@ -113,9 +112,7 @@ def _keys(scores: Floats | None, predicted: Indices) -> Floats:
 
 def _bins(against: Floats, towards: Floats) -> Floats:
     logits = np.log((towards + 1e-30) / (np.maximum(against, 0) + 1e-30))
-    return np.asarray(
-        np.rint(np.arcsinh(_LOGIT_STRETCH * logits) * _BINS_PER_UNIT).clip(-_LAST_BIN, _LAST_BIN)
-    )
+    return np.asarray(np.rint(np.arcsinh(LOGIT_STRETCH * logits) * BINS_PER_UNIT).clip(-_LAST_BIN, _LAST_BIN))
 
 
 def _quantile_edges(keys: Floats, mass: Floats, rows: Floats, count: int) -> Floats:
@@ -141,7 +138,7 @@ def _quantile_edges(keys: Floats, mass: Floats, rows: Floats, count: int) -> Flo
 def _probability(position: float) -> str:
     if abs(position) > _LAST_BIN:
         return "1" if position > 0 else "0"
-    value = 1 / (1 + np.exp(-np.sinh(position / _BINS_PER_UNIT) / _LOGIT_STRETCH))
+    value = 1 / (1 + np.exp(-np.sinh(position / BINS_PER_UNIT) / LOGIT_STRETCH))
     # Two digits of the distance to the nearer end, so that 0.9991 and 0.9997 stay apart.
     return f"{value:.{1 - int(np.floor(np.log10(min(value, 1 - value))))}f}"
 

@@ -12,8 +12,9 @@ from airflow_labelshift.stats.entities import mix_bits
 _BINS = 4096
 # Thinning a chunk adds noise, which at twice the final rate is at most half of the final thinning's.
 _OVERSAMPLING = 2
-_LOGIT_STRETCH = 8
-_LOGIT_REACH = 7.1  # arcsinh(8 * 70), and the floor of 1e-30 keeps a logit under 70.
+# A two-class score lies in the bin arcsinh(LOGIT_STRETCH * logit) * BINS_PER_UNIT. The floor of 1e-30 keeps a
+# logit under 70, and 7.1 is arcsinh(8 * 70).
+LOGIT_STRETCH, BINS_PER_UNIT = 8, _BINS / 2 / 7.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +142,7 @@ def _histogram(sample: ScoreSample) -> ScoreSample:
     """The mean row in each bin of predicted class and logit. Bins are finest around even odds."""
     negative, positive = sample.scores.T
     logits = np.log((positive + 1e-30) / (negative + 1e-30)).astype(np.float32)
-    position = np.arcsinh(_LOGIT_STRETCH * logits) * np.float32(_BINS / 2 / _LOGIT_REACH)
+    position = np.arcsinh(LOGIT_STRETCH * logits) * np.float32(BINS_PER_UNIT)
     bins = np.rint(position).astype(np.intp) + (sample.predicted * _BINS + _BINS // 2)
     weights = np.bincount(bins, sample.weights)
     used = np.flatnonzero(weights)

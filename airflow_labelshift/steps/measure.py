@@ -62,9 +62,8 @@ def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measureme
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
-            measurement = replace(
-                measurement, weights_by_segment=_is_model_input(session, run, measurement.segment)
-            )
+            is_input = _is_model_input(session, run, measurement.segment)
+            measurement = replace(measurement, weights_by_segment=is_input)
         with scorer_for(session, run, source) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:

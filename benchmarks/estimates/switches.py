@@ -209,7 +209,7 @@ SWITCHES = {
         Switch(
             "Bins of equal width",
             "sample:_histogram",
-            {"np.arcsinh(_LOGIT_STRETCH * logits)": "logits / 10"},
+            {"np.arcsinh(LOGIT_STRETCH * logits)": "logits / 10"},
             "test_the_histogram_resolves_a_timid_model",
         ),
     ],
