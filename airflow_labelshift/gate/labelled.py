@@ -119,7 +119,7 @@ def batch_key(batch_id: object) -> str:
 
 def id_text(batch_id: object) -> str:
     """Return a batch's id as text. A whole number, which may have been read as a float, is its digits."""
-    if isinstance(batch_id, float | np.floating) and np.spacing(abs(batch_id)) > 1:
+    if isinstance(batch_id, float | np.floating) and abs(np.spacing(batch_id)) > 1:
         raise DataError(
             f"The batch id {batch_id:.0f} was read as a {type(batch_id).__name__}, which cannot tell "
             "such long ids apart. Store the column as text or as whole numbers."

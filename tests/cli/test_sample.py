@@ -124,6 +124,16 @@ def test_no_other_file_is_overwritten():
         assert Path(f"{name}.csv").read_bytes() == before
 
 
+def test_a_request_whose_batch_id_was_saved_as_a_float_keeps_its_labels():
+    command = f"{SHIFTED} --output ask.csv --batch-id 20240101"
+    labelshift(command)
+    pd.read_csv("ask.csv").assign(batch=20240101.0, kind="spam").to_csv("ask.csv", index=False)
+    before = Path("ask.csv").read_bytes()
+
+    assert "holds the batch" not in labelshift(command).err
+    assert Path("ask.csv").read_bytes() == before
+
+
 def test_ids_stay_as_they_were_and_columns_with_our_names_are_kept():
     ids = ["007", "12345678901234567891", "", "1e5", "A-1"] * 20
     mail(100, 0.5, seed=2).assign(id=ids, Batch="b").to_csv("batch.csv", index=False)
