@@ -17,8 +17,8 @@ from scipy.optimize import linear_sum_assignment
 from airflow_labelshift.cli.options import Inputs, parse_reader_options, parse_shares, split
 from airflow_labelshift.cli.terminal import Say, warn
 from airflow_labelshift.data import Readable, open_files
-from airflow_labelshift.data.delta import DeltaSource
 from airflow_labelshift.data.source import Chunk, Selection, Shard
+from airflow_labelshift.data.tables import DeltaSource
 from airflow_labelshift.errors import ConfigurationError, ModelError
 from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, chunk_of, counting_from, fold
+from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, chunk_of, fold, numbered
 from airflow_labelshift.data.spark import SparkSource, is_spark_frame
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.sources import Deferred
@@ -92,22 +92,9 @@ def _table_chunks(table: Any, selection: Selection, place: str) -> Iterator[Chun
         names = table.collect_schema().names()
         needed = [names[position] for position in selection.match(names, place).values()]
         yield from _table_chunks(table.select(needed).collect(), selection, place)
-    elif hasattr(table, "to_arrow") or isinstance(table, pa.Table | pa.RecordBatch):
-        whole = table.to_arrow() if hasattr(table, "to_arrow") else table
-        yield _arrow_chunk(whole, selection, place, 0)
     else:
-        rows_before = 0
-        for batch in pa.RecordBatchReader.from_stream(table):
-            yield _arrow_chunk(batch, selection, place, rows_before)
-            rows_before += batch.num_rows
-
-
-def _arrow_chunk(
-    table: pa.Table | pa.RecordBatch, selection: Selection, place: str, rows_before: int
-) -> Chunk:
-    positions = selection.match(table.schema.names, place)
-    columns = {name: table.column(position) for name, position in positions.items()}
-    return Chunk(pa.table(columns), place, counting_from(rows_before))
+        reader = pa.RecordBatchReader.from_stream(table.to_arrow() if hasattr(table, "to_arrow") else table)
+        yield from numbered(reader, selection.match(reader.schema.names, place), place)
 
 
 def _pandas_chunks(frame: pd.DataFrame, selection: Selection, place: str) -> Iterator[Chunk]:
@@ -117,7 +104,7 @@ def _pandas_chunks(frame: pd.DataFrame, selection: Selection, place: str) -> Ite
     if levels := [name for name in frame.index.names if name is not None and fold(str(name)) in absent]:
         frame = frame.reset_index(levels)
     positions = selection.match([str(name) for name in frame.columns], place)
-    yield chunk_of({name: frame.iloc[:, position] for name, position in positions.items()}, place, 0)
+    yield chunk_of({name: frame.iloc[:, position] for name, position in positions.items()}, place)
 
 
 def _is_lazy(value: object) -> bool:

@@ -1,71 +1,81 @@
-"""Read CSV and its relatives as text columns.
-
-Arrow parses the rows. It neither counts lines nor takes rows of unequal length, so Python's slower reader
-finds the header, reads a piece that Arrow cannot, and names the line of a fault.
-"""
+"""Read CSV and its relatives as columns of text. Python's reader sets the rules; Arrow takes plain pieces."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow
 
 from airflow_labelshift.data.listing import File
 from airflow_labelshift.data.options import ReaderOptions
-from airflow_labelshift.data.quoting import quotes_are_closed, standardize
 from airflow_labelshift.data.source import Chunk, Notation, Selection, fold
-from airflow_labelshift.data.text import Piece, read_pieces
-from airflow_labelshift.data.totals import ROWS_COMPARED, refuse_totals_row
+from airflow_labelshift.data.text import PIECE_CHARACTERS, next_piece, read_lines
+from airflow_labelshift.data.values import with_gaps
 from airflow_labelshift.errors import DataError
 
 _HEAD_LINES = 200
-_DELIMITERS = ",;\t|"
-_UNUSED_DELIMITER = "\x1f"
-_BLANK = " \t\xa0\x1a"
+_TAIL_ROWS = 1000
 _ROWS_AT_ONCE = 500
+_ROW = pa.list_(pa.string())
+_NO_DELIMITER = "\x1f"
+_BLANK = " \t\xa0\x1a"
+_TOTAL = re.compile(r"(?i)total|sum|gesamt|mean|average|合計")
+# A spreadsheet that splits on semicolons or tabs ignores our quotes, so a cell may begin after those too.
+_START = r"(^|[;\t\r\n])"
+# Text that has apostrophes there already gets one more, so that taking one off is always right.
+_FORMULA = "('*[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20])"
 
-# By default a cell may have 131,072 characters. Here the size of a piece bounds it.
-csv.field_size_limit(2**31 - 1)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    options: ReaderOptions
-    names: Sequence[str] = ()
-    lines: int = 0
-    """Lines up to the first row of data."""
+csv.field_size_limit(max(csv.field_size_limit(), PIECE_CHARACTERS))
 
 
 def read_delimited(file: File, selection: Selection, options: ReaderOptions) -> Iterator[Chunk]:
-    pieces = read_pieces(file, options, quote=options.quote)
-    first = _without_lines(next(pieces), options.skip)
-    layout = _find_header(first, file, selection, options)
-    positions = selection.match(layout.names, file.place)
-    notation = Notation(options.decimal_separator, options.thousands, options.dateformat, layout.delimiter)
-    tail: list[pa.Table] = []
-    for raw in chain([_without_lines(first, layout.lines)], pieces):
-        piece = replace(raw, text=standardize(raw.text, layout.delimiter, options))
-        if (rows := _parse(piece, file, layout)).num_rows == 0:
-            continue
-        columns = {name: _cells(rows[at], name, layout.names[at], options) for name, at in positions.items()}
-        locate = partial(_locate, piece, layout)
-        chunk = Chunk(pa.table(columns), file.place, locate, frozenset(columns), notation)
-        tail = [pa.concat_tables([*tail, rows])[-ROWS_COMPARED:]]
-        yield chunk
-    if tail:
-        refuse_totals_row(tail[0], chunk)
+    """Yield the selected columns of the rows below the header, without blank rows."""
+    lines = islice(read_lines(file, options), options.skip, None)
+    head = list(islice(lines, _HEAD_LINES))
+    options, names, end = _find_header(head, file, selection, options)
+    if selection.escaped:
+        names = _unescaped(pa.array(names)).to_pylist()
+    positions, notation = selection.match(names, file.place), Notation(options)
+    # Spaces may be part of a category, so they go only where the heading shows that the column is padded.
+    padded = {name for name, at in positions.items() if _is_padded(names[at]) and not _is_padded(name)}
+    lines, done, tail = chain(head[end:], lines), options.skip + end, list[pa.Table]()
+    while piece := next_piece(lines):
+        rows, numbers, done = _parse(piece, lines, done, len(names), file, options)
+        columns = {}
+        for name, at in positions.items():
+            cells = pc.utf8_trim_whitespace(rows[at]) if name in padded else rows[at]
+            cells = with_gaps(cells, pa.array(["", *options.nullstr]))
+            columns[name] = _unescaped(cells) if selection.escaped else cells
+        if numbers:
+            tail, last = [pa.concat_tables([*tail, rows])[-_TAIL_ROWS:]], numbers[-1]
+            yield Chunk(pa.table(columns), file.place, 0, frozenset(columns), numbers, notation)
+    if tail and (word := _word_of_totals_row(tail[0].to_pandas())):
+        raise DataError(
+            f"{file.place}, line {last:,} is a totals row ({word[:60]!r}), not data. Remove it. If it is "
+            "data, move it up."
+        )
 
 
-def _find_header(piece: Piece, file: File, selection: Selection, options: ReaderOptions) -> _Layout:
-    """The first row with the most wanted names, under the delimiter that fits it and the rows best."""
-    head = "".join(islice(piece.lines(), _HEAD_LINES))
-    wanted = {fold(name) for name in selection.columns}
+def escape(text: str) -> str:
+    """Keep a spreadsheet from running the text as a formula. `Selection.escaped` undoes it."""
+    is_number = re.fullmatch(r"-[0-9.,]*[0-9]([eE][-+]?[0-9]+)?", text)
+    return text if is_number else re.sub(_START + _FORMULA, r"\1'\2", text)
+
+
+def _unescaped(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    return pc.replace_substring_regex(texts, f"{_START}'{_FORMULA}", r"\1\2")
+
+
+def _find_header(
+    head: list[str], file: File, selection: Selection, options: ReaderOptions
+) -> tuple[ReaderOptions, Sequence[str], int]:
+    """The options with their delimiter, the first row with the most wanted names, and its last line."""
+    wanted, quote = set(map(fold, selection.columns)), options.quote
 
     def likeness(cells: Sequence[str]) -> tuple[int, bool]:
         # A title fills one cell.
@@ -73,9 +83,9 @@ def _find_header(piece: Piece, file: File, selection: Selection, options: Reader
 
     def attempt(delimiter: str) -> tuple[tuple[int, ...], str, Sequence[str], int]:
         # A space before a quoted heading moves inside the quotes, where it still shows a padded column.
-        padded = head.replace(f"{delimiter} {options.quote}", f"{delimiter}{options.quote} ")
-        text = Piece(standardize(padded, delimiter, options), 1)
-        rows = [(cells, end) for cells, _, end in _records(text, _Layout(delimiter, options))]
+        lines = [line.replace(f"{delimiter} {quote}", f"{delimiter}{quote} ") for line in head]
+        records = _records(lines, (), replace(options, delim=delimiter), strict=False)
+        rows = [(cells, end) for cells, _, end in records if cells]
         given = [(list(options.names), 0)] if options.names else []
         names, end = max(given or rows, key=lambda row: likeness(row[0]), default=([], 0))
         hits, is_several = likeness(names)
@@ -84,120 +94,127 @@ def _find_header(piece: Piece, file: File, selection: Selection, options: Reader
         is_table = is_several and (2 * sum(fits) > len(fits) or len(fits) + 1 >= len(rows))
         return (hits, sum(fits), len(names)) if is_table else (hits,), delimiter, names, end
 
-    _, delimiter, names, end = max(map(attempt, options.delim or _DELIMITERS), key=lambda found: found[0])
+    _, delimiter, names, end = max(map(attempt, options.delim or ",;\t|"), key=lambda found: found[0])
     if not names:
         raise DataError(f"{file.place} has no header row. Write the column names on its first line.")
-    if len(names) == 1 and not options.delim:
-        delimiter = _UNUSED_DELIMITER  # so any comma below is a decimal comma
-    if options.names:
-        return _Layout(delimiter, options, names)
-    # Spreadsheets leave empty columns on the right.
-    names = names[: max(at for at, name in enumerate(names, 1) if name.strip() or at == 1)]
-    if selection.others and _looks_like_data(names):
-        raise DataError(
-            f"{file.place}, line {piece.first_line + end - 1:,} holds numbers where the header should be. "
-            "Add a header row, or set the reader option names."
-        )
-    return _Layout(delimiter, options, names, end)
-
-
-def _looks_like_data(names: Sequence[str]) -> bool:
-    numbers = [name.strip() for name in names if re.fullmatch(r"\s*-?\d[\d.,e+-]*\s*", name)]
     # pandas heads the columns of a bare array 0, 1, 2.
-    return 2 * len(numbers) > len(names) and numbers != [str(number) for number in range(len(numbers))]
+    numbers = [name for at, name in enumerate(names) if re.fullmatch(rf"(?!{at}$) *-?\d[\d.,e+-]*", name)]
+    if selection.others and not options.names and 2 * len(numbers) > len(names):
+        raise DataError(
+            f"{file.place}, line {options.skip + end:,} holds numbers where the header should be. Add a "
+            "header row, or set the reader option names."
+        )
+    # In a file of one column, a comma is a decimal comma.
+    options = replace(options, delim=delimiter if len(names) > 1 or options.delim else _NO_DELIMITER)
+    # Spreadsheets leave empty columns on the right.
+    return options, names[: max(at for at, name in enumerate(names, 1) if name.strip() or at == 1)], end
 
 
-def _parse(piece: Piece, file: File, layout: _Layout) -> pa.Table:
-    """The header's columns, without the blank rows."""
-    width = len(layout.names)
-    rows = _parse_with_arrow(piece, layout)
-    if rows is None or not all(pc.all(_is_blank(cells)).as_py() for cells in rows.columns[width:]):
-        records = _checked_records(piece, file, layout)
-        batches = iter(lambda: list(islice(records, _ROWS_AT_ONCE)), [])
-        lists = pa.chunked_array(batches, pa.list_(pa.string()))
-        return pa.table({str(at): pc.list_element(lists, at) for at in range(width)})
-    rows, blank = rows.select(range(width)), True
-    for cells in rows.columns:
-        if not pc.any(blank := pc.and_(blank, _is_blank(cells))).as_py():
-            return rows
-    return rows.filter(pc.invert(blank))
+def _is_padded(name: str) -> bool:
+    return name != name.strip()
 
 
-def _parse_with_arrow(piece: Piece, layout: _Layout) -> pa.Table | None:
-    delimiter, quote = layout.delimiter, layout.options.quote
-    if not (delimiter + quote).isascii() or not quotes_are_closed(piece.text, delimiter, quote):
+def _parse(
+    piece: list[str], rest: Iterator[str], done: int, width: int, file: File, options: ReaderOptions
+) -> tuple[pa.Table, Sequence[int], int]:
+    """The piece's rows, the line of each, and the lines read by its end. `done` lines came before it."""
+    if (table := _parse_with_arrow("".join(piece), width, options)) is not None:
+        return table, range(done + 1, done + len(piece) + 1), done + len(piece)
+    rows, batches, numbers, end = list[list[str]](), [], [], 0
+    try:
+        for cells, start, end in _records(piece, rest, options, strict=True):  # noqa: B007
+            if not cells:
+                continue
+            if len(cells) < width or "".join(cells[width:]).strip(_BLANK):
+                count = "fewer" if len(cells) < width else "more"
+                raise DataError(
+                    f"{file.place}, line {done + start:,} has {count} than the header's {width} columns. The "
+                    "file may be truncated, the line may be a note, or a value that holds the delimiter may "
+                    "lack quotes. Correct or remove the line."
+                )
+            rows.append(cells)
+            numbers.append(done + start)
+            if len(rows) == _ROWS_AT_ONCE:
+                batches.append(pa.array(rows, _ROW))
+                rows.clear()
+    except csv.Error:
+        raise DataError(
+            f"{file.place}, line {done + end + 1:,}: a quoted value is not closed, or text follows its "
+            "closing quote. The file may be truncated. If it quotes in another way, set the reader option "
+            "quote or escape."
+        ) from None
+    lists = pa.chunked_array([*batches, pa.array(rows, _ROW)])
+    return pa.table({str(at): pc.list_element(lists, at) for at in range(width)}), numbers, done + end
+
+
+def _parse_with_arrow(text: str, width: int, options: ReaderOptions) -> pa.Table | None:
+    """None unless each line is one whole row: Arrow counts no lines, and lets an open quote swallow rows."""
+    d, q = (rf"\x{{{ord(mark):x}}}" for mark in (options.delim or ",", options.quote))
+    cell = rf"(?:{q}(?:[^{q}\n]|{q}{q})*{q}|[^{q}{d}\n]*)"
+    is_quoted_well = options.quote not in text or _matches(text, rf"^{cell}(?:[{d}\n]{cell})*$")
+    has_blank_row = _matches(text, rf"(?:^|\n)(?:[{_BLANK}{d}{q}]+$|[{_BLANK}{d}{q}]*\n)")
+    if options.comment or options.escape or has_blank_row or not is_quoted_well:
         return None
-    # Some writers end each row with a delimiter, but not the header.
-    first, _, _ = next(_records(piece, layout), ([], 0, 0))
-    names = [str(at) for at in range(max(len(first), len(layout.names)))]
-    content, blanks = piece.text.encode(), _BLANK + delimiter
+    names, content = list(map(str, range(width))), text.encode()
     try:
         return arrow.read_csv(
             pa.BufferReader(content),
             arrow.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1),
-            arrow.ParseOptions(
-                delimiter=delimiter,
-                quote_char=quote,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
-            ),
+            arrow.ParseOptions(delimiter=options.delim, quote_char=options.quote),
             arrow.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-    except pa.ArrowInvalid:
+    except ValueError:  # rows of another length, or a delimiter beyond ASCII
         return None
 
 
-def _is_blank(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.equal(pc.utf8_trim(cells, _BLANK), "")
+def _matches(text: str, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(text, pattern).as_py())
 
 
-def _checked_records(piece: Piece, file: File, layout: _Layout) -> Iterator[list[str]]:
-    width, line = len(layout.names), piece.first_line
-    try:
-        for cells, start, end in _records(piece, layout, strict=True):
-            if len(cells) < width:
-                raise DataError(
-                    f"{file.place}, line {start:,} has fewer than the header's {width} columns. The file may "
-                    "be truncated, or the line may be a note or a total. Complete or remove it, or set the "
-                    "reader option comment."
-                )
-            if len(cells) > width and "".join(cells[width:]).strip(_BLANK):
-                raise DataError(
-                    f"{file.place}, line {start:,} has more than the header's {width} columns. Quote any "
-                    "value that holds the delimiter."
-                )
-            yield cells
-            line = end + 1
-    except csv.Error:
-        raise DataError(
-            f"{file.place}, line {line:,}: a quoted value is not closed, or text follows its closing quote. "
-            "The file may be truncated. If it quotes in another way, set the reader option quote or escape."
-        ) from None
+def _records(
+    piece: Iterable[str], rest: Iterable[str], options: ReaderOptions, *, strict: bool
+) -> Iterator[tuple[list[str], int, int]]:
+    """Each record's cells, none if it is blank or a comment, and its first and last line in the piece.
+
+    A quoted value that is open at the end of the piece runs on into `rest`.
+    """
+    delimiter, quote, own, end = options.delim or ",", options.quote, iter(piece), 0
+    escape = None if options.escape == quote else options.escape
+    q, e, c = (re.escape(mark or "\0") for mark in (quote, escape, options.comment))
+    for first in own:
+        if options.comment:
+            first = re.sub(f"^((?:[^{q}{c}]|{q}(?:{e}.|[^{q}])*+{q})*+){c}.*", r"\1", first)
+        lines: Iterable[str] = chain([first], own, rest)
+        if escape:  # Python would also drop one that escapes nothing, as in C:\temp or \N.
+            lines = (re.sub(f"({e}[{e}{q}])|({e})", r"\1\2\2", line) for line in lines)
+        reader = csv.reader(
+            lines,
+            delimiter=delimiter,
+            quotechar=quote,
+            escapechar=escape,
+            # A quote opens a value only at its start, but some writers put a space before it.
+            skipinitialspace=any(part.endswith(f"{delimiter} ") for part in first.split(quote)[:-1:2]),
+            strict=strict,
+        )
+        cells, start, end = next(reader, []), end + 1, end + reader.line_num
+        yield cells if "".join(cells).strip(_BLANK) else [], start, end
 
 
-def _cells(cells: pa.ChunkedArray, name: str, heading: str, options: ReaderOptions) -> pa.ChunkedArray:
-    # Spaces may be part of a category, so they go only where the heading shows that the column is padded.
-    if heading != heading.strip() and name == name.strip():
-        cells = pc.utf8_trim_whitespace(cells)
-    gaps = pc.is_in(cells, pa.array(["", *options.nullstr]))
-    return pc.if_else(gaps, None, cells) if pc.any(gaps).as_py() else cells
-
-
-def _locate(piece: Piece, layout: _Layout, row: int) -> str:
-    _, line, _ = next(islice(_records(piece, layout), row, None))
-    return f"line {line:,}"
-
-
-def _records(piece: Piece, layout: _Layout, *, strict: bool = False) -> Iterator[tuple[list[str], int, int]]:
-    """The cells and the first and last line of each record that is not blank."""
-    start, quote = piece.first_line, layout.options.quote
-    reader = csv.reader(piece.lines(), delimiter=layout.delimiter, quotechar=quote, strict=strict)
-    for cells in reader:
-        end = piece.first_line + reader.line_num - 1
-        if "".join(cells).strip(_BLANK):
-            yield cells, start, end
-        start = end + 1
-
-
-def _without_lines(piece: Piece, count: int) -> Piece:
-    return Piece("".join(piece.text.split("\n", count)[count:]), piece.first_line + count)
+def _word_of_totals_row(rows: pd.DataFrame) -> str | None:
+    """The word that starts the last row, if that row sums up the others. All cells are text."""
+    above, last = rows.iloc[:-1], rows.iloc[-1].str.strip(_BLANK)
+    column, word = next(iter(last[last != ""].items()))
+    if above.empty or not re.match(r"[^\W\d]+\b", word) or (above[column].str.strip() == word).any():
+        return None
+    numbers = rows.replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce").astype(float)
+    terms, total = numbers.iloc[:-1], numbers.iloc[-1]
+    # In a longer file the sum has earlier rows too. A spreadsheet adds figures up before it rounds them.
+    most = float("inf") if len(rows) == _TAIL_ROWS else 1.001
+    is_filled = (terms.abs() > 0).sum() > max(2, len(terms) / 2)
+    is_sum = is_filled & (total / terms.abs().sum()).between(0.999, most)
+    data = above.iloc[: max(1, len(above) - 1)]  # The row just above may be a subtotal.
+    is_among_numbers = data[column].str.match(r"\s*\d").all()
+    has_gap = ((last == "") & (data != "").all()).any()
+    # Data shows any one of the weaker signs now and then.
+    signs = [_TOTAL.search(word), is_among_numbers, has_gap]
+    return word if is_sum.any() or sum(map(bool, signs)) > 1 else None

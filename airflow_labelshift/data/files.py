@@ -1,4 +1,4 @@
-"""Files on any file system, as one source."""
+"""Files on any file system as one source, and Parquet files read by row groups."""
 
 import hashlib
 import os
@@ -9,21 +9,24 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
 from airflow_labelshift.data.delimited import read_delimited
-from airflow_labelshift.data.jsonlines import read_json_lines
 from airflow_labelshift.data.listing import File, LocalFiles, list_files
 from airflow_labelshift.data.options import parse_options
-from airflow_labelshift.data.parquet import read_parquet
-from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard
-from airflow_labelshift.data.text import EmptyFileError
+from airflow_labelshift.data.source import Chunk, Notation, Readable, Selection, Shard, chunk_rows, fold
+from airflow_labelshift.data.text import EmptyFileError, read_json_lines
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.sources import hide_credentials
 
 _FORMATS = ("parquet", "csv", "jsonl")
 # With this many files each, shards are even enough without opening every file in every shard.
 _FILES_PER_SHARD = 8
+# Without a buffer, Arrow loads each column of a row group whole, however large the writer made it.
+_BUFFER_BYTES = 1 << 20
+_REMOTE_BUFFER_BYTES = 8 << 20
 
 
 class FileSource(Readable):
@@ -85,13 +88,13 @@ class FileSource(Readable):
             if file.size == 0:
                 raise EmptyFileError
             if format == "parquet":
-                chunks = read_parquet(file, selection, share)
-            else:
-                chunks = (read_delimited if format == "csv" else read_json_lines)(
-                    file, selection, self._options
+                notation = Notation(self._options)
+                yield from (
+                    replace(chunk, notation=notation) for chunk in _read_parquet(file, selection, share)
                 )
-            for chunk in chunks:
-                yield replace(chunk, types=self._options.types)
+            else:
+                read = read_delimited if format == "csv" else read_json_lines
+                yield from read(file, selection, self._options)
         except EmptyFileError:
             # Spark and Hadoop write an empty part for a task without rows, and then mark the folder as whole.
             if not file.filesystem.exists(posixpath.join(posixpath.dirname(file.path), "_SUCCESS")):
@@ -130,3 +133,53 @@ def _common_format(files: Sequence[File]) -> str:
                 "glob."
             )
     return str(first.format)
+
+
+def _read_parquet(file: File, selection: Selection, share: Shard) -> Iterator[Chunk]:
+    is_local = isinstance(file.filesystem, LocalFiles)
+    size = _BUFFER_BYTES if is_local else _REMOTE_BUFFER_BYTES
+    try:
+        # Reading ahead in an object store would fetch the columns that are not needed.
+        with (
+            pa.OSFile(file.path) if is_local else file.filesystem.open(file.path, cache_type="none") as handle
+        ):
+            reader = pq.ParquetFile(
+                handle, buffer_size=size, pre_buffer=False, page_checksum_verification=True
+            )
+            yield from _row_groups(reader, file, selection, share)
+    except (pa.ArrowException, OSError) as error:
+        # Arrow reports damage as a bare OSError too. Any other comes from the store, and a retry may pass.
+        if not isinstance(error, pa.ArrowException) and (type(error) is not OSError or error.errno):
+            raise
+        raise DataError(
+            f"{file.place} is truncated, damaged or not Parquet. Write it again. The reader said: {error}"
+        ) from None
+
+
+def _row_groups(reader: pq.ParquetFile, file: File, selection: Selection, share: Shard) -> Iterator[Chunk]:
+    schema = reader.schema_arrow
+    named = {fold(name) for name in selection.columns}
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    stored = [name for name in schema.names if name not in index or fold(name) in named]
+    from_folders = {
+        name: value for name, value in file.partitions.items() if fold(name) in named - set(map(fold, stored))
+    }
+    found = [*stored, *from_folders]
+    own_names = {name: found[position] for name, position in selection.match(found, file.place).items()}
+    to_read = [own for own in own_names.values() if own not in from_folders]
+    untyped = frozenset(name for name, own in own_names.items() if own in from_folders)
+
+    rows_before = 0
+    for group in range(reader.num_row_groups):
+        if group % share[1] != share[0]:
+            rows_before += reader.metadata.row_group(group).num_rows
+            continue
+        for batch in reader.iter_batches(chunk_rows(len(to_read)), row_groups=[group], columns=to_read):
+            columns = {
+                name: pa.repeat(pa.scalar(from_folders[own], pa.string()), batch.num_rows)
+                if name in untyped
+                else batch[own]
+                for name, own in own_names.items()
+            }
+            yield Chunk(pa.table(columns), file.place, rows_before, untyped)
+            rows_before += batch.num_rows

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from airflow_labelshift.correction.holdout_checks import hash_rows
-from airflow_labelshift.data.escaping import unescaped
 from airflow_labelshift.data.source import Readable, Selection
-from airflow_labelshift.data.stream import Stream, scan, to_frame
+from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
 from airflow_labelshift.data.values import GAPS
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.labelled import batch_key
@@ -56,7 +55,7 @@ class LateSource:
             # An earlier release may have spelled the ids otherwise.
             is_known = is_known and all(batch_key(spelling) == spelling for spelling in known[name])
             tally = partial(self._tally, measurement=measurement)
-            found[name] = known[name] if is_known else scan(part.started(), selection, tally)
+            found[name] = known[name] if is_known else self._scan(part, selection, tally)
         return found
 
     def read(
@@ -85,15 +84,17 @@ class LateSource:
         for name, part in self._parts(selection):
             if survey and name in survey and survey[name].keys().isdisjoint(batches):
                 continue
-            for batch, found in scan(part.started(), selection, collect).items():
+            for batch, found in self._scan(part, selection, collect).items():
                 kept.setdefault(batch, _Reservoir(measurement, limit)).add(found.rows())
         return {batch: reservoir.rows() for batch, reservoir in kept.items()}
 
+    def _scan(self, part: Readable, selection: Selection, consume: Callable[[Stream], Result]) -> Result:
+        # A label request, which has chances, escapes its text for spreadsheets.
+        return scan(part.started(), replace(selection, escaped=bool(self.chance)), consume)
+
     def _parts(self, selection: Selection) -> Iterator[tuple[str, Readable]]:
         columns = f"{hash_rows(pd.DataFrame({'columns': [repr(selection.columns)]}))[0]:x}"[:6]
-        # A label request, which has chances, escapes its text for spreadsheets.
-        readable = unescaped(self.readable) if self.chance else self.readable
-        for number, part in enumerate(readable.parts()):
+        for number, part in enumerate(self.readable.parts()):
             yield columns + (part.fingerprint() or str(number))[:20], part
 
     def _tally(self, stream: Stream, *, measurement: Measurement) -> Tally:

@@ -20,7 +20,7 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
-COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+_COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -49,7 +49,7 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSION_BY_SUFFIX.get(PurePosixPath(self.path.lower()).suffix)
+        return _COMPRESSION_BY_SUFFIX.get(PurePosixPath(self.path.lower()).suffix)
 
     @property
     def partitions(self) -> dict[str, str | None]:

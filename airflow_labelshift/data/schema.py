@@ -1,6 +1,7 @@
 """Give each column one type for a whole source."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,7 +34,7 @@ class Schema:
         names = self.match_columns(chunk)
         table = pa.table({name: _plain(chunk.table[own]) for name, own in names.items()})
         untyped = frozenset(name for name, own in names.items() if own in chunk.untyped)
-        chunk = Chunk(table, chunk.place, chunk.locate, untyped, chunk.notation, chunk.types)
+        chunk = replace(chunk, table=table, untyped=untyped)
 
         kinds = {name: self._kind(name, chunk) for name in names}
         texts = [name for name in names if _is_text(table[name].type)]
@@ -58,7 +59,7 @@ class Schema:
         return {name: by_fold[fold(name)] for name in self._names}
 
     def _kind(self, name: str, chunk: Chunk) -> str | None:
-        for given, stated in chunk.types.items():
+        for given, stated in chunk.notation.options.types.items():
             if fold(given) == fold(name):
                 return stated
         so_far = self._kinds.get(name)

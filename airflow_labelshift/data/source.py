@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
+from airflow_labelshift.data.options import ReaderOptions
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.sources import LoggedPredictions
 
@@ -42,6 +43,8 @@ class Selection:
     """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, ``clock``, or ``label`` to keep it."""
     complete: tuple[str, ...] = ()
     """Columns in which a gap is an error."""
+    escaped: bool = False
+    """Whether CSV text was escaped for spreadsheets, as that of a label request is."""
 
     def match(self, found: Sequence[str], place: str) -> dict[str, int]:
         """Map each column to read to its position among those found, ignoring case and stray spaces."""
@@ -73,11 +76,7 @@ class Selection:
 class Notation:
     """How one file writes numbers and dates. What is not given is learned from its values."""
 
-    decimal_separator: str | None = None
-    thousands: str | None = None
-    dateformat: str | None = None
-    delimiter: str = ","
-    """Writers that put commas between values write fractions with a point."""
+    options: ReaderOptions = field(default_factory=ReaderOptions)
     learned_separators: dict[str, str] = field(default_factory=dict)
     """The decimal separator, by column."""
     learned_dateformats: dict[str, str | None] = field(default_factory=dict)
@@ -90,16 +89,17 @@ class Chunk:
 
     table: pa.Table
     place: str
-    locate: Callable[[int], str]
-    """Names a row of this table within the place, such as ``line 12``."""
+    rows_before: int = 0
     untyped: frozenset[str] = frozenset()
     """Columns that are text only because the format has no types."""
+    lines: Sequence[int] = ()
+    """Each row's line, in a text file."""
     notation: Notation = field(default_factory=Notation)
-    types: Mapping[str, str] = field(default_factory=dict)
-    """Types that the user gave for this source. They win over the model's."""
 
     def where(self, row: int) -> str:
-        return f"{self.place}, {self.locate(row)}"
+        """Name a row of this table for a message."""
+        within = f"line {self.lines[row]:,}" if self.lines else f"row {self.rows_before + row + 1:,}"
+        return f"{self.place}, {within}"
 
 
 class Readable(ABC):
@@ -132,26 +132,27 @@ class Readable(ABC):
         return duplicate
 
 
-def to_column(values: Sequence[Any] | pd.Series) -> tuple[pa.ChunkedArray, bool]:
-    """The values as Arrow, and whether they were of mixed types and so had to become text."""
-    try:
-        column, is_mixed = pa.array(values, from_pandas=True), False
-    except (pa.ArrowException, OverflowError, TypeError):
-        objects = pd.Series(list(values), dtype=object)
-        texts = [None if gap else str(value) for value, gap in zip(objects, objects.isna(), strict=True)]
-        column, is_mixed = pa.array(texts, pa.string()), True
-    return (column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])), is_mixed
+def chunk_of(columns: Mapping[str, Sequence[Any] | pd.Series], place: str, **details: Any) -> Chunk:
+    """Make a chunk of Python values. A column of mixed types becomes untyped text."""
+    arrays, mixed = {}, set()
+    for name, values in columns.items():
+        try:
+            arrays[name] = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            texts = pd.Series(list(values), dtype=object).map(str, na_action="ignore")
+            arrays[name] = pa.array(texts, pa.string(), from_pandas=True)
+            mixed.add(name)
+    return Chunk(pa.table(arrays), place, untyped=frozenset(mixed), **details)
 
 
-def chunk_of(columns: dict[str, Any], place: str, rows_before: int) -> Chunk:
-    converted = {name: to_column(values) for name, values in columns.items()}
-    table = pa.table({name: column for name, (column, _) in converted.items()})
-    untyped = frozenset(name for name, (_, is_mixed) in converted.items() if is_mixed)
-    return Chunk(table, place, counting_from(rows_before), untyped)
-
-
-def counting_from(rows_before: int) -> Callable[[int], str]:
-    return lambda row: f"row {rows_before + row + 1:,}"
+def numbered(
+    batches: Iterable[pa.RecordBatch], columns: Mapping[str, int | str], place: str
+) -> Iterator[Chunk]:
+    """Yield consecutive batches as chunks. `columns` maps each name to its position or name in a batch."""
+    rows_before = 0
+    for batch in batches:
+        yield Chunk(pa.table({name: batch[at] for name, at in columns.items()}), place, rows_before)
+        rows_before += batch.num_rows
 
 
 def fold(name: str) -> str:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from airflow_labelshift import errors
 from airflow_labelshift.data.schema import Schema
-from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, counting_from
+from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, numbered
 from airflow_labelshift.data.stream import Stream
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import SparkTable, hide_credentials
@@ -38,7 +38,7 @@ class SparkSource(Readable):
         frame, names = self._select(selection)
         rows = frame.mapInArrow(_serialize, "batch binary").toLocalIterator()
         batches = (pa.ipc.open_stream(bytes(row.batch)).read_next_batch() for row in rows)
-        return _chunks(batches, names, self.description)
+        return numbered(batches, names, self.description)
 
     def reduce(
         self,
@@ -48,12 +48,13 @@ class SparkSource(Readable):
     ) -> list[bytes]:
         """Summarise each partition and merge the summaries, both on the executors."""
         frame, names = self._select(selection)
-        with_gaps = [names[frame.columns.index(column)] for column in _columns_with_gaps(frame)]
+        has_gaps = _columns_with_gaps(frame)
+        with_gaps = [name for name, column in names.items() if column in has_gaps]
         place = f"a partition of {self.description}"
         summarize = _sent_ahead(summarize, frame.sparkSession)
 
         def summarize_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            chunks = _chunks(batches, names, place)
+            chunks = numbered(batches, names, place)
             if (first := next(chunks, None)) is None:
                 return
             schema = Schema(selection.types, with_gaps=with_gaps)
@@ -77,13 +78,14 @@ class SparkSource(Readable):
                 raise getattr(errors, outcome.error, DataError)(outcome.message)
         return [bytes(outcome.result) for outcome in outcomes]
 
-    def _select(self, selection: Selection) -> tuple[Any, list[str]]:
-        """The selected columns and their names. In Spark they go by number: mapInArrow trips on a dot."""
+    def _select(self, selection: Selection) -> tuple[Any, dict[str, str]]:
+        """The selected columns and their names in Spark, which are numbers: mapInArrow trips on a dot."""
         with _reported(self.description):
             frame = self._load()
             positions = selection.match(frame.columns, self.description)
-            numbered = frame.toDF(*(f"c{at}" for at in range(len(frame.columns))))
-            return numbered.select([f"c{at}" for at in positions.values()]), list(positions)
+            renamed = frame.toDF(*(f"c{at}" for at in range(len(frame.columns))))
+            names = {name: f"c{at}" for name, at in positions.items()}
+            return renamed.select(list(names.values())), names
 
 
 def open_spark_table(table: SparkTable) -> SparkSource:
@@ -161,13 +163,6 @@ def _columns_with_gaps(frame: Any) -> list[str]:
         return []
     has_gaps = frame.select([functions.max(frame[name].isNull()) for name in names]).first()
     return [name for name, found in zip(names, has_gaps, strict=True) if found]
-
-
-def _chunks(batches: Iterable[pa.RecordBatch], names: list[str], place: str) -> Iterator[Chunk]:
-    rows_before = 0
-    for batch in batches:
-        yield Chunk(pa.table(batch.columns, names=names), place, counting_from(rows_before))
-        rows_before += batch.num_rows
 
 
 def _results(batches: Iterable[pa.RecordBatch], failures: list[pa.RecordBatch]) -> Iterator[bytes]:

@@ -1,13 +1,17 @@
-"""The rows of a SQL query, fetched from a DB-API connection through a cursor that streams."""
+"""The rows of a SQL query, fetched from a DB-API connection through a cursor that streams.
+
+`Driver` holds where drivers differ beyond PEP 249: placeholders, quoting, streaming and kinds of error.
+"""
 
 import hashlib
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
-from airflow_labelshift.data.binding import bind, parameter_names
-from airflow_labelshift.data.drivers import Driver, driver_of
 from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, chunk_of, chunk_rows
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import Sql, hide_credentials
@@ -16,6 +20,88 @@ from airflow_labelshift.sources import Sql, hide_credentials
 _FETCH_FRACTION = 8
 _SHORTEST_SECRET = 4
 _SHARD_NAMES = ("shard_index", "shard_count")
+_PLACEHOLDERS = {
+    "qmark": "?",
+    "format": "%s",
+    "numeric": ":{number}",
+    "named": ":{name}",
+    "pyformat": "%({name})s",
+}
+# After a word or a bracket, a colon is a path or a slice, as in parse_json(x):score. After a colon, a cast.
+_PARAMETER = (
+    r"(?P<within>\b(?i:in)(?:(?P<bracket>\s*\(\s*)|\s+))?"
+    r"""(?<![\w:)\]"`\\]):(?P<name>[^\W\d]\w*)"""
+)
+# Drivers share these names but no base class. The last four are Trino's and Google's.
+_PASSING = {
+    *("OperationalError", "InterfaceError", "OSError"),
+    *("TrinoExternalError", "HttpError", "ServerError", "TooManyRequests"),
+}
+# A lock's time limit, a deadlock, a killed query or session, a shutdown, and the client's network errors.
+_PASSING_IN_MYSQL = {1205, 1213, 1317, 1927, 1053, 2002, 2003, 2006, 2013, 2055}
+
+
+def _passes(error: Exception) -> bool:
+    causes = (error, *error.args[:1])  # BigQuery wraps the error of its API
+    return any(kind.__name__ in _PASSING for cause in causes for kind in type(cause).__mro__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    paramstyle: str = ""
+    cursor: Callable[[Any], Any] = lambda connection: connection.cursor()
+    """Opens a cursor that leaves unfetched rows on the server."""
+    may_pass: Callable[[Exception], bool] = _passes
+    """Whether a retry could succeed."""
+    reads_percent: bool = True
+    """Whether it reads ``%%`` as ``%``, if its placeholders begin with that sign."""
+    backslashes: bool = False
+    """Whether a backslash escapes a quote in a string."""
+    line_comment: str = "--"
+    no_rows: str = "SELECT NULL FROM (SELECT 1 AS one) AS one WHERE 1 = 0"
+
+
+_POSTGRES = Driver(no_rows="SELECT NULL::integer WHERE false")
+_MYSQL = Driver(
+    backslashes=True,
+    line_comment=r"--(?=\s)|#",
+    # MySQL calls an unknown column an operational error too.
+    may_pass=lambda error: bool(error.args) and error.args[0] in _PASSING_IN_MYSQL,
+)
+_DRIVERS = {
+    # A cursor with a name lives on the server. Rows are tuples, whatever the connection's `cursor` extra.
+    "psycopg": replace(
+        _POSTGRES,
+        cursor=lambda it: it.cursor("labelshift", row_factory=import_module("psycopg.rows").tuple_row),
+    ),
+    "psycopg2": replace(
+        _POSTGRES,
+        cursor=lambda it: it.cursor("labelshift", cursor_factory=import_module("psycopg2.extensions").cursor),
+    ),
+    "MySQLdb": replace(_MYSQL, cursor=lambda it: it.cursor(import_module("MySQLdb.cursors").SSCursor)),
+    "pymysql": replace(_MYSQL, cursor=lambda it: it.cursor(import_module("pymysql.cursors").SSCursor)),
+    "mysql.connector": replace(_MYSQL, cursor=lambda it: it.cursor(buffered=False), reads_percent=False),
+    "pymssql": Driver(reads_percent=False),
+    "sqlite3": Driver(may_pass=lambda error: "locked" in str(error)),
+    "snowflake.connector": Driver(backslashes=True, line_comment="--|//"),
+    "google.cloud.bigquery.dbapi": Driver(backslashes=True, line_comment="--|#"),
+    "databricks.sql": Driver(backslashes=True),
+}
+
+
+def _driver_of(connection: Any, conn_id: str) -> Driver:
+    """The driver is the outermost package around the connection's class that states a `paramstyle`."""
+    for kind in type(connection).__mro__:
+        parts = kind.__module__.lstrip("_").split(".")
+        for name in (".".join(parts[:length]) for length in range(1, len(parts) + 1)):
+            if isinstance(paramstyle := getattr(sys.modules.get(name), "paramstyle", None), str):
+                return replace(_DRIVERS.get(name, Driver()), paramstyle=paramstyle)
+    if hasattr(connection, "cursor"):
+        return Driver()
+    raise ConfigurationError(
+        f"Connection {conn_id!r} gives a {type(connection).__name__}, but Sql needs a DB-API connection. "
+        "Read the rows in a callable."
+    )
 
 
 class SqlSource(Readable):
@@ -47,7 +133,7 @@ class SqlSource(Readable):
             raise ConnectionError(f"Connection {self._sql.conn_id!r} failed: {self._reason(error)}") from None
 
     def _query(self, connection: Any, selection: Selection, shard: Shard) -> Iterator[Chunk]:
-        driver = driver_of(connection, self._sql.conn_id)
+        driver = _driver_of(connection, self._sql.conn_id)
         parameters = self._parameters(driver, shard)
         try:
             cursor = driver.cursor(connection)
@@ -60,7 +146,7 @@ class SqlSource(Readable):
             if driver.may_pass(error):
                 raise ConnectionError(message) from None
             given = parameters if isinstance(parameters, Mapping) else ()
-            unbound = [name for name in parameter_names(self._sql.query, driver) if name not in given]
+            unbound = [name for name in _parameter_names(self._sql.query, driver) if name not in given]
             hint = f". If it has a parameter {unbound[0]!r}, give that a value." if unbound else ""
             raise DataError(message.removesuffix("." if hint else "") + hint) from None
 
@@ -74,12 +160,12 @@ class SqlSource(Readable):
         size, rows_before = max(1, chunk_rows(len(names)) // _FETCH_FRACTION), 0
         while rows := [*rows, *cursor.fetchmany(size)]:
             columns = {name: [row[at] for row in rows] for name, at in positions.items()}
-            yield chunk_of(columns, self.description, rows_before)
+            yield chunk_of(columns, self.description, rows_before=rows_before)
             rows_before, rows = rows_before + len(rows), []
 
     def _parameters(self, driver: Driver, shard: Shard) -> Any:
         parameters = self._sql.parameters
-        is_sharded = set(_SHARD_NAMES) <= set(parameter_names(self._sql.query, driver))
+        is_sharded = set(_SHARD_NAMES) <= set(_parameter_names(self._sql.query, driver))
         if is_sharded and isinstance(parameters, Mapping | None):
             return {**(parameters or {}), **dict(zip(_SHARD_NAMES, shard, strict=True))}
         if shard[1] > 1:
@@ -100,3 +186,77 @@ class SqlSource(Readable):
         for secret in sorted([*hidden, *filter(None, self._secrets)], key=len, reverse=True):
             reason = reason.replace(secret, "***")
         return reason
+
+
+def _parameter_names(query: str, driver: Driver) -> list[str]:
+    """Every name that could be a parameter, in either spelling."""
+    found = [match["name"] for match in _tokens(driver).finditer(query) if match["name"]]
+    return found + re.findall(r"%\((\w+)\)s", query)
+
+
+def bind(query: str, parameters: Any, driver: Driver) -> tuple[Any, ...]:
+    """The arguments of ``execute``, with each ``:name`` as a placeholder. No value enters the text."""
+    query = query.removeprefix("\ufeff")  # with which editors on Windows start a file
+    query = query.rstrip().removesuffix(";")  # Trino and Oracle refuse one
+    if not parameters:
+        return (query,)
+    # The driver's own placeholders, which Airflow's SQL operators use, work too.
+    if not isinstance(parameters, Mapping):
+        return query, tuple(parameters)
+    if any(f"%({name})s" in query for name in parameters):
+        return query, dict(parameters)
+    if driver.paramstyle not in _PLACEHOLDERS:
+        raise ConfigurationError(
+            "This database's driver does not say how it marks parameters. Write its own placeholders in the "
+            "query, and give parameters as a list."
+        )
+    return _bind_names(query, parameters, driver)
+
+
+def _bind_names(query: str, parameters: Mapping[str, Any], driver: Driver) -> tuple[Any, ...]:
+    bound: list[tuple[str, Any]] = []
+
+    def placeholder(name: str, value: Any) -> str:
+        bound.append((name, value))
+        return _PLACEHOLDERS[driver.paramstyle].format(name=name, number=len(bound))
+
+    def rewritten(match: re.Match[str]) -> str:
+        name, within = match["name"], match["within"] or ""
+        if name is None or name not in parameters:
+            return match[0]
+        is_list = isinstance(values := parameters[name], list | tuple | set)
+        if not within or (match["bracket"] and not is_list):
+            return within + placeholder(name, values)
+        if not is_list:
+            raise ConfigurationError(
+                f"The parameter {name!r} follows IN, but is a {type(values).__name__}. Give it a list."
+            )
+        items = ", ".join(placeholder(f"{name}__{at}", value) for at, value in enumerate(values))
+        items = items or driver.no_rows
+        return within + (items if match["bracket"] else f"({items})")
+
+    # A backslash before a colon keeps it from starting a parameter.
+    def rewrite(text: str) -> str:
+        return _tokens(driver).sub(rewritten, text).replace("\\:", ":")
+
+    doubles = driver.reads_percent and driver.paramstyle.endswith("format")
+    statement = rewrite(query.replace("%", "%%") if doubles else query)
+    if not bound:
+        return (rewrite(query),)
+    by_name = driver.paramstyle in ("named", "pyformat")
+    return statement, dict(bound) if by_name else tuple(value for _, value in bound)
+
+
+def _tokens(driver: Driver) -> re.Pattern[str]:
+    """Matches a parameter, or a whole string, quoted name or comment, so that none is looked for inside."""
+    escaped = r"{0}(?:[^{0}\\]|\\.)*{0}"
+    quoted = [(escaped if driver.backslashes else "{0}[^{0}]*{0}").format(mark) for mark in "'\""]
+    skipped = [
+        r"\b[eE]" + escaped.format("'"),
+        *quoted,
+        "`[^`]*`",
+        r"(?<!\w)(?P<tag>\$\w*\$).*?(?P=tag)",
+        rf"(?:{driver.line_comment})[^\n]*",
+        r"/\*.*?\*/",
+    ]
+    return re.compile("|".join([*skipped, _PARAMETER]), re.DOTALL)

@@ -1,10 +1,8 @@
 """Turn text into numbers, booleans and times, naming the first value that does not fit."""
 
-import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NoReturn
 
 import pandas as pd
 import pyarrow as pa
@@ -13,13 +11,10 @@ import pyarrow.compute as pc
 from airflow_labelshift.data.source import Chunk
 from airflow_labelshift.errors import DataError
 
-log = logging.getLogger(__name__)
-
 GAPS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"])
 _TRUE = pa.array(["true", "t", "yes", "1", "1.0"])
 _FALSE = pa.array(["false", "f", "no", "0", "0.0"])
-OTHER_MARK = {".": ",", ",": "."}
-_SAY_WHICH = "Set the reader option decimal_separator to '.' or ','"
+_OTHER_MARK = {".": ",", ",": "."}
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
 _NUMERIC_DAYS = [f"{mark.join(order)}{mark}%Y" for mark in "/.-" for order in (("%d", "%m"), ("%m", "%d"))]
@@ -39,52 +34,40 @@ def infer_type(name: str, chunk: Chunk, so_far: str | None) -> str | None:
     # As numbers, 007 would lose digits, and 10.100.200.100 would be ten billion.
     if _any(filled, r"^0\d+$") or _all(filled, r"^\d+(\.\d+){3}$"):
         return "text"
-    either = "|".join(_number_pattern(mark, chunk.notation.thousands) for mark in OTHER_MARK)
-    is_other = pc.invert(pc.match_substring_regex(values, either))
-    if so_far != "number" and 2 * pc.sum(is_other).as_py() > len(filled):
-        return "text"
-    # Among numbers, 3+ or 12b is a category. A bare word, ? or #DIV/0! is a fault, which parsing will name.
-    if not _any(values.filter(is_other), r"^([^#].*)?\d"):
-        return "number"
-    advice = "If it holds numbers, correct the value and set the reader option types"
-    log.warning("%s, so it is read as text. %s.", _finding(chunk, name, _first(is_other) or 0), advice)
-    return "text"
+    either = "|".join(_number_pattern(mark, chunk.notation.options.thousands) for mark in _OTHER_MARK)
+    others = pc.sum(pc.invert(pc.match_substring_regex(filled, either))).as_py()
+    # Among numbers, a value such as 3+ or #DIV/0! may be a category or a fault, so parsing will refuse it.
+    return "text" if so_far != "number" and 2 * others > len(filled) else "number"
 
 
 def learn_decimal_separators(chunk: Chunk, kinds: Mapping[str, str | None]) -> None:
-    """Settle each column's separator from the first of its own numbers that can be read only one way.
+    """Settle each column's separator from the options, or from its first number that reads only one way.
 
-    A column that has only numbers such as 1.234 gets its likely reading or is refused. Other columns can
-    vouch for that reading or cast doubt on it, but never give it another.
+    A column that has only numbers such as 1.234 is refused, unless its likely reading agrees with the rest.
     """
-    notation, learned = chunk.notation, chunk.notation.learned_separators
-    if given := notation.decimal_separator or OTHER_MARK.get(notation.thousands or ""):
+    options, learned = chunk.notation.options, chunk.notation.learned_separators
+    if given := options.decimal_separator or _OTHER_MARK.get(options.thousands or ""):
         learned |= dict.fromkeys(kinds, given)
     doubtful = []
     for name in [name for name in kinds if name not in learned]:
         values = _in_ascii(_cleaned(chunk.table[name]))
         if (row := _first_other(values, _UNTELLING)) is not None:
-            is_comma = re.match(_number_pattern(",", notation.thousands), values[row].as_py())
+            is_comma = re.match(_number_pattern(",", options.thousands), values[row].as_py())
             learned[name] = "," if is_comma else "."
         elif (row := _first_other(values, "^[^.,]*$")) is not None:
             doubtful.append((name, row, values))
+    # Writers of JSON, and those that put commas between values, write fractions with a point.
+    has_points = options.delim in (None, ",")
     shown = set(learned.values())
     for name, row, values in doubtful:
         mark = values[row].as_py()[-4]
         # No writer puts 15 beside 1.200 and means a fraction.
         is_whole = kinds[name] == "integer" or (_any(values, r"^\d+$") and _any(values, r"[.,]\d\d0$"))
-        if notation.delimiter == ",":
-            likely, stands_alone = ".", not (is_whole and "," in shown)
-        else:
-            likely, stands_alone = (
-                OTHER_MARK[mark] if is_whole else mark,
-                notation.delimiter != ";" and not shown,
-            )
-        if shown != {likely} and not (stands_alone and likely == mark == "."):
-            _refuse(chunk, name, row, f"which may be a fraction or thousands. {_SAY_WHICH}")
-        if shown == {OTHER_MARK[likely]}:
-            log.warning("%s, which is read as a fraction. %s.", _finding(chunk, name, row), _SAY_WHICH)
-        learned[name] = likely
+        learned[name] = "." if has_points else _OTHER_MARK[mark] if is_whole else mark
+        is_usual = learned[name] == mark == "." and options.delim != ";" and not shown
+        if shown != {learned[name]} and not is_usual:
+            advice = "Set the reader option decimal_separator to '.' or ','"
+            raise _refusal(chunk, name, row, f"which may be a fraction or thousands. {advice}")
 
 
 def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
@@ -100,7 +83,7 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
 
 def _numbers(values: pa.ChunkedArray, name: str, chunk: Chunk, *, may_be_whole: bool) -> pa.ChunkedArray:
     decimal = chunk.notation.learned_separators.get(name, ".")
-    thousands = chunk.notation.thousands or OTHER_MARK[decimal]
+    thousands = chunk.notation.options.thousands or _OTHER_MARK[decimal]
     has_groups = pc.any(pc.match_substring(values, thousands)).as_py()
     pattern = _number_pattern(decimal, thousands)
     if not has_groups or _all(values, pattern):
@@ -109,22 +92,19 @@ def _numbers(values: pa.ChunkedArray, name: str, chunk: Chunk, *, may_be_whole: 
         is_whole = may_be_whole and plain.null_count < len(plain) and _all(plain, r"^-?\d{1,18}$")
         with suppress(pa.ArrowInvalid):
             return plain.cast(pa.int64() if is_whole else pa.float64())
-    raise DataError(
-        f"{_finding(chunk, name, _first_other(values, pattern) or 0)}, but a number such as 1234{decimal}5 "
-        "is needed. Correct the value, or remove the row if it is not data. In a file, the reader option "
-        "nullstr marks a value as missing, and types marks a column as text."
+    raise _refusal(
+        chunk,
+        name,
+        _first_other(values, pattern) or 0,
+        f"but a number such as 1234{decimal}5 is needed. Correct the value, or remove the row if it is not "
+        "data. In a file, the reader option nullstr marks a value as missing, and types a column as text",
     )
 
 
-def grouped_digits(mark: str) -> str:
-    """The pattern of a whole number with `mark` between its thousands."""
-    return rf"[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+"
-
-
 def _number_pattern(decimal: str, thousands: str | None) -> str:
-    point = re.escape(decimal)
-    digits = rf"(\d+|{grouped_digits(thousands or OTHER_MARK[decimal])})({point}\d*)?|{point}\d+"
-    return rf"^[-+]?(({digits})([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
+    point, group = re.escape(decimal), re.escape(thousands or _OTHER_MARK[decimal])
+    plain = rf"(\d+({point}\d*)?|{point}\d+)([eE][-+]?\d+)?"
+    return rf"^[-+]?({plain}|[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?|(?i:inf|infinity|nan))$"
 
 
 def _whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -146,21 +126,22 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
     lower = pc.ascii_lower(values)
     true = pc.is_in(lower, _TRUE)
     if (row := _first(pc.and_not(values.is_valid(), pc.or_(true, pc.is_in(lower, _FALSE))))) is not None:
-        _refuse(chunk, name, row, "but true or false is needed. Correct the value")
+        raise _refusal(chunk, name, row, "but true or false is needed. Correct the value")
     return pc.if_else(values.is_valid(), true, None)
 
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool) -> pa.ChunkedArray:
     """In UTC. ``as_written`` leaves times with offsets as text, since a model may need their local hour."""
     text = values.to_pandas()
-    given, learned = chunk.notation.dateformat, chunk.notation.learned_dateformats
+    given, learned = chunk.notation.options.dateformat, chunk.notation.learned_dateformats
     if not given and name not in learned and text.notna().any():
         learned[name] = only_format(text)
     dateformat = given or learned.get(name)
     times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
         needed = dateformat or "2024-12-31 23:59:59"
-        _refuse(chunk, name, row, f"but a time like {needed} is needed. Set the reader option dateformat")
+        advice = f"but a time like {needed} is needed. Set the reader option dateformat"
+        raise _refusal(chunk, name, row, advice)
     if (
         as_written
         and not dateformat
@@ -170,10 +151,14 @@ def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool
     return pa.chunked_array([pa.array(times.dt.tz_localize(None).dt.as_unit("us"))])
 
 
-def _cleaned(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    values = pc.utf8_trim_whitespace(values)
-    gaps = pc.is_in(values, GAPS)
+def with_gaps(values: pa.ChunkedArray, words: pa.Array) -> pa.ChunkedArray:
+    """The texts with a gap in place of each of the words."""
+    gaps = pc.is_in(values, words)
     return pc.if_else(gaps, None, values) if pc.any(gaps).as_py() else values
+
+
+def _cleaned(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    return with_gaps(pc.utf8_trim_whitespace(values), GAPS)
 
 
 def _first(mask: pa.ChunkedArray) -> int | None:
@@ -195,12 +180,9 @@ def _any(values: pa.ChunkedArray, pattern: str) -> bool:
     return _first(pc.match_substring_regex(values, pattern)) is not None
 
 
-def _finding(chunk: Chunk, name: str, row: int) -> str:
-    return f"{chunk.where(row)}: column {name!r} holds {chunk.table[name][row].as_py()[:60]!r}"
-
-
-def _refuse(chunk: Chunk, name: str, row: int, advice: str) -> NoReturn:
-    raise DataError(f"{_finding(chunk, name, row)}, {advice}.")
+def _refusal(chunk: Chunk, name: str, row: int, advice: str) -> DataError:
+    value = chunk.table[name][row].as_py()
+    return DataError(f"{chunk.where(row)}: column {name!r} holds {value[:60]!r}, {advice}.")
 
 
 def only_format(dates: pd.Series) -> str | None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
-from airflow_labelshift.data.escaping import escape
+from airflow_labelshift.data.delimited import escape
 from airflow_labelshift.data.files import FileSource
 from airflow_labelshift.data.listing import LocalFiles
 from airflow_labelshift.data.source import Readable

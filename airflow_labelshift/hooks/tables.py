@@ -27,7 +27,7 @@ _S3_NAMES = {
 
 
 def open_delta(table: DeltaTable, role: str) -> Readable:
-    from airflow_labelshift.data.delta import DeltaSource
+    from airflow_labelshift.data.tables import DeltaSource
 
     _check(table, role)
     store, url = locate(table.path, table.conn_id, role)
@@ -39,7 +39,7 @@ def open_delta(table: DeltaTable, role: str) -> Readable:
 
 
 def open_iceberg(table: IcebergTable, role: str) -> Readable:
-    from airflow_labelshift.data.iceberg import IcebergSource
+    from airflow_labelshift.data.tables import IcebergSource
 
     _check(table, role)
     if not isinstance(table.table, str) or not table.table.strip():

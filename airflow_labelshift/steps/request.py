@@ -9,10 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from airflow_labelshift.data.escaping import unescaped
 from airflow_labelshift.data.source import Readable, Selection, fold, show_names
-from airflow_labelshift.data.stream import to_frame
-from airflow_labelshift.data.whole_rows import scan_whole_rows, stack
+from airflow_labelshift.data.stream import scan, stack, to_frame
 from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.events import BatchRecord
@@ -137,7 +135,7 @@ def _draw(
         chosen, chances = draw_from_pool(pool, rows=order.rows, rng=rng)
         return _Drawn(held.take(chosen) if rows else held, chances, inputs, rows)
 
-    return scan_whole_rows(target.started(), selection, consume)
+    return scan(target.started(), selection, lambda stream: consume(stream.whole_rows()), whole=True)
 
 
 def _request_table(drawn: _Drawn, order: Order) -> pa.Table:
@@ -169,7 +167,7 @@ def _check_existing(order: Order, *, columns: Collection[str] | None = None) -> 
     batches: set[str] = set()
     found, labelled = set(), 0
     try:
-        for chunk in unescaped(existing).chunks(Selection(columns=order.columns, others=True)):
+        for chunk in existing.chunks(Selection(columns=order.columns, others=True, escaped=True)):
             found.update(chunk.table.column_names)
             batches.update(map(str, chunk.table[order.batch_column].unique().to_pylist()))
             labelled += sum(label not in (None, "") for label in chunk.table[order.label].to_pylist())

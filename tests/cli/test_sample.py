@@ -9,12 +9,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from airflow_labelshift.data import open_files
-from airflow_labelshift.data.escaping import unescaped
 from airflow_labelshift.data.files import FileSource
+from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.data.source import Selection
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.shares import estimate_shares
 from airflow_labelshift.steps import request
-from airflow_labelshift.steps.scoring import score_labelled
 from tests.support.classifiers import save_sklearn
 from tests.support.shell import SOURCE, labelshift, mail, packages_imported_by
 
@@ -146,7 +146,7 @@ def test_ids_stay_as_they_were_and_columns_with_our_names_are_kept():
     assert set(rows["original_kind"]) == {"ham", "spam"}
 
 
-def test_a_model_of_text_scores_the_filled_file_as_it_scored_the_batch():
+def test_a_model_of_text_gets_the_batch_s_own_texts_back_from_the_filled_file():
     def posts(seed):
         rows = mail(400, 0.4, seed)
         return pd.DataFrame(
@@ -155,7 +155,7 @@ def test_a_model_of_text_scores_the_filled_file_as_it_scored_the_batch():
 
     train = posts(0)
     pipeline = make_pipeline(CountVectorizer(token_pattern=r"\S+"), LogisticRegression())
-    model = save_sklearn(pipeline.fit(train["text"], train["kind"]), "model", train["text"], signature=False)
+    save_sklearn(pipeline.fit(train["text"], train["kind"]), "model", train["text"], signature=False)
     posts(1).to_csv("holdout.csv", index=False)
     posts(2)[["text"]].to_parquet("batch.parquet")
 
@@ -164,11 +164,10 @@ def test_a_model_of_text_scores_the_filled_file_as_it_scored_the_batch():
     assert answer.code == 0, answer.err
     rows = pd.read_csv("ask.csv")
     assert set(rows["text"]) == {"'@win now", "'-hello you"}
-    rows[["text"]].assign(kind="ham").to_csv("filled.csv", index=False)
-    _, found = score_labelled(
-        unescaped(open_files("filled.csv")), model, Measurement(("ham", "spam"), label="kind")
-    )
-    assert found.scores == pytest.approx(pipeline.predict_proba(rows["text"].str[1:]))
+    rows.assign(kind="ham").to_csv("filled.csv", index=False)
+    filled = LateSource(open_files("filled.csv"), chance="sampling_probability")
+    found = filled.read(Selection(others=True), Measurement(("ham", "spam"), label="kind"), {"": "all"})
+    assert found["all"].features["text"].tolist() == rows["text"].str[1:].tolist()
 
 
 def test_memory_does_not_grow_with_the_batch(monkeypatch):

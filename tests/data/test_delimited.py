@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,7 @@ SAVED_AS = {
     "quoted decimal commas": CLEAN.replace("0.5", '"0,5"').replace("1234.25", '"1234,25"'),
     "thousands with commas": CLEAN.replace("1234.25", '"1,234.25"'),
     "thousands with points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "exponents": CLEAN.replace("0.5", "5.000E-01").replace("1234.25", "1.23425E+03"),
     "typeset numbers": CLEAN.replace("-", "\N{MINUS SIGN}").replace("1234", "1\N{NO-BREAK SPACE}234"),
     "empty columns on the right": CLEAN.replace("\n", ",,,\n"),
     "spaces before quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
@@ -53,7 +55,7 @@ SAVED_AS = {
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing delimiters below the header": HEADER + "".join(ROWS).replace("\n", ",\n"),
     "a trailing delimiter in one row": CLEAN.replace("101", "101,"),
-    "spaces around one quoted value": CLEAN.replace("Oslo", ' "Oslo" '),
+    "a space before one quoted value": CLEAN.replace("Oslo", ' "Oslo"'),
     "quoted headings over padded values": '"id", "amount", "city", "code"\n'
     + "".join(ROWS).replace(",", ", "),
     "commas in a heading": SEMICOLONS.replace("id", "id, as in a, b, c or d"),
@@ -125,6 +127,7 @@ REFUSED = {
     "no bytes": ("", r"is empty \(0 bytes\)"),
     "only blank lines": ("\n\n", r"is empty \(no text\)"),
     "only delimiters": (",,\n", "has no header row"),
+    "a space after a quote": (CLEAN.replace("Oslo", ' "Oslo" '), "line 3: .* text follows its closing quote"),
     "two stray quotes": (CLEAN.replace("007", '"007').replace("101", '"101'), "line 2: a quoted value"),
     "zeros in place of the end": (CLEAN[:-2] + "\0" * 9, "line 4: this is not text"),
 }
@@ -238,10 +241,10 @@ def test_errors_count_lines_across_pieces(tmp_path, monkeypatch):
         read(tmp_path, HEADER + "".join(ROWS) * 30 + "4,x,a,b\n")
 
 
-def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+def test_a_line_longer_than_a_piece_is_read_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "PIECE_CHARACTERS", 100)
-    monkeypatch.setattr(text, "LONGEST_RECORD", 100)
-    with pytest.raises(DataError, match="line 5 is longer than 100 characters"):
+    assert read(tmp_path, CLEAN + "4,1,a," + "x" * 1000)["code"][3] == "x" * 1000
+    with pytest.raises(DataError, match="line 5 has fewer than the header's 4 columns"):
         read(tmp_path, CLEAN + "x" * 1000)
 
 
@@ -334,7 +337,6 @@ def test_other_columns_never_give_a_number_another_value(tmp_path, types, delimi
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('a,b\n"1,2",1.234\n', [1.234]),
         ('a,b\n0.5,"1,234"\n', [1234]),
         ('a,b\n0.5,"0,25"\n', [0.25]),
         ('a,b\n1,"1,234,567"\n1,"1,200"\n', [1234567, 1200]),
@@ -348,10 +350,13 @@ def test_a_number_that_could_be_thousands_gets_its_likely_reading(tmp_path, cont
     assert read(tmp_path, content, columns=None, types=None)["b"].tolist() == expected
 
 
-def test_a_point_beside_decimal_commas_is_never_read_in_silence(tmp_path, caplog):
-    read(tmp_path, 'a,b\n"1,2",1.234\n', columns=None, types=None)
-    assert "line 2: column 'b' holds '1.234', which is read as a fraction" in caplog.text
-    for content in ("a\tb\n0,5\t1.234\n", "a;b\n0,5;1.234\n", 'a,b\n"0,5",1.200\n1,15\n'):
+def test_a_point_beside_decimal_commas_is_refused(tmp_path):
+    for content in (
+        'a,b\n"1,2",1.234\n',
+        "a\tb\n0,5\t1.234\n",
+        "a;b\n0,5;1.234\n",
+        'a,b\n"0,5",1.200\n1,15\n',
+    ):
         with pytest.raises(DataError, match=r"column 'b' holds .* may be a fraction or thousands"):
             read(tmp_path, content, columns=None, types=None)
 
@@ -367,8 +372,6 @@ def test_a_signature_of_whole_numbers_makes_a_point_thousands(tmp_path):
         ["10.0.0.1", "10.0.0.2"],
         ["192.168.100.200", "10.100.100.101"],
         ["25.12.2024", "26.12.2024"],
-        ["1.2", "1.3", "1.3.1"],
-        *(["0", "1", "2", odd] for odd in ("3+", "<5", "12b", "10-20", "1,2,3")),
     ],
 )
 def test_what_only_resembles_numbers_is_text(tmp_path, values):
@@ -376,14 +379,15 @@ def test_what_only_resembles_numbers_is_text(tmp_path, values):
     assert read(tmp_path, content, columns=None, types=None)["b"].tolist() == values
 
 
-def test_a_declared_number_is_refused_where_an_undeclared_one_becomes_text_with_a_warning(tmp_path, caplog):
-    content = CLEAN.replace("-7", "(7)")
-    assert read(tmp_path, content, types=None)["amount"].tolist() == ["0.5", "1234.25", "(7)"]
-    assert "line 4: column 'amount' holds '(7)', so it is read as text" in caplog.text
-    with pytest.raises(DataError, match=r"line 4: column 'amount' holds '\(7\)', but a number"):
-        read(tmp_path, content)
-    with pytest.raises(DataError, match="line 4: column 'amount' holds '#DIV/0!', but a number"):
-        read(tmp_path, CLEAN.replace("-7", "#DIV/0!"), types=None)
+@pytest.mark.parametrize("odd", ["3+", "<5", "12b", "10-20", "1,2,3", "1.3.1", "(7)", "#DIV/0!"])
+def test_an_odd_value_among_numbers_is_refused_unless_the_column_is_declared_text(tmp_path, odd):
+    content = f"a;b\n1;0\n1;1\n1;2\n1;{odd}\n"
+    for types in (None, {"b": "float"}):
+        with pytest.raises(
+            DataError, match=rf"line 5: column 'b' holds '{re.escape(odd)}', but a number.*types"
+        ):
+            read(tmp_path, content, columns=None, types=types)
+    assert read(tmp_path, content, columns=None, types={"b": "text"})["b"].tolist() == ["0", "1", "2", odd]
 
 
 TOTALS = {
@@ -393,6 +397,7 @@ TOTALS = {
     "with decimal commas": "id;shop;amount\n1;a;1.000,5\n2;b;2,5\n3;c;1\n;Summe;1.004\n",
     "without its figures": "shop,amount,n\na,1,2\nb,2,3\nc,4,6\nTotal,,\n",
     "of rounded figures": "shop,amount\na,10.33\nb,10.33\nc,10.33\nTotal,31\n",
+    "by its name and a gap": "loss,amount,note\npartial,1,a\nnone,2,b\nminor,4,c\nTotal,9,\n",
     "of averages": "id,amount,city\n1,5,a\n2,7,b\nMean,6,\n",
     "below more rows than are compared": "shop,amount\n" + "a,2.5\n" * 1500 + "Total,3750\n",
     "of many figures that cancel": "shop,amount,city\n" + "a,2.5,x\nb,-2.25,y\n" * 750 + "Total,187.5,\n",
@@ -413,7 +418,7 @@ def test_a_totals_row_is_known_by_its_figures(tmp_path, monkeypatch, content, is
     "content",
     [
         "op,amount\nadd,1\nmul,2\nsum,3\n",
-        "loss,amount,note\npartial,1,a\nnone,2,b\nminor,4,c\nTotal,9,\n",
+        "loss,amount,note\npartial,1,a\nnone,2,b\nminor,4,c\nTotal,9,d\n",
         "name,amount\nann,1\nbo,-1\ncy,1\ndi,1\n",
         "id,amount\nc1,1\nc2,2\nc3,3\nc4,6\n",
         "word,amount\n" + "a,2.5\n" * 1500 + "sum,90\n",

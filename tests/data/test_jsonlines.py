@@ -25,7 +25,7 @@ def read(tmp_path, content, name="batch.jsonl", **options):
         CLEAN.replace("\n", "\r\n  \r\n").encode("utf-8-sig"),
         CLEAN.replace('"x"', '" X "'),
         CLEAN.encode("utf-16"),
-        CLEAN.replace("}", ', "unused": [nan, -inf, NaN,], }'),
+        CLEAN.replace("}", ', "unused": [-Infinity, NaN]}'),
         CLEAN.replace('{"n": 2, "x": 3,', '{"extra": {"x": [9]}, "x": 3, "n": 2,'),
     ],
 )
@@ -50,10 +50,6 @@ def test_a_number_is_not_taken_for_a_time(tmp_path):
         read(tmp_path, '{"at": 1714521600000}\n', types={"at": "datetime"})
 
 
-def test_mending_a_line_leaves_its_strings_alone(tmp_path):
-    assert read(tmp_path, '{"t": "banana \\" inf,]",}')["t"].tolist() == ['banana " inf,]']
-
-
 def test_lists_are_kept(tmp_path):
     assert np.stack(read(tmp_path, '{"p": [0.25, 0.75]}\n{"p": [1, 0]}\n')["p"]).tolist() == [
         [0.25, 0.75],
@@ -65,6 +61,8 @@ def test_lists_are_kept(tmp_path):
     ("content", "message"),
     [
         (CLEAN + '\n{"n": 3, "x', "batch.jsonl, line 4 is not valid JSON"),
+        (CLEAN.replace("}", ', "unused": [nan, -inf, NaN,], }'), "line 1 is not valid JSON"),
+        ('{"t": "banana \\" inf,]",}', "line 1 is not valid JSON"),
         (CLEAN + "[1, 2]\n", "line 3 is not an object"),
         (CLEAN + "null\n", "line 3 is not an object"),
         ('[\n{"n": 1}\n]\n', "line 1 is not valid JSON.*plain JSON"),

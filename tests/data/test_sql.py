@@ -4,10 +4,8 @@ from contextlib import closing
 import pytest
 
 from airflow_labelshift import Sql
-from airflow_labelshift.data.binding import bind
-from airflow_labelshift.data.drivers import Driver
 from airflow_labelshift.data.source import Selection
-from airflow_labelshift.data.sql import SqlSource
+from airflow_labelshift.data.sql import Driver, SqlSource, bind
 from airflow_labelshift.errors import ConfigurationError, DataError
 from tests.support.tables import read_table
 

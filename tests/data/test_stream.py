@@ -41,12 +41,15 @@ def test_what_only_the_last_row_shows_sets_the_type_of_every_chunk(tmp_path, suf
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
-def test_a_late_category_among_numbers_makes_the_whole_column_text(tmp_path, suffix):
+def test_a_late_category_among_numbers_needs_the_column_declared_text(tmp_path, suffix):
     saved, path = pd.DataFrame({"children": [1] * 200 + ["3+", 2], "x": 1}), tmp_path / f"rows{suffix}"
     path.write_text(
         saved.to_csv(index=False) if suffix == ".csv" else saved.to_json(orient="records", lines=True)
     )
-    assert read_table(open_files(path))["children"].tolist() == ["1"] * 200 + ["3+", "2"]
+    with pytest.raises(DataError, match=r"line 20[12]: column 'children' holds '3\+'"):
+        read_table(open_files(path))
+    declared = open_files(path, options={"types": {"children": "text"}})
+    assert read_table(declared)["children"].tolist() == ["1"] * 200 + ["3+", "2"]
 
 
 def test_parquet_files_of_days_with_and_without_gaps_agree(tmp_path):

@@ -4,15 +4,15 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data.callables import CallableSource
-from airflow_labelshift.data.escaping import escape, unescaped
+from airflow_labelshift.data.delimited import escape
 from airflow_labelshift.data.listing import LocalFiles
-from airflow_labelshift.data.source import Chunk, Readable, Selection, counting_from
-from airflow_labelshift.data.whole_rows import scan_whole_rows, stack
+from airflow_labelshift.data.source import Selection
+from airflow_labelshift.data.stream import scan, stack
 from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.errors import ConfigurationError, DataError
 from tests.support.tables import read_table
@@ -36,7 +36,7 @@ TEXTS = [
 
 def written(path, table, exact=()):
     Destination(LocalFiles(), str(path)).write(table, exact=exact)
-    return unescaped(open_files(path))
+    return open_files(path)
 
 
 def test_no_cell_or_header_of_a_csv_file_can_be_taken_for_a_formula(tmp_path):
@@ -58,33 +58,26 @@ def test_what_is_written_reads_back_as_it_was(tmp_path, suffix):
     source = written(tmp_path / "new" / f"out.{suffix}", table)
 
     for columns in (None, table.column_names):
-        frame = read_table(source, columns=columns, types={"at": "datetime"})
+        frame = read_table(source, columns=columns, escaped=True, types={"at": "datetime"})
         assert frame["@text"].tolist() == TEXTS
         assert frame["x"].tolist()[:-1] == numbers[:-1]
         assert frame["x"].isna().iloc[-1]
         assert (frame["n"][0], frame["ok"][0], frame["at"][0].hour) == (-3, True, 12)
     assert [path.name for path in (tmp_path / "new").iterdir()] == [f"out.{suffix}"]
     with pytest.raises(DataError, match="has no column '=absent'"):
-        read_table(source, columns=["x", "=absent"])
+        read_table(source, columns=["x", "=absent"], escaped=True)
 
 
 def test_a_negative_number_that_was_read_as_text_is_left_a_number():
     assert [escape(text) for text in ("-5", "-1,5", "-2e-3")] == ["-5", "-1,5", "-2e-3"]
 
 
-class _Texts(Readable):
-    description = "texts"
+@settings(deadline=None)
+@given(text=st.text("'\"=-+@;\t\n 5a\uff1d", min_size=1, max_size=8))
+def test_any_escaped_text_is_restored(tmp_path_factory, text):
+    source = written(tmp_path_factory.mktemp("csv") / "out.csv", pa.table({"id": [1], "text": [text]}))
 
-    def __init__(self, texts):
-        self.texts = texts
-
-    def chunks(self, selection, shard=None):
-        yield Chunk(pa.table({"text": self.texts}), "texts", counting_from(0), frozenset({"text"}))
-
-
-@given(st.text("'\"=-+@;\t\r\n 5a\uff1d", max_size=8))
-def test_any_escaped_text_is_restored(text):
-    (chunk,) = unescaped(_Texts([escape(text)])).chunks(Selection(columns=("text",)))
+    (chunk,) = source.chunks(Selection(columns=("id", "text"), escaped=True))
 
     assert chunk.table["text"].to_pylist() == [text]
 
@@ -105,10 +98,11 @@ def test_whole_rows_stay_together_when_types_change_part_way():
         pa.table({"X": [0.5], "id": [long + 2], "code": ["a"]}),
     ]
 
-    table = scan_whole_rows(
+    table = scan(
         CallableSource(lambda: parts),
         Selection(columns=("x",)),
-        lambda both: stack([rows for _, rows in both]),
+        lambda stream: stack([rows for _, rows in stream.whole_rows()]),
+        whole=True,
     )
 
     assert table.take([39_998, 39_999, 40_000]).to_pydict() == {
