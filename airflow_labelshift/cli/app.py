@@ -1,19 +1,28 @@
 """The commands. Each imports its work when it runs, so that `--help` answers at once."""
 
+import gc
 import sys
+from dataclasses import replace
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
-from airflow_labelshift.cli import operate
 from airflow_labelshift.cli import options as shared
 from airflow_labelshift.cli.options import Inputs, build_policy, check_output
 from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.policy import Action, Policy
 
 EXIT_CODES = {Action.KEEP: 0, Action.RETRAIN: 3, Action.INVESTIGATE: 4}
+
+_GATE_HELP = "The gate's id, or its model's name."
+Gate = Annotated[str, Argument(metavar="GATE", help=_GATE_HELP)]
+Experiment = Annotated[str | None, Option(metavar="NAME", help="Look in this MLflow experiment alone.")]
+ModelUri = Annotated[str | None, Option(metavar="URI", help="Which gate, where several have one id.")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who answers. By default your user name.")]
+Why = Annotated[str | None, Option("--reason", "--why", metavar="TEXT", help="Why, for the gate's history.")]
+Version = Annotated[str | None, Option(metavar="N", help="Do nothing unless it is this version.")]
 
 app = Typer(
     add_completion=False,
@@ -53,80 +62,49 @@ def labelshift(
 
 
 @app.command()
+@shared.with_inputs
 def check(
-    holdout: shared.Holdout,
-    target: Annotated[str, Option(metavar="FILE", help="The unlabelled batch: a file, folder or glob.")],
-    label: shared.Label,
-    model: shared.Model = None,
-    environment: shared.Environment = None,
-    scores: shared.Scores = None,
-    prediction: shared.Prediction = None,
+    inputs: Inputs,
+    target: shared.Target,
     as_json: shared.Json = False,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write the report.")] = None,
+    report: shared.Report = None,
     columns: Annotated[
-        str | None,
-        Option(metavar="COL,COL", help="The inputs to compare. By default the model's."),
+        str | None, Option(metavar="COL,COL", help="The inputs to compare. By default the model's.")
     ] = None,
     no_columns: Annotated[bool, Option("--no-columns", help="Look at no input column.")] = False,
-    classes: shared.Classes = None,
-    threshold: shared.Threshold = None,
-    positive_class: shared.PositiveClass = None,
-    source_prevalence: shared.SourcePrevalence = None,
-    entity: shared.Entity = None,
     segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
     alpha: shared.Alpha = Policy.alpha,
     min_gain: shared.MinGain = Policy.min_gain,
-    format: shared.Format = None,
-    options: shared.ReaderOptions = None,
 ) -> None:
     """Test one unlabelled batch against a holdout.
 
     Exits with 0 to keep the model, 3 on label shift, 4 to investigate, and 1 or 2 on an error.
     """
-    inputs = Inputs(
-        holdout=holdout,
-        label=label,
-        model=model,
-        environment=environment,
-        scores=scores,
-        prediction=prediction,
-        classes=classes,
-        threshold=threshold,
-        positive_class=positive_class,
-        source_prevalence=source_prevalence,
-        entity=entity,
-        format=format,
-        options=options,
-        segment=segment,
-        check_columns=not no_columns and (shared.split(columns, "--columns") or True),
-    )
+    check_columns = not no_columns and (shared.split(columns, "--columns") or True)
+    inputs = replace(inputs, segment=segment, check_columns=check_columns)
     policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=1)
     check_output(report, "--report", (".html", ".htm"))
 
-    from airflow_labelshift.cli.check import run_check
+    from airflow_labelshift.cli.batch import run_check
 
     raise Exit(EXIT_CODES[run_check(inputs, target=target, policy=policy, as_json=as_json, report=report)])
 
 
 @app.command()
+@shared.with_inputs
 def backtest(
-    holdout: shared.Holdout,
+    inputs: Inputs,
     history: Annotated[str, Option(metavar="FILE", help="Labelled rows from after the holdout.")],
-    label: shared.Label,
     period: Annotated[str, Option(metavar="COL", help="The history's column of periods, dates or times.")],
-    model: shared.Model = None,
-    environment: shared.Environment = None,
-    scores: shared.Scores = None,
-    prediction: shared.Prediction = None,
     every: Annotated[
         str | None, Option(metavar="UNIT", help="Group times by hour, day, week, month, quarter or year.")
     ] = None,
     start: Annotated[str | None, Option(metavar="PERIOD", help="Leave out the periods before this.")] = None,
     as_json: shared.Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Also draw it: PNG, SVG or PDF.")] = None,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write it as one page.")] = None,
+    report: shared.Report = None,
     label_delay: Annotated[
         int | None, Option(metavar="N", help="Give the gate each period's labels N periods later.")
     ] = None,
@@ -136,47 +114,25 @@ def backtest(
     promote: Annotated[
         str, Option(metavar="MODE", help="always, or confirmed: a label-free correction waits for labels.")
     ] = "always",
-    classes: shared.Classes = None,
-    threshold: shared.Threshold = None,
-    positive_class: shared.PositiveClass = None,
-    source_prevalence: shared.SourcePrevalence = None,
-    entity: shared.Entity = None,
     segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
     alpha: shared.Alpha = Policy.alpha,
     min_gain: shared.MinGain = Policy.min_gain,
     horizon: Annotated[int, Option(metavar="N", help="The periods that share alpha.")] = Policy.horizon,
-    format: shared.Format = None,
-    options: shared.ReaderOptions = None,
 ) -> None:
     """Replay a labelled history: would the gate have helped?
 
     The gate sees each period without its labels, and a correction serves from the next period. With
     --label-delay or --labels-per-period, it learns from the labels of earlier periods.
     """
-    inputs = Inputs(
-        holdout=holdout,
-        label=label,
-        model=model,
-        environment=environment,
-        scores=scores,
-        prediction=prediction,
-        classes=classes,
-        threshold=threshold,
-        positive_class=positive_class,
-        source_prevalence=source_prevalence,
-        entity=entity,
-        format=format,
-        options=options,
-        segment=segment,
-    )
+    inputs = replace(inputs, segment=segment)
     policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=horizon)
     check_output(plot, "--plot", (".png", ".svg", ".pdf"))
     check_output(report, "--report", (".html", ".htm"))
 
     from airflow_labelshift.cli.backtest import build_labelling, run_backtest
-    from airflow_labelshift.cli.periods import Calendar
+    from airflow_labelshift.cli.reading import Calendar
 
     calendar = Calendar(column=period, every=every, start=start)
     run_backtest(
@@ -192,15 +148,11 @@ def backtest(
 
 
 @app.command()
+@shared.with_inputs
 def sample(
-    holdout: shared.Holdout,
-    target: Annotated[str, Option(metavar="FILE", help="The unlabelled batch: a file, folder or glob.")],
-    label: shared.Label,
+    inputs: Inputs,
+    target: shared.Target,
     output: Annotated[Path, Option(metavar="FILE", help="Where to write: .csv, .parquet or .jsonl.")],
-    model: shared.Model = None,
-    environment: shared.Environment = None,
-    scores: shared.Scores = None,
-    prediction: shared.Prediction = None,
     rows: Annotated[int, Option(metavar="N", min=1, help="How many rows to draw.")] = 200,
     batch_id: Annotated[
         str | None,
@@ -208,36 +160,14 @@ def sample(
     ] = None,
     batch_column: Annotated[str, Option(metavar="COL", help="The column to write that id in.")] = "batch",
     as_json: shared.Json = False,
-    classes: shared.Classes = None,
-    threshold: shared.Threshold = None,
-    positive_class: shared.PositiveClass = None,
-    source_prevalence: shared.SourcePrevalence = None,
-    entity: shared.Entity = None,
-    format: shared.Format = None,
-    options: shared.ReaderOptions = None,
 ) -> None:
     """Draw the rows of a batch that are most worth labelling.
 
     It also says how many labels would settle whether the mix has moved.
     """
-    inputs = Inputs(
-        holdout=holdout,
-        label=label,
-        model=model,
-        environment=environment,
-        scores=scores,
-        prediction=prediction,
-        classes=classes,
-        threshold=threshold,
-        positive_class=positive_class,
-        source_prevalence=source_prevalence,
-        entity=entity,
-        format=format,
-        options=options,
-    )
     check_output(output, "--output", (".csv", ".parquet", ".jsonl"))
 
-    from airflow_labelshift.cli.sample import run_sample
+    from airflow_labelshift.cli.batch import run_sample
 
     run_sample(
         inputs,
@@ -265,4 +195,66 @@ def demo(
     run_demo(folder)
 
 
-app.add_typer(operate.app)
+@app.command()
+def status(
+    gate: Annotated[str | None, Argument(metavar="[GATE]", help=_GATE_HELP)] = None,
+    experiment: Experiment = None,
+    model_uri: ModelUri = None,
+    as_json: shared.Json = False,
+    report: shared.Report = None,
+) -> None:
+    """Show every gate, those that need a person first.
+
+    With a gate's name, show its history and every move of its alias. Set MLFLOW_TRACKING_URI first.
+    """
+    check_output(report, "--report", (".html", ".htm"))
+
+    # Python's collector would go over all that importing MLflow makes many times, and again at exit.
+    gc.disable()
+    try:
+        from airflow_labelshift.cli.gates import run_status
+
+        run_status(gate, experiment=experiment, model_uri=model_uri, as_json=as_json, report=report)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _add_answer(name: str, description: str) -> None:
+    def answer(
+        gate: Gate,
+        reason: Why = None,
+        by: By = None,
+        experiment: Experiment = None,
+        model_uri: ModelUri = None,
+    ) -> None:
+        from airflow_labelshift.cli.gates import run_answer
+
+        run_answer(name, gate, note=reason, by=by, experiment=experiment, model_uri=model_uri)
+
+    app.command(name, help=description)(answer)
+
+
+def _add_decision(name: str, description: str) -> None:
+    def decide(
+        gate: Gate,
+        version: Version = None,
+        reason: Why = None,
+        by: By = None,
+        experiment: Experiment = None,
+        model_uri: ModelUri = None,
+    ) -> None:
+        from airflow_labelshift.cli.gates import run_answer
+
+        run_answer(
+            name, gate, note=reason, by=by, experiment=experiment, model_uri=model_uri, version=version
+        )
+
+    app.command(name, help=description)(decide)
+
+
+_add_decision("promote", "Serve the challenger that waits.")
+_add_decision("decline", "Turn the challenger down, so that its mix is not proposed again.")
+_add_decision("roll-back", "Undo the last promotion.")
+_add_answer("acknowledge", "Say that a problem is known, until it worsens or ends.")
+_add_answer("reset", "Start the gate's memory afresh, and take over an alias that another gate owns.")

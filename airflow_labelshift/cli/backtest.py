@@ -5,10 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from airflow_labelshift.cli.options import Inputs, parse_reader_options
-from airflow_labelshift.cli.periods import Calendar
-from airflow_labelshift.cli.reading import measure, open_model, open_source
-from airflow_labelshift.cli.terminal import Say, paragraph, print_json, working
+from airflow_labelshift.cli.options import Inputs, Say, paragraph, parse_reader_options, print_json, working
+from airflow_labelshift.cli.reading import Calendar, measure, open_model, open_source
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow_labelshift.cli.terminal import paragraph, working
+from airflow_labelshift.cli.options import paragraph, working
 from airflow_labelshift.demo import BatchResult, claimed, environment, tracking_uri
 from airflow_labelshift.errors import LabelShiftError
 from airflow_labelshift.report.formats import aligned, number, percent, pvalue

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from airflow_labelshift.cli.terminal import paragraph, print_json
+from airflow_labelshift.cli.options import paragraph, print_json
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.status import GateStatus

@@ -1,88 +1,43 @@
-"""The options that `check` and `backtest` share, and how their text is read."""
+"""What the commands share: their options, how that text is read, and how they write to the terminal."""
 
 import json
 import os
-from collections.abc import Sequence
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 from typer import Option
 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.policy import METRICS, Policy
 
+Say = Callable[[str], None]
+_SECONDS_BETWEEN_LINES = 5
 
-def _text(name: str, metavar: str, help: str) -> Any:
-    return Option(name, metavar=metavar, help=help, show_default=False)
+
+def _text(metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-Holdout = Annotated[
-    str,
-    _text("--holdout", "FILE", "Labelled rows that the model was not trained on: a file, folder or glob."),
-]
-Label = Annotated[str, _text("--label", "COL", "The column of true labels.")]
-Model = Annotated[
-    str | None, _text("--model", "URI", "An MLflow model's folder, or a URI such as models:/name@champion.")
-]
-Environment = Annotated[
-    str | None,
-    _text("--environment", "PYTHON", "Run the model in this Python, or with 'model' in one built for it."),
-]
-Scores = Annotated[
-    str | None,
-    _text(
-        "--scores",
-        "COL,COL",
-        "Instead of a model: the probability columns in the order of the sorted classes, or the positive "
-        "class's alone.",
-    ),
-]
-Prediction = Annotated[
-    str | None, _text("--prediction", "COL", "Instead of a model: the column of predicted labels.")
-]
-Classes = Annotated[
-    str | None, _text("--classes", "A,B", "The classes in the order of --scores, if that is not sorted.")
-]
-Threshold = Annotated[float | None, _text("--threshold", "P", "Where a binary model is cut in production.")]
-PositiveClass = Annotated[
-    str | None,
-    _text(
-        "--positive-class",
-        "CLASS",
-        "The class that --threshold and a single --scores column are for. By default the last.",
-    ),
-]
-SourcePrevalence = Annotated[
-    str | None,
-    _text(
-        "--source-prevalence",
-        "P,P",
-        "For a rebalanced holdout: the shares that the model was deployed for, or the positive class's.",
-    ),
-]
-Entity = Annotated[
-    str | None, _text("--entity", "COL", "A column of ids, where one customer or device has many rows.")
-]
-Segment = Annotated[
-    str | None, _text("--segment", "COL", "A column with each row's region, product or channel.")
-]
+Segment = Annotated[str | None, _text("COL", "A column with each row's region, product or channel.")]
 Metric = Annotated[
-    str | None,
-    _text("--metric", "NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}."),
+    str | None, _text("NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}.")
 ]
 Costs = Annotated[
-    str | None, _text("--costs", "JSON", "A cost for each true and predicted class, such as [[0,1],[20,0]].")
+    str | None, _text("JSON", "A cost for each true and predicted class, such as [[0,1],[20,0]].")
 ]
 Alpha = Annotated[float, Option(metavar="P", help="The chance of a false alarm.")]
 MinGain = Annotated[float, Option(metavar="SHARE", help="The share of the loss that a correction must save.")]
-Format = Annotated[
-    str | None, _text("--format", "NAME", "parquet, csv or jsonl, if the files' names do not say.")
-]
-ReaderOptions = Annotated[
-    list[str] | None,
-    _text("--option", "KEY=VALUE", "A reader option, such as delim=';'. Repeat it for more."),
-]
+Target = Annotated[str, _text("FILE", "The unlabelled batch: a file, folder or glob.")]
+Report = Annotated[Path | None, _text("FILE.html", "Also write it as one page.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
 
 
@@ -90,19 +45,55 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a
 class Inputs:
     """The holdout, and how it and the other files are read and scored, as the user typed them."""
 
-    holdout: str
-    label: str
-    model: str | None
-    environment: str | None = None
-    scores: str | None
-    prediction: str | None
-    classes: str | None
-    threshold: float | None
-    positive_class: str | None
-    source_prevalence: str | None
-    entity: str | None
-    format: str | None
-    options: Sequence[str] | None
+    holdout: Annotated[
+        str, _text("FILE", "Labelled rows that the model was not trained on: a file, folder or glob.")
+    ]
+    label: Annotated[str, _text("COL", "The column of true labels.")]
+    model: Annotated[
+        str | None, _text("URI", "An MLflow model's folder, or a URI such as models:/name@champion.")
+    ] = None
+    environment: Annotated[
+        str | None, _text("PYTHON", "Run the model in this Python, or with 'model' in one built for it.")
+    ] = None
+    scores: Annotated[
+        str | None,
+        _text(
+            "COL,COL",
+            "Instead of a model: the probability columns in the order of the sorted classes, or the positive "
+            "class's alone.",
+        ),
+    ] = None
+    prediction: Annotated[str | None, _text("COL", "Instead of a model: the column of predicted labels.")] = (
+        None
+    )
+    classes: Annotated[
+        str | None, _text("A,B", "The classes in the order of --scores, if that is not sorted.")
+    ] = None
+    threshold: Annotated[float | None, _text("P", "Where a binary model is cut in production.")] = None
+    positive_class: Annotated[
+        str | None,
+        _text(
+            "CLASS", "The class that --threshold and a single --scores column are for. By default the last."
+        ),
+    ] = None
+    source_prevalence: Annotated[
+        str | None,
+        _text(
+            "P,P",
+            "For a rebalanced holdout: the shares that the model was deployed for, or the positive class's.",
+        ),
+    ] = None
+    entity: Annotated[
+        str | None, _text("COL", "A column of ids, where one customer or device has many rows.")
+    ] = None
+    format: Annotated[str | None, _text("NAME", "parquet, csv or jsonl, if the files' names do not say.")] = (
+        None
+    )
+    options: Annotated[
+        list[str] | None,
+        _text("KEY=VALUE", "A reader option, such as delim=';'. Repeat it for more.", "--option"),
+    ] = None
+    # Only some commands have these, so each sets them itself.
     check_columns: bool | Sequence[str] = False
     segment: str | None = None
 
@@ -121,6 +112,22 @@ class Inputs:
             raise ConfigurationError(
                 f"{self.label!r} is given as the true label and as the model's output. Name two columns."
             )
+
+
+def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that `Inputs` declares, and pass them as its first argument."""
+    shared = [
+        each for each in signature(Inputs).parameters.values() if get_origin(each.annotation) is Annotated
+    ]
+    _, *own = (each.replace(kind=each.KEYWORD_ONLY) for each in signature(command).parameters.values())
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        command(Inputs(**{each.name: given.pop(each.name) for each in shared}), **given)
+
+    required_first = sorted([*shared, *own], key=lambda each: each.default is not each.empty)
+    run.__signature__ = Signature(required_first)  # type: ignore[attr-defined]
+    return run
 
 
 def split(text: str | None, option: str) -> list[str] | None:
@@ -182,3 +189,46 @@ def check_output(path: Path | None, option: str, suffixes: Sequence[str]) -> Non
             f"{option} is in {str(path.parent)!r}, which is not a folder that you can write to. "
             "Create it, or choose another."
         )
+
+
+@contextmanager
+def working(*, log_first: bool = False) -> Iterator[Say]:
+    """Yield a function that says what is happening: on a spinner, or in a log as a line now and then.
+
+    Progress, and anything that a model prints, goes to standard error.
+    """
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("")
+            yield lambda text: progress.update(task, description=text)
+        return
+    due = time.monotonic() + (0 if log_first else _SECONDS_BETWEEN_LINES)
+
+    def say(text: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            print(text, file=sys.stderr, flush=True)
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    with redirect_stdout(sys.stderr):
+        yield say
+
+
+def paragraph(text: str, *, indent: str = "") -> str:
+    """Wrap for a terminal. In a file or a pipe a sentence stays on one line, where a search can find it."""
+    if not sys.stdout.isatty():
+        return indent + text
+    width = min(shutil.get_terminal_size().columns, 110)
+    return textwrap.fill(text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def print_json(values: Mapping[str, Any]) -> None:
+    """Strict JSON, in ASCII so that any terminal passes it on whole."""
+    import msgspec
+
+    strict = msgspec.json.encode({"schema_version": 1, **values}, enc_hook=lambda array: array.tolist())
+    print(json.dumps(json.loads(strict)))

@@ -35,7 +35,7 @@ csv.field_size_limit(max(csv.field_size_limit(), PIECE_CHARACTERS))
 
 def read_delimited(file: File, selection: Selection, options: ReaderOptions) -> Iterator[Chunk]:
     """Yield the selected columns of the rows below the header, without blank rows."""
-    lines = islice(read_lines(file, options), options.skip, None)
+    lines: Iterator[str] = islice(read_lines(file, options), options.skip, None)
     head = list(islice(lines, _HEAD_LINES))
     options, names, end = _find_header(head, file, selection, options)
     if selection.escaped:

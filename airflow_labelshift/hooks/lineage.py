@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from airflow_labelshift.hooks.connections import required_connection
-from airflow_labelshift.hooks.databases import sql_hook
+from airflow_labelshift.hooks.connections import required_connection, sql_hook
 from airflow_labelshift.hooks.mlflow import find_endpoint
-from airflow_labelshift.hooks.stores import is_path, is_run_path, locate
+from airflow_labelshift.hooks.stores import is_path, locate
 from airflow_labelshift.sources import (
     DeltaTable,
     Files,
@@ -69,7 +68,7 @@ def _path(path: Any, mlflow: str) -> Name:
     """A glob is named by the folder in which it starts."""
     store, url = locate(path, None, "A source")
     url = re.sub(r"[^/]*[*?\[].*", "", url).rstrip("/")
-    if is_run_path(url):
+    if store.scheme == "runs":
         return mlflow, "runs/" + url.removeprefix("runs:").lstrip("/")
     if not store.scheme:
         return "file", os.path.abspath(url)

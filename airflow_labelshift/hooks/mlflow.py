@@ -47,7 +47,7 @@ class MlflowHook(BaseHook):
         """Yield a client. Its credentials hold inside the ``with`` block only."""
         from airflow_labelshift.tracking.session import connect
 
-        with connect(self._endpoint()) as session:
+        with connect(find_endpoint(self.mlflow_conn_id)) as session:
             yield session.client
 
     def test_connection(self) -> tuple[bool, str]:
@@ -55,14 +55,11 @@ class MlflowHook(BaseHook):
         from airflow_labelshift.tracking.session import check_access, connect
 
         try:
-            with connect(self._endpoint()) as session:
+            with connect(find_endpoint(self.mlflow_conn_id)) as session:
                 check_access(session)
         except (LabelShiftError, ConnectionError) as error:
             return False, str(error)
         return True, "MLflow's tracking server and registry both answered."
-
-    def _endpoint(self) -> Endpoint:
-        return find_endpoint(self.mlflow_conn_id)
 
 
 def find_endpoint(conn_id: str) -> Endpoint:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.hooks.connections import required_connection
-from airflow_labelshift.hooks.databases import connector
-from airflow_labelshift.hooks.stores import is_path, is_run_path, mask_secrets, resolve
-from airflow_labelshift.hooks.tables import open_delta, open_iceberg
+from airflow_labelshift.hooks.connections import connect_to_database, required_connection, sql_hook, url_of
+from airflow_labelshift.hooks.stores import delta_options, is_path, locate, mask_secrets, resolve
 from airflow_labelshift.sources import (
     Deferred,
     DeltaTable,
@@ -35,6 +34,7 @@ def open_source(source: Source, *, role: str, context: Mapping[str, Any] | None 
     :param context: The task's context, from which a callable gets the values that it names.
     """
     from airflow_labelshift.data.callables import CallableSource
+    from airflow_labelshift.data.files import FileSource
 
     if isinstance(source, LoggedPredictions):
         _check_logged(source, role)
@@ -42,14 +42,15 @@ def open_source(source: Source, *, role: str, context: Mapping[str, Any] | None 
     if isinstance(source, Sql):
         return _open_sql(source, role)
     if isinstance(source, DeltaTable):
-        return open_delta(source, role)
+        return _open_delta(source, role)
     if isinstance(source, IcebergTable):
-        return open_iceberg(source, role)
+        return _open_iceberg(source, role)
     if isinstance(source, SparkTable):
         return _open_spark(source, role)
     if isinstance(source, Deferred) or callable(source):
         return CallableSource(source.function if isinstance(source, Deferred) else source, context)
-    return _open_files(source if isinstance(source, Files) else Files(source), role)
+    files = source if isinstance(source, Files) else Files(source)
+    return FileSource(*resolve(files, role), format=files.format, options=files.options)
 
 
 def open_labels(labels: LateLabels | None, context: Mapping[str, Any] | None = None) -> LateSource | None:
@@ -73,7 +74,7 @@ def open_destination(destination: Location | Files, *, role: str) -> tuple[Any, 
     files = destination if isinstance(destination, Files) else Files(destination)
     if not is_path(files.path):
         raise ConfigurationError(f"{role} is a {type(files.path).__name__}. Give the path of one file.")
-    if is_run_path(str(files.path)):
+    if str(files.path).startswith("runs:/"):
         raise ConfigurationError(f"{role} is in an MLflow run, where no rows are written. Give another path.")
     if files.format or files.options:
         raise ConfigurationError(f"{role} has a format or options. Leave them out: its suffix is its format.")
@@ -81,36 +82,76 @@ def open_destination(destination: Location | Files, *, role: str) -> tuple[Any, 
     return filesystem, path
 
 
-def _open_files(files: Files, role: str) -> Readable:
-    from airflow_labelshift.data.files import FileSource
-
-    return FileSource(*resolve(files, role), format=files.format, options=files.options)
-
-
 def _open_sql(sql: Sql, role: str) -> Readable:
     from airflow_labelshift.data.sql import SqlSource
 
-    if not isinstance(sql.query, str) or not sql.query.strip():
-        raise ConfigurationError(f"The query of {role} is empty or not text. Give one SELECT statement.")
+    _check_text(sql.query, "query", role, "one SELECT statement")
     if not isinstance(sql.parameters, Mapping | list | tuple | None):
         raise ConfigurationError(
             f"The parameters of {role} are a {type(sql.parameters).__name__}. Give a dict of names and "
             "values."
         )
     connection = required_connection(sql.conn_id, role)
-    return SqlSource(sql, connector(connection, role), secrets=[connection.password])
+    sql_hook(connection, role)  # A connection of the wrong type is refused before any model is loaded.
+    return SqlSource(sql, partial(connect_to_database, connection, role), secrets=[connection.password])
 
 
 def _open_spark(table: SparkTable, role: str) -> Readable:
     from airflow_labelshift.data.spark import open_spark_table
 
-    if not isinstance(table.table, str) or not table.table.strip():
-        raise ConfigurationError(f"The Spark table of {role} is empty or not text. Give the table's name.")
-    for name, value in (("filters", table.filters), ("config", table.config)):
-        if not isinstance(value, Mapping | None):
-            raise ConfigurationError(f"{name} of {role} is a {type(value).__name__}. Give a dict.")
+    _check_text(table.table, "Spark table", role, "the table's name")
+    _check_table(table, role)
     mask_secrets(table.config)
     return open_spark_table(table)
+
+
+def _open_delta(table: DeltaTable, role: str) -> Readable:
+    from airflow_labelshift.data.tables import DeltaSource
+
+    _check_table(table, role)
+    store, url = locate(table.path, table.conn_id, role)
+    if store.scheme == "runs":
+        raise ConfigurationError(f"{role} is a Delta table in an MLflow run. Give its folder or its URL.")
+    options = delta_options(store, table.options or {}, role)
+    mask_secrets(options)
+    return DeltaSource(table, url, options, _number("version", table.version, role))
+
+
+def _open_iceberg(table: IcebergTable, role: str) -> Readable:
+    from airflow_labelshift.data.tables import IcebergSource
+
+    _check_table(table, role)
+    _check_text(table.table, "Iceberg table", role, "'namespace.table'")
+    properties: dict[str, Any] = {}
+    if table.conn_id is not None:
+        connection = required_connection(table.conn_id, role)
+        credential = ":".join(filter(None, (connection.login, connection.password)))
+        uri = connection.host and url_of(connection)
+        properties = {"uri": uri, "credential" if connection.login else "token": credential}
+        properties = {name: value for name, value in properties.items() if value} | connection.extra_dejson
+    properties |= table.options or {}
+    mask_secrets(properties)
+    return IcebergSource(table, properties, _number("snapshot_id", table.snapshot_id, role))
+
+
+def _check_table(table: DeltaTable | IcebergTable | SparkTable, role: str) -> None:
+    for name in ("filters", "options", "config"):
+        if not isinstance(value := getattr(table, name, None), Mapping | None):
+            raise ConfigurationError(f"{name} of {role} is a {type(value).__name__}. Give a dict.")
+    if (where := getattr(table, "where", None)) is not None:
+        _check_text(where, "argument where", role, "a condition such as 'amount > 0'")
+
+
+def _check_text(value: object, name: str, role: str, needed: str) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise ConfigurationError(f"The {name} of {role} is empty or not text. Give {needed}.")
+
+
+def _number(name: str, value: object, role: str) -> int | None:
+    """A template renders a number as text."""
+    if value is not None and not str(value).strip().removeprefix("-").isdecimal():
+        raise ConfigurationError(f"{name} of {role} is {value!r}, but must be a whole number.")
+    return None if value is None else int(str(value))
 
 
 def _check_logged(logged: LoggedPredictions, role: str) -> None:

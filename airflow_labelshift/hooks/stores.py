@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from airflow_labelshift.compat import attached_store, mask_secret, object_storage
@@ -19,6 +21,16 @@ _DEFAULT_CONNECTIONS = {
     **dict.fromkeys(("s3", "s3a", "s3n"), "aws_default"),
     **dict.fromkeys(("gs", "gcs"), "google_cloud_default"),
     **dict.fromkeys(("abfs", "abfss", "adl"), "wasb_default"),
+}
+# deltalake takes either of two spellings of one option by chance, and passes over those of s3fs.
+_S3_NAMES = {
+    **dict.fromkeys(("access_key_id", "key"), "aws_access_key_id"),
+    **dict.fromkeys(("secret_access_key", "secret"), "aws_secret_access_key"),
+    **dict.fromkeys(("session_token", "token"), "aws_session_token"),
+    **dict.fromkeys(("endpoint_url", "endpoint"), "aws_endpoint_url"),
+    **dict.fromkeys(("region", "region_name"), "aws_region"),
+    **dict.fromkeys(("skip_signature", "anon"), "aws_skip_signature"),
+    "allow_http": "aws_allow_http",
 }
 _SECRET_WORDS = ("password", "secret", "token", "key", "credential", "remote", "sas")
 
@@ -35,10 +47,6 @@ class Store:
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike) or _is_storage_path(value)
-
-
-def is_run_path(text: str) -> bool:
-    return text.startswith("runs:/")
 
 
 def resolve(files: Files, role: str) -> tuple[Any, list[str]]:
@@ -66,7 +74,7 @@ def locate(path: object, conn_id: str | None, role: str) -> tuple[Store, str]:
             f"{role} has credentials in its URL, {hide_credentials(text)}. Put them in an Airflow connection "
             "and pass Files(..., conn_id=...)."
         )
-    if is_run_path(text):
+    if text.startswith("runs:/"):
         if conn_id:
             raise ConfigurationError(
                 f"{role} has the connection {conn_id!r}, but runs:/ is read from the gate's own MLflow. "
@@ -158,3 +166,56 @@ def _new_filesystem(store: Store, role: str) -> Any:
 
 def _is_storage_path(value: object) -> bool:
     return any(kind.__name__ == "ObjectStoragePath" for kind in type(value).__mro__)
+
+
+def delta_options(store: Store, given: Mapping[str, Any], role: str) -> dict[str, Any]:
+    """deltalake's storage options for the store. It has its own clients, which take credentials as text."""
+    if not store.scheme.startswith("s3"):
+        if store.conn_id is not None:
+            raise ConfigurationError(
+                f"{role} has the connection {store.conn_id!r}, but a Delta table takes one only on S3. Give "
+                "deltalake's storage options in options, where a template can read the connection."
+            )
+        return {**store.options, **given}
+    of_path = dict(store.options)
+    of_path |= of_path.pop("client_kwargs", {})
+    if unknown := [name for name in of_path if _s3_name(name) not in _S3_NAMES.values()]:
+        raise ConfigurationError(
+            f"The path of {role} has the option {unknown[0]!r}, which deltalake would pass over. Give its "
+            "own storage options in options."
+        )
+    own = {_s3_name(name): value for name, value in {**of_path, **given}.items() if value is not None}
+    has_own_keys = "aws_access_key_id" in own
+    # The default connection's server is not that of other keys, and any connection's token would spoil them.
+    options = _connection_options(store, role) if store.conn_id or not has_own_keys else {}
+    if has_own_keys:
+        options.pop("aws_session_token", None)
+    options |= own
+    is_plain = str(options.get("aws_endpoint_url")).startswith("http:")
+    return ({"aws_allow_http": "true"} if is_plain else {}) | options
+
+
+def _s3_name(name: str) -> str:
+    return _S3_NAMES.get(name.lower().removeprefix("aws_"), name)
+
+
+def _connection_options(store: Store, role: str) -> dict[str, Any]:
+    if (connection := connection_of(store, role)) is None:
+        return {}
+    try:
+        hook = import_module("airflow.providers.amazon.aws.hooks.s3").S3Hook(connection.conn_id)
+    except ImportError:
+        raise ConfigurationError(
+            f"{role} is read with the connection {connection.conn_id!r}. Install "
+            "apache-airflow-providers-amazon."
+        ) from None
+    session, endpoint = hook.get_session(), hook.conn_config.get_service_endpoint_url("s3")
+    keys = (found := session.get_credentials()) and found.get_frozen_credentials()
+    options = {
+        "aws_access_key_id": keys and keys.access_key,
+        "aws_secret_access_key": keys and keys.secret_key,
+        "aws_session_token": keys and keys.token,
+        "aws_region": session.region_name,
+        "aws_endpoint_url": endpoint,
+    }
+    return {name: value for name, value in options.items() if value}

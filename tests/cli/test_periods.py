@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from airflow_labelshift.cli.periods import Calendar
+from airflow_labelshift.cli.reading import Calendar
 from airflow_labelshift.errors import DataError
 
 
