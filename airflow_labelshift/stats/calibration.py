@@ -134,7 +134,8 @@ def fit_factors(scores: Floats, weights: Floats, shares: Floats, *, rows: float)
 def _softmax(terms: Floats, slopes: Floats, biases: Floats, *, out: Floats) -> Floats:
     logits = (slopes.astype(terms.dtype) @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:])
     logits += biases.astype(terms.dtype)
-    logits -= logits.max(axis=1, keepdims=True)
+    # The maximum of short rows is faster in column order, by several percent of a whole estimate.
+    logits -= (np.asfortranarray(logits) if len(biases) < 32 else logits).max(axis=1, keepdims=True)
     return normalise_rows(np.exp(np.maximum(logits, _LOGIT_FLOORS[terms.itemsize], out=logits), out=out))
 
 
