@@ -114,7 +114,7 @@ def _read_keys(source: Readable, calendar: Calendar, inputs: Inputs) -> pd.DataF
     """Each row's period, and its entity."""
     as_times = calendar.every is not None or "dateformat" in parse_reader_options(inputs.options)
     types = {} if inputs.entity is None else {inputs.entity: "label"}
-    types[calendar.column] = "datetime" if as_times else "label"
+    types[calendar.column] = "clock" if as_times else "label"
     keys = read_selection(source, Selection(columns=tuple(types), types=types, complete=tuple(types)))
     if keys.empty:
         raise DataError(f"There are no rows in {source.description}. Give labelled rows to replay.")

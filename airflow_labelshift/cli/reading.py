@@ -6,8 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -21,7 +22,7 @@ from airflow_labelshift.cli.options import Inputs, Say, parse_reader_options, pa
 from airflow_labelshift.data import Readable, open_files
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.data.tables import DeltaSource
-from airflow_labelshift.data.values import only_format
+from airflow_labelshift.data.values import ZONED_TIME, only_format
 from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions
@@ -187,14 +188,21 @@ class Calendar:
         return self._from_start([(names[codes[positions[0]]], positions) for positions in rows])
 
     def _grouped(self, values: pd.Series) -> pd.Series:
-        if self.every is None:
-            return values
-        if not pd.api.types.is_datetime64_any_dtype(values):
-            raise DataError(
-                f"--every needs dates or times, but column {self.column!r} holds values such as "
-                f"{show(values[:1].tolist())}. Leave --every out, and each value is a period."
-            )
-        return values.dt.tz_localize(None).dt.to_period(_UNITS[self.every]).dt.start_time
+        """The start of each row's period on its own clock, with the offset if that tells two hours apart."""
+        clocks, offsets = _clocks_and_offsets(values)
+        if self.every is not None:
+            if not pd.api.types.is_datetime64_any_dtype(clocks):
+                raise DataError(
+                    f"--every needs dates or times, but column {self.column!r} holds values such as "
+                    f"{show(values[:1].tolist())}. Leave --every out, and each value is a period."
+                )
+            clocks = clocks.dt.to_period(_UNITS[self.every]).dt.start_time
+        if offsets is None or not (self.every is None or (self.every == "hour" and offsets.nunique() > 1)):
+            return clocks
+        codes, pairs = pd.MultiIndex.from_arrays([clocks, offsets]).factorize()
+        return pd.Series([clock.tz_localize(timezone(offset)) for clock, offset in pairs], dtype=object)[
+            codes
+        ]
 
     def _keys_of_text(self, names: list[str]) -> list[Any]:
         """Text has a sure order if it is a number, counts up like "week 3", or can be only one date."""
@@ -222,6 +230,18 @@ class Calendar:
                 f"--start is {self.start!r}, which is not one of the periods: {show(names)}. Name one."
             )
         return periods[names.index(self.start) :]
+
+
+def _clocks_and_offsets(values: pd.Series) -> tuple[pd.Series, pd.Series | None]:
+    """Split zoned times, typed or ISO text, into local times and offsets. Other values have no offsets."""
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        return values.dt.tz_localize(None), values.dt.tz_localize(None) - values.dt.tz_convert(None)
+    if pd.api.types.infer_dtype(values) == "string" and values.str.contains(ZONED_TIME).all():
+        local = values.str.replace(r" ?(Z|[-+][\d:]+)$", "", regex=True)
+        with suppress(ValueError):
+            clocks, instants = (pd.to_datetime(each, format="ISO8601", utc=True) for each in (local, values))
+            return clocks.dt.tz_localize(None), clocks - instants
+    return values, None
 
 
 def _name(value: Any) -> str:

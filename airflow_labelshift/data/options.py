@@ -10,6 +10,7 @@ import msgspec
 from airflow_labelshift.errors import ConfigurationError
 
 _Character = Annotated[str, msgspec.Meta(min_length=1, max_length=1)]
+_Format = Annotated[str, msgspec.Meta(pattern="^(%[sQ]|[^%]*(%[aAbBcdfGHIjmMpSuUVwWxXyYzZ%][^%]*)+)$")]
 _NEEDED = {
     **dict.fromkeys(("delim", "quote", "escape", "comment", "thousands"), "one character"),
     "skip": "a number of lines",
@@ -18,7 +19,7 @@ _NEEDED = {
     "encoding": "an encoding such as 'cp1252'",
     "compression": "one of gzip, bz2, xz",
     "decimal_separator": "'.' or ','",
-    "dateformat": "a format such as '%d/%m/%Y'",
+    "dateformat": "a format such as '%d/%m/%Y', or '%s' for seconds since 1970",
     "types": "a dict from column names to text, integer, float, boolean, datetime",
 }
 
@@ -38,7 +39,7 @@ class ReaderOptions:
     compression: Literal["gzip", "bz2", "xz"] | None = None
     decimal_separator: Literal[".", ","] | None = None
     thousands: _Character | None = None
-    dateformat: Annotated[str, msgspec.Meta(pattern="%")] | None = None
+    dateformat: _Format | None = None
     types: Mapping[str, Literal["text", "integer", "float", "boolean", "datetime"]] = field(
         default_factory=dict
     )

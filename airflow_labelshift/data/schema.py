@@ -1,6 +1,7 @@
 """Give each column one type for a whole source."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -61,7 +62,7 @@ class Schema:
     def _kind(self, name: str, chunk: Chunk) -> str | None:
         for given, stated in chunk.notation.options.types.items():
             if fold(given) == fold(name):
-                return stated
+                return "clock" if (stated, self._kinds.get(name)) == ("datetime", "clock") else stated
         so_far = self._kinds.get(name)
         if name in self._declared or name not in chunk.untyped or so_far == "text":
             return so_far
@@ -92,11 +93,11 @@ def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     values = chunk.table[name]
     if kind in _PARSED and _is_text(values.type):
         return parse(name, kind, chunk)
-    if kind in ("datetime", "clock") and pa.types.is_integer(values.type):
-        raise DataError(
-            f"{chunk.where(0)}: column {name!r} holds whole numbers, but times are needed, and their unit is "
-            "unknown. Store them as timestamps or as ISO 8601 text."
-        )
+    if kind in ("datetime", "clock") and (
+        pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    ):
+        # A number is a time only as its text would be: pandas would take it for nanoseconds.
+        return parse(name, kind, replace(chunk, table=pa.table({name: values.cast(pa.string())})))
     if kind == "label" and name in chunk.untyped:
         return pc.replace_substring_regex(values, r"^\s*(-?\d+),0\s*$", r"\1.0")
     if kind is None and name in chunk.untyped:
@@ -115,6 +116,9 @@ def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
         text = pa.string() if _is_text(kind.value_type) else kind.value_type
         return values.cast(pa.dictionary(pa.int32(), text, kind.ordered))
     if pa.types.is_decimal(kind):
+        if kind.scale == 0:  # Snowflake's and Oracle's integers. As floats, long ids would lose digits.
+            with suppress(pa.ArrowInvalid):
+                return values.cast(pa.int64())
         return values.cast(pa.string()).cast(pa.float64())  # the direct cast can be off in the last digit
     return values.cast(pa.string()) if _is_text(kind) else values
 

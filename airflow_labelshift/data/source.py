@@ -81,6 +81,8 @@ class Notation:
     """The decimal separator, by column."""
     learned_dateformats: dict[str, str | None] = field(default_factory=dict)
     """By column, as its first dates show. None stands for ISO 8601."""
+    learned_zones: dict[str, bool] = field(default_factory=dict)
+    """Whether a column's times have a zone."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +18,8 @@ _FALSE = pa.array(["false", "f", "no", "0", "0.0"])
 _OTHER_MARK = {".": ",", ",": "."}
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
+ZONED_TIME = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
+_EPOCH_UNITS = {"%s": 1, "%Q": 1000}
 _NUMERIC_DAYS = [f"{mark.join(order)}{mark}%Y" for mark in "/.-" for order in (("%d", "%m"), ("%m", "%d"))]
 _NAMED_DAYS = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"]
 _TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
@@ -131,24 +134,43 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
 
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool) -> pa.ChunkedArray:
-    """In UTC. ``as_written`` leaves times with offsets as text, since a model may need their local hour."""
+    """In UTC. ``as_written`` leaves times with offsets as ISO text, so that their local hour is kept."""
     text = values.to_pandas()
     given, learned = chunk.notation.options.dateformat, chunk.notation.learned_dateformats
     if not given and name not in learned and text.notna().any():
         learned[name] = only_format(text)
     dateformat = given or learned.get(name)
-    times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
+    if dateformat in _EPOCH_UNITS:
+        seconds = pd.to_numeric(text, errors="coerce") / _EPOCH_UNITS[dateformat]
+        # Beyond these years, 1973 to 2255, the numbers are in another unit.
+        times = pd.to_datetime((seconds.where(seconds.between(1e8, 9e9)) * 1e6).round(), unit="us", utc=True)
+    else:
+        times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
-        needed = dateformat or "2024-12-31 23:59:59"
-        advice = f"but a time like {needed} is needed. Set the reader option dateformat"
-        raise _refusal(chunk, name, row, advice)
-    if (
-        as_written
-        and not dateformat
-        and pc.any(pc.match_substring_regex(values, r":\d\d(\.\d+)? ?[-+]\d\d")).as_py()
-    ):
-        return values
+        raise _refusal(
+            chunk,
+            name,
+            row,
+            f"but a time like {dateformat or '2024-12-31 23:59:59'} is needed. For files, set the reader "
+            "option dateformat, to %s for seconds since 1970 or %Q for milliseconds. Otherwise store times",
+        )
+    if not dateformat:
+        _refuse_mixed_zones(values, name, chunk)
+        if as_written and _any(values, r":\d\d(\.\d+)? ?[-+]\d\d"):
+            return values
+    elif as_written and "%z" in dateformat:
+        as_iso = text.map(lambda time: str(datetime.strptime(time, dateformat)), na_action="ignore")
+        return pa.chunked_array([pa.array(as_iso, pa.string(), from_pandas=True)])
     return pa.chunked_array([pa.array(times.dt.tz_localize(None).dt.as_unit("us"))])
+
+
+def _refuse_mixed_zones(values: pa.ChunkedArray, name: str, chunk: Chunk) -> None:
+    zoned = pc.match_substring_regex(values, ZONED_TIME)
+    if zoned.null_count < len(zoned):
+        has_zone = chunk.notation.learned_zones.setdefault(name, zoned.drop_null()[0].as_py())
+        if (row := _first(pc.not_equal(zoned, has_zone))) is not None:
+            found = "a zone" if has_zone else "none"
+            raise _refusal(chunk, name, row, f"but the times above have {found}. Give a zone to all or none")
 
 
 def with_gaps(values: pa.ChunkedArray, words: pa.Array) -> pa.ChunkedArray:

@@ -1,8 +1,13 @@
+import numpy as np
 import pandas as pd
 import pytest
 
+from airflow_labelshift.cli.backtest import _read_keys
+from airflow_labelshift.cli.options import Inputs
 from airflow_labelshift.cli.reading import Calendar
+from airflow_labelshift.data import open_files
 from airflow_labelshift.errors import DataError
+from tests.support.shell import SOURCE, mail
 
 
 def divide(values, **settings):
@@ -42,3 +47,27 @@ def test_times_are_grouped_on_their_own_clock():
     times = pd.to_datetime(["2024-02-01 00:30", "2024-01-31 23:30"]).tz_localize("Asia/Tokyo")
 
     assert divide(times, every="month") == [("2024-01-01", [1]), ("2024-02-01", [0])]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("every", "expected"),
+    [("--every day", [23 * 60, 25 * 60, 120]), ("--every hour", [60] * 50), ("", [60] * 50)],
+)
+def test_zoned_times_give_the_same_periods_in_every_format(suffix, every, expected):
+    """The clocks go back on the second day, which has 2 o'clock twice."""
+    hours = pd.date_range("2026-10-24 01:00", periods=50, freq="h", tz="Europe/Berlin")
+    history = mail(3000, SOURCE, seed=3).assign(at=hours.repeat(60))
+    getattr(history, f"to_{suffix}")(f"zoned.{suffix}", index=False)
+    calendar = Calendar(column="at", every=every.removeprefix("--every ") or None)
+    inputs = Inputs(holdout="holdout.csv", label="kind", scores="p_spam")
+
+    keys = _read_keys(open_files(f"zoned.{suffix}"), calendar, inputs)
+    names, rows = zip(*calendar.divide(keys["at"], min_rows=1), strict=True)
+
+    assert list(map(len, rows)) == expected
+    assert np.concatenate(rows).tolist() == list(range(3000))
+    if len(expected) == 50:
+        assert names[25:27] == ("2026-10-25 02:00:00+02:00", "2026-10-25 02:00:00+01:00")
+    else:
+        assert names == ("2026-10-24", "2026-10-25", "2026-10-26")

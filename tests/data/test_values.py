@@ -1,0 +1,67 @@
+"""Times, numbers and truth values mean the same in every format."""
+
+from decimal import Decimal
+
+import pandas as pd
+import pytest
+
+from airflow_labelshift.data import open_files, text
+from airflow_labelshift.errors import ConfigurationError, DataError
+from tests.support.tables import read_table
+
+NEW_YEAR = 1767225600
+
+
+def read(tmp_path, values, kind, suffix="csv", **options):
+    frame, path = pd.DataFrame({"id": range(len(values)), "x": values}), tmp_path / f"rows.{suffix}"
+    if suffix == "jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{suffix}")(path, index=False)
+    return read_table(open_files(path, options=options), types={"x": kind})["x"].tolist()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("number", [int, float, Decimal])
+@pytest.mark.parametrize(("dateformat", "other", "unit"), [("%s", "%Q", 1), ("%Q", "%s", 1000)])
+def test_times_since_1970_need_their_unit(tmp_path, suffix, number, dateformat, other, unit):
+    values = [number(unit * NEW_YEAR), number(unit * (NEW_YEAR + 61))]
+
+    times = read(tmp_path, values, "clock", suffix, dateformat=dateformat)
+
+    assert times == [pd.Timestamp("2026-01-01"), pd.Timestamp("2026-01-01 00:01:01")]
+    for options in ({}, {"dateformat": other}):
+        with pytest.raises(DataError, match=f"column 'x' holds .* dateformat, .*{dateformat}"):
+            read(tmp_path, values, "clock", suffix, **options)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("number", [int, Decimal])
+def test_a_date_stored_as_a_number(tmp_path, suffix, number):
+    assert read(tmp_path, [number(20260102)], "clock", suffix) == [pd.Timestamp("2026-01-02")]
+
+
+@pytest.mark.parametrize("dateformat", ["%F", "%s.%f", "%-d/%m/%Y", "%Y%", "yyyy-mm-dd"])
+def test_a_format_that_python_lacks_is_refused(dateformat):
+    with pytest.raises(ConfigurationError, match="must be a format such as"):
+        open_files("rows.csv", options={"dateformat": dateformat})
+
+
+@pytest.mark.parametrize("piece", [1, 1000])
+@pytest.mark.parametrize("zone", ["Z", "+09:00", "-05"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_times_with_and_without_a_zone_are_refused(tmp_path, monkeypatch, piece, zone, order):
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", piece)
+    with pytest.raises(DataError, match=r"line 3: column 'x' .* Give a zone to all or none"):
+        read(tmp_path, ["2026-01-01 08:00", f"2026-01-01 09:00{zone}"][::order], "clock")
+
+
+@pytest.mark.parametrize("options", [{}, {"types": {"x": "datetime"}}])
+def test_an_offset_is_kept_whatever_the_format(tmp_path, options):
+    times = read(tmp_path, ["02/01/2026 08:00 +0900"], "clock", dateformat="%d/%m/%Y %H:%M %z", **options)
+    assert times == ["2026-01-02 08:00:00+09:00"]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("label", 2**60 + 1), ("text", str(2**60 + 1))])
+def test_a_database_s_whole_number_keeps_its_digits(tmp_path, kind, expected):
+    assert read(tmp_path, [Decimal(2**60 + 1)], kind, "parquet") == [expected]
