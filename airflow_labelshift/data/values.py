@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from airflow_labelshift.data.source import Chunk
 from airflow_labelshift.errors import DataError
+from airflow_labelshift.stats.classes import NO, YES
 
 GAPS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"])
-_TRUE = pa.array(["true", "t", "yes", "1", "1.0"])
-_FALSE = pa.array(["false", "f", "no", "0", "0.0"])
+_TRUE, _FALSE = pa.array([*YES, "1", "1.0"]), pa.array([*NO, "0", "0.0"])
 _OTHER_MARK = {".": ",", ",": "."}
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
@@ -80,6 +80,9 @@ def parse(name: str, kind: str, chunk: Chunk) -> pa.ChunkedArray:
         return _booleans(values, name, chunk)
     if kind in ("datetime", "clock"):
         return _times(values, name, chunk, as_written=kind == "clock")
+    # A flag that the model takes as a number may have been exported as words.
+    if kind != "number" and values.null_count < len(values) and _all(values, f"(?i)^({'|'.join(YES + NO)})$"):
+        return _booleans(values, name, chunk).cast(pa.float64() if kind == "float" else pa.int64())
     numbers = _numbers(_in_ascii(values), name, chunk, may_be_whole=kind != "float")
     return _whole_if_possible(numbers) if kind == "integer" and numbers.type != pa.int64() else numbers
 

@@ -20,6 +20,7 @@ MAX_CLASSES = 1024
 # No leading zeros, signs or exponents: "007" and "1e3" are codes, not numbers.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
+YES, NO = ("true", "t", "yes", "y", "on"), ("false", "f", "no", "n", "off")
 _SHOWN = 10
 
 
@@ -188,6 +189,11 @@ def match_labels(values: Sequence[Label], classes: Sequence[Label]) -> list[int]
     for position, label in enumerate(classes):
         key = _loose_key(label)
         loose[key] = -1 if key in loose else position
+    # Where the classes are a yes and a no, any spelling of those names them.
+    sides = [1 if key in YES else 0 if key in NO else key for key in loose]
+    if len(classes) == 2 and set(sides) == {0, 1}:
+        for side, words in enumerate((NO, YES)):
+            loose |= dict.fromkeys((side, *words), sides.index(side))
     return [exact.get(value, loose.get(_loose_key(value), -1)) for value in values]
 
 

@@ -6,7 +6,11 @@ import pandas as pd
 import pytest
 
 from airflow_labelshift.data import open_files, text
+from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.stats.classes import match_labels
+from airflow_labelshift.stats.predictions import Measurement
 from tests.support.tables import read_table
 
 NEW_YEAR = 1767225600
@@ -65,3 +69,29 @@ def test_an_offset_is_kept_whatever_the_format(tmp_path, options):
 @pytest.mark.parametrize(("kind", "expected"), [("label", 2**60 + 1), ("text", str(2**60 + 1))])
 def test_a_database_s_whole_number_keeps_its_digits(tmp_path, kind, expected):
     assert read(tmp_path, [Decimal(2**60 + 1)], kind, "parquet") == [expected]
+
+
+SPELLINGS = [("f", "t"), ("N", "Y"), ("No", "Yes"), ("FALSE", "TRUE"), ("off", "on"), ("0", "1")]
+
+
+@pytest.mark.parametrize("words", SPELLINGS)
+@pytest.mark.parametrize("kind", ["boolean", "integer", "float"])
+def test_a_declared_flag_may_be_spelt_in_any_way(tmp_path, words, kind):
+    assert read(tmp_path, words, kind) == [0, 1]
+    assert read(tmp_path, words, "text") == list(words)
+
+
+@pytest.mark.parametrize("words", SPELLINGS)
+@pytest.mark.parametrize("classes", [(0, 1), (False, True), ("no", "yes"), ("T", "F"), ("0", "1")])
+def test_late_labels_may_spell_yes_and_no_in_any_way(tmp_path, words, classes):
+    (tmp_path / "late.csv").write_text(f"id,label\n1,{words[1]}\n2,\n3,{words[0]}\n")
+    selection = Selection(columns=("label",), types={"label": "label"})
+
+    found = LateSource(open_files(tmp_path)).read(selection, Measurement(classes), {"": "all"})
+
+    assert found["all"].labels.tolist() == ([0, 1] if classes[0] == "T" else [1, 0])
+
+
+@pytest.mark.parametrize("classes", [(0, 1, 2), ("F", "M"), (1, 2), ("f", "n")])
+def test_a_letter_is_no_truth_value_among_other_classes(classes):
+    assert match_labels(["y", "no"], classes) == [-1, -1]
