@@ -1,8 +1,10 @@
 """Find the files that a path, folder or glob names."""
 
 import glob
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -21,6 +23,8 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
 _COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+_SUFFIXES = re.compile(r"(?i)\.[a-z]+(\.(gz|bz2|xz))?$")
+_COPY_MARK = re.compile(r"(?i)(?<=/)copy of (?=[^/]*$)|( ?\(\d+\)|[ _-]+copy( \d+)?| \(copy\))+$")
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -74,6 +78,9 @@ def list_files(filesystem: AbstractFileSystem, paths: Sequence[str]) -> list[Fil
             ) from None
         if not matches:
             raise NoFilesError(f"No file matches {place}. Check the path, and that the data has arrived.")
+        if path_within(filesystem, path) not in matches:
+            _refuse_unfinished(filesystem, matches)
+            _refuse_copies(filesystem, matches)
         found |= dict(sorted(matches.items()))
     return [_describe(filesystem, path, details) for path, details in found.items()]
 
@@ -95,7 +102,7 @@ def _visible(
     filesystem: AbstractFileSystem, root: str, found: dict[str, dict[str, Any]]
 ) -> dict[str, dict[str, Any]]:
     """Leave out what writers put beside the data, such as ``_SUCCESS``, ``.crc`` and ``_temporary/``."""
-    visible = {}
+    visible, partitioned = {}, {}
     for path, details in found.items():
         parts = path.removeprefix(root).split("/")
         if "_delta_log" in parts or ".hoodie" in parts or path.endswith(".metadata.json"):
@@ -103,10 +110,47 @@ def _visible(
                 f"{_place(filesystem, root)} is a Delta, Hudi or Iceberg table, whose files include deleted "
                 "rows. Read it with DeltaTable, IcebergTable, SparkTable or Sql."
             )
-        is_hidden = any(part.startswith((".", "_")) and "=" not in part for part in parts)
-        if details["type"] != "directory" and not is_hidden and not path.endswith(("/", "_$folder$")):
+        hidden = [part for part in parts if part.startswith((".", "_"))]
+        if details["type"] == "directory" or path.endswith(("/", "_$folder$")):
+            continue
+        if not hidden:
             visible[path] = details
-    return visible
+        elif all(part.startswith("_") and "=" in part for part in hidden):
+            partitioned[path] = details
+    # A partition column's name may start with an underscore, but then all the files lie under it.
+    return visible or partitioned
+
+
+def _refuse_unfinished(filesystem: AbstractFileSystem, paths: Iterable[str]) -> None:
+    """Spark and Hadoop keep ``_temporary`` above the partitions until they write ``_SUCCESS`` there."""
+    folders = {posixpath.dirname(path) for path in paths}
+    for folder in sorted(folders | {re.sub(r"(/[^/]*=[^/]*)+$", "", folder) for folder in folders}):
+        with suppress(PermissionError):  # The right to read may end at one partition.
+            if filesystem.exists(f"{folder}/_temporary") and not filesystem.exists(f"{folder}/_SUCCESS"):
+                raise DataError(
+                    f"{_place(filesystem, folder)} has a _temporary folder and no _SUCCESS, so only some of "
+                    "its rows may be there. Wait for its writer; if that failed, write the folder again."
+                )
+
+
+def _refuse_copies(filesystem: AbstractFileSystem, found: dict[str, dict[str, Any]]) -> None:
+    """A copy has another file's name, with a mark such as ``(1)`` or with any addition and the same size."""
+    stems = {path: _SUFFIXES.sub("", path) for path in found}
+    by_stem = {stem: path for path, stem in stems.items()}
+    for path, stem in stems.items():
+        name = posixpath.basename(stem)
+        shorter = [stem[: mark.start() - len(name)] for mark in re.finditer("[ _.(-]", name)]
+        alike = [
+            each
+            for each in shorter
+            if found.get(by_stem.get(each, ""), {}).get("size") == found[path]["size"]
+        ]
+        for original in (_COPY_MARK.sub("", stem), *alike):
+            if (other := by_stem.get(original, path)) != path:
+                raise DataError(
+                    f"{_place(filesystem, path)} looks like a copy of {posixpath.basename(other)}, whose "
+                    "rows would then count twice. Remove one. If both are data, rename one or list both paths."
+                )
 
 
 def _describe(filesystem: AbstractFileSystem, path: str, details: dict[str, Any]) -> File:

@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 from decimal import Decimal
 
 import pandas as pd
@@ -8,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_labelshift.data import open_files
+from airflow_labelshift.data.files import FileSource
+from airflow_labelshift.data.listing import LocalFiles
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.errors import ConfigurationError, DataError
 from tests.support.tables import read_table
@@ -39,6 +42,60 @@ def test_a_folder_or_glob_leaves_out_what_writers_add(tmp_path, pattern):
     assert read(tmp_path / pattern, columns=["x", "day"]) == {"x": [1, 2, 3], "day": [1, 1, 2]}
 
 
+@pytest.mark.parametrize("hidden", [".day=1.old", "_day=1", "day=1/.hour=2"])
+@pytest.mark.parametrize("pattern", ["", "**/*.csv"])
+def test_a_hidden_partition_is_passed_over(tmp_path, hidden, pattern):
+    write(tmp_path / "day=1" / "a.csv", x=[1])
+    write(tmp_path / hidden / "a.csv", x=[99])
+    assert read(tmp_path / pattern) == {"x": [1]}
+
+
+def test_a_partition_column_may_start_with_an_underscore(tmp_path):
+    write(tmp_path / "_day=1" / "a.parquet", x=[1])
+    assert read(tmp_path, columns=["x", "_day"]) == {"x": [1], "_day": [1]}
+
+
+@pytest.mark.parametrize("pattern", ["", "day=1", "day=1/*.parquet", "**/*.parquet"])
+@pytest.mark.parametrize("written_to", ["", "day=1"])
+def test_a_folder_that_is_still_being_written_is_refused(tmp_path, pattern, written_to):
+    write(tmp_path / "day=1" / "part-0.parquet", x=[1])
+    (tmp_path / written_to / "_temporary" / "0").mkdir(parents=True)
+    with pytest.raises(DataError, match="has a _temporary folder and no _SUCCESS"):
+        read(tmp_path / pattern)
+    (tmp_path / written_to / "_SUCCESS").touch()
+    assert read(tmp_path / pattern) == {"x": [1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        *(
+            (name, [1, 2, 3])
+            for name in ("a (1)", "a(2)", "a - Copy", "a - Copy (2)", "a copy 2", "Copy of a")
+        ),
+        *((name, [1, 2]) for name in ("a 2", "a-1", "a_backup", "a - Kopie", "a.old")),
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "*.csv"])
+def test_a_second_copy_is_refused_unless_it_is_listed(tmp_path, name, rows, pattern):
+    paths = [str(write(tmp_path / "a.csv", x=[1, 2])), str(write(tmp_path / f"{name}.csv", x=rows))]
+    with pytest.raises(DataError, match=rf"{re.escape(name)}.csv looks like a copy of a.csv"):
+        read(tmp_path / pattern)
+    assert read_table(FileSource(LocalFiles(), paths))["x"].tolist() == [1, 2, *rows]
+
+
+def test_a_file_beside_its_archive_is_refused(tmp_path):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(write(tmp_path / "a.csv", x=[1]).read_bytes()))
+    with pytest.raises(DataError, match="looks like a copy"):
+        read(tmp_path)
+
+
+def test_numbered_parts_are_no_copies(tmp_path):
+    for name in ("p (1)", "p (2)", "part-1", "part-10", "day=1/a", "day=2/a"):
+        write(tmp_path / f"{name}.csv", x=[1])
+    assert read(tmp_path) == {"x": [1] * 6}
+
+
 def test_a_name_that_looks_like_a_glob_or_sql_is_only_a_name(tmp_path):
     write(tmp_path / "it's 1.csv", x=[99])
     assert read(write(tmp_path / "it's [1].csv", x=[1])) == {"x": [1]}
@@ -56,7 +113,8 @@ def test_a_link_to_a_file_is_read(tmp_path):
         (["a.csv"], "*.parquet", r"No file matches .*\*\.parquet"),
         (["a.csv"], "absent/b.csv", "No file matches .*absent/b.csv"),
         (["_SUCCESS"], "", "No file matches"),
-        (["a.csv", "a.parquet"], "", "a.parquet is parquet, but .*a.csv is csv"),
+        (["a.csv", "b.parquet"], "", "b.parquet is parquet, but .*a.csv is csv"),
+        (["a.csv", "a.parquet"], "", "a.csv looks like a copy of a.parquet"),
         (["a.csv", "b.xlsx"], "", "b.xlsx does not say that it is Parquet, CSV or JSON Lines"),
         (["a.parquet", "_delta_log/0.json"], "", "is a Delta, Hudi or Iceberg table"),
     ],
