@@ -29,7 +29,7 @@ _PLACEHOLDERS = {
 }
 # After a word or a bracket, a colon is a path or a slice, as in parse_json(x):score. After a colon, a cast.
 _PARAMETER = (
-    r"(?P<within>\b(?i:in)(?:(?P<bracket>\s*\(\s*)|\s+))?"
+    r"(?P<within>\b(?P<negated>(?i:not)\s+)?(?i:in)(?:(?P<bracket>\s*\(\s*)|\s+))?"
     r"""(?<![\w:)\]"`\\]):(?P<name>[^\W\d]\w*)"""
 )
 # Drivers share these names but no base class. The last four are Trino's and Google's.
@@ -58,10 +58,11 @@ class Driver:
     backslashes: bool = False
     """Whether a backslash escapes a quote in a string."""
     line_comment: str = "--"
-    no_rows: str = "SELECT NULL FROM (SELECT 1 AS one) AS one WHERE 1 = 0"
+    has_arrays: bool = False
+    """Whether an empty list is PostgreSQL's empty array, which takes the type of any column."""
 
 
-_POSTGRES = Driver(no_rows="SELECT NULL::integer WHERE false")
+_POSTGRES = Driver(has_arrays=True)
 _MYSQL = Driver(
     backslashes=True,
     line_comment=r"--(?=\s)|#",
@@ -232,7 +233,9 @@ def _bind_names(query: str, parameters: Mapping[str, Any], driver: Driver) -> tu
                 f"The parameter {name!r} follows IN, but is a {type(values).__name__}. Give it a list."
             )
         items = ", ".join(placeholder(f"{name}__{at}", value) for at, value in enumerate(values))
-        items = items or driver.no_rows
+        if not items and driver.has_arrays:
+            return ("<> ALL" if match["negated"] else "= ANY") + ("('{}'" if match["bracket"] else "('{}')")
+        items = items or "SELECT NULL FROM (SELECT 1 AS one) AS one WHERE 1 = 0"
         return within + (items if match["bracket"] else f"({items})")
 
     # A backslash before a colon keeps it from starting a parameter.

@@ -69,6 +69,16 @@ def test_postgres_binds_values_as_values(postgres, text, parameters):
     assert read_table(query(text, {"v": value} if parameters is dict else [value]))["v"].tolist() == [value]
 
 
+@pytest.mark.parametrize(
+    "value", ["'a'::text", "1", "current_date", "true", "gen_random_uuid()", "NULL::text"]
+)
+def test_postgres_takes_an_empty_list_for_any_type(postgres, value):
+    conditions = ["x IN :none", "x not in :none", "x NOT IN ( :none )", "NOT x IN (:none) AND 1 IN :one"]
+    columns = ", ".join(f"{condition} AS c{at}" for at, condition in enumerate(conditions))
+    source = query(f"SELECT {columns} FROM (SELECT {value} AS x) AS t", {"none": [], "one": [1]})
+    assert read_table(source).iloc[0].tolist() == [False, True, True, True]
+
+
 def test_postgres_sends_the_first_chunk_before_it_has_made_the_last_row(postgres):
     source = query("SELECT 1 / (:last - n) AS x FROM generate_series(1, 100000) AS n", {"last": 100_000})
     chunks = source.chunks(Selection(columns=("x",)))
