@@ -1,12 +1,15 @@
 """The files of MLflow runs as a file system, on the server of the open session."""
 
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import IO, Any
+from urllib.parse import quote
 
 from fsspec import AbstractFileSystem
 from mlflow import MlflowClient
-from mlflow.artifacts import download_artifacts, list_artifacts
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.tracking.session import configured_tracking_uri, if_exists
@@ -23,7 +26,7 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
         if (uri := configured_tracking_uri()) is None:
             raise ConfigurationError("A runs:/ path needs an MLflow server, and none is configured.")
         self._client = MlflowClient(uri)
-        self._roots: dict[str, str] = {}
+        self._repositories: dict[str, Any] = {}
         self._latest: tuple[str, str, TemporaryDirectory[str]] | None = None
 
     @classmethod
@@ -35,13 +38,14 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = True, **options: Any) -> list[Any]:
         folder = self._strip_protocol(path)
+        repository, within = self._locate(folder)
         entries = [
             {
                 "name": f"{folder}/{PurePosixPath(entry.path).name}",
                 "size": entry.file_size,
                 "type": "directory" if entry.is_dir else "file",
             }
-            for entry in list_artifacts(self._location(folder), tracking_uri=self._client.tracking_uri)
+            for entry in repository.list_artifacts(within or None)
         ]
         return entries if detail else [entry["name"] for entry in entries]
 
@@ -75,17 +79,22 @@ class RunFiles(AbstractFileSystem):  # type: ignore[misc]
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
         """MLflow cannot stream, so the latest file lies on the disk. A reader may open it several times."""
+        repository, within = self._locate(path)
+        if isinstance(repository, LocalArtifactRepository):  # It stores names that it would not hand back.
+            return open(Path(repository.artifact_dir, within), "rb")
         if self._latest is None or self._latest[0] != path:
-            location, folder = self._location(path), TemporaryDirectory(prefix="labelshift-")
-            file = download_artifacts(location, dst_path=folder.name, tracking_uri=self._client.tracking_uri)
-            self._latest = path, file, folder
+            folder = TemporaryDirectory(prefix="labelshift-")
+            # This one pastes the name into a URL.
+            within = quote(within) if isinstance(repository, HttpArtifactRepository) else within
+            self._latest = path, repository.download_artifacts(within, folder.name), folder
         return open(self._latest[1], "rb")
 
-    def _location(self, path: str) -> str:
-        """Given `runs:/`, MLflow would also ask for logged models, which not every server has."""
-        run_id, slash, within = self._strip_protocol(path).partition("/")
-        if run_id not in self._roots:
+    def _locate(self, path: str) -> tuple[Any, str]:
+        """The run's artifact store, and the path within it, which in a URI would end at a # or a ?."""
+        run_id, _, within = self._strip_protocol(path).partition("/")
+        if run_id not in self._repositories:
             if (run := if_exists(self._client.get_run, run_id) if run_id else None) is None:
                 raise FileNotFoundError(path)
-            self._roots[run_id] = run.info.artifact_uri.rstrip("/")
-        return self._roots[run_id] + slash + within
+            # Given `runs:/`, MLflow would also ask for logged models, which not every server has.
+            self._repositories[run_id] = get_artifact_repository(run.info.artifact_uri)
+        return self._repositories[run_id], within

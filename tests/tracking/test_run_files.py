@@ -51,6 +51,25 @@ def test_a_file_a_folder_and_a_glob(request, where, tmp_path):
             read(registry.uri, path)
 
 
+@pytest.mark.parametrize(
+    ("where", "names"),
+    [
+        ("fraud", ["export #2", "a?b", "a%41", "aA", "50% é+[1];", "in #3/a", "in?/a", "at=00%3A00/a"]),
+        # A server's client decodes each name as it uploads it, and cannot store a #.
+        pytest.param(
+            "served_fraud", ["a%3Fb", "50% é+[1]", "in%3F/a", "at=00%3A00/a"], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_any_name_that_mlflow_stores_is_read(request, where, names, tmp_path):
+    registry = request.getfixturevalue(where).registry
+    for number, name in enumerate(names):
+        (file := tmp_path / "rows" / f"{name}.csv").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"x\n{number}\n")
+
+    assert sorted(read(registry.uri, logged(registry, tmp_path / "rows"))) == list(range(len(names)))
+
+
 def test_an_outage_is_not_taken_for_a_missing_file(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with pytest.raises(TrackingUnavailableError):
