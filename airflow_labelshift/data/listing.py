@@ -23,7 +23,7 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
 _COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-_SUFFIXES = re.compile(r"(?i)\.[a-z]+(\.(gz|bz2|xz))?$")
+_SUFFIXES = re.compile(rf"(?i)({'|'.join(map(re.escape, _FORMAT_BY_SUFFIX))})(\.(gz|bz2|xz))?$")
 _COPY_MARK = re.compile(r"(?i)(?<=/)copy of (?=[^/]*$)|( ?\(\d+\)|[ _-]+copy( \d+)?| \(copy\))+$")
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
 
@@ -148,8 +148,8 @@ def _refuse_copies(filesystem: AbstractFileSystem, found: dict[str, dict[str, An
         for original in (_COPY_MARK.sub("", stem), *alike):
             if (other := by_stem.get(original, path)) != path:
                 raise DataError(
-                    f"{_place(filesystem, path)} looks like a copy of {posixpath.basename(other)}, whose "
-                    "rows would then count twice. Remove one. If both are data, rename one or list both paths."
+                    f"{_place(filesystem, path)} looks like a copy of {posixpath.basename(other)}, so rows "
+                    "would count twice. Remove one. If both are data, rename one or list both paths."
                 )
 
 

@@ -46,7 +46,7 @@ def test_null_nan_and_an_absent_key_are_gaps_wherever_the_file_is_cut(tmp_path, 
 
 
 def test_a_number_is_not_taken_for_a_time(tmp_path):
-    with pytest.raises(DataError, match="line 1: column 'at' holds '1714521600000', but a time .* %Q"):
+    with pytest.raises(DataError, match=r"line 1: column 'at' holds '1714521600000', but a time .* %Q"):
         read(tmp_path, '{"at": 1714521600000}\n', types={"at": "datetime"})
 
 

@@ -57,7 +57,7 @@ def test_a_file_a_folder_and_a_glob(request, where, tmp_path):
         ("fraud", ["export #2", "a?b", "a%41", "aA", "50% é+[1];", "in #3/a", "in?/a", "at=00%3A00/a"]),
         # A server's client decodes each name as it uploads it, and cannot store a #.
         pytest.param(
-            "served_fraud", ["a%3Fb", "50% é+[1]", "in%3F/a", "at=00%3A00/a"], marks=pytest.mark.slow
+            "served_fraud", ["a%3Fb", "50% é+[1]", "in%3Fx/a", "at=00%3A00/a"], marks=pytest.mark.slow
         ),
     ],
 )
