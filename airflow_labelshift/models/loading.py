@@ -24,6 +24,10 @@ from airflow_labelshift.models.wrapper import choose, class_scores, default_para
 
 log = logging.getLogger(__name__)
 _CHECKED_ROWS, _FEWEST_ROWS = 500, 20
+_TEXT_ADVICE = (
+    ". If that column holds yes and no, declare it as boolean in the model's signature or, for files, in the "
+    "reader option types."
+)
 # Single precision sends the odd row down another branch of a tree.
 _TOLERANCE, _MOST_DIFFERENT = 0.01, 0.02
 
@@ -122,7 +126,7 @@ class LoadedModel:
         cause = inputs.cause_of(failure)
         raise ModelError(
             f"The model failed on data with the columns {columns[:20]}: {type(failure).__name__}: {cause}"
-            f"{version_advice(self.directory)}"
+            f"{_TEXT_ADVICE if 'could not convert string' in cause else ''}{version_advice(self.directory)}"
         ) from (failure if cause == str(failure) else None)
 
     def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -139,6 +140,8 @@ def is_lone_score(
     array: np.ndarray[Any, Any], classes: Sequence[Label] = (), *, is_expected: bool = False
 ) -> bool:
     """Whether one column holds fractions that are no class. If scores are expected, 0.0 and 1.0 will do."""
+    if array.dtype == object and all(isinstance(value, float | Decimal) for value in array.flat):
+        array = array.astype(np.float64)  # as a database's driver gives its numbers
     if array.dtype.kind != "f" or array.ndim == 0 or holds_scores(array):
         return False
     fractions = array[np.abs(array - array.round()) > 0]

@@ -2,15 +2,21 @@
 
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
+from airflow_labelshift import estimate_shift
 from airflow_labelshift.data import open_files, text
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.data.source import Selection
-from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.stats.classes import match_labels
 from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.steps.scoring import score_labelled
+from tests.support.classifiers import save_sklearn
+from tests.support.shell import mail
 from tests.support.tables import read_table
 
 NEW_YEAR = 1767225600
@@ -95,3 +101,27 @@ def test_late_labels_may_spell_yes_and_no_in_any_way(tmp_path, words, classes):
 @pytest.mark.parametrize("classes", [(0, 1, 2), ("F", "M"), (1, 2), ("f", "n")])
 def test_a_letter_is_no_truth_value_among_other_classes(classes):
     assert match_labels(["y", "no"], classes) == [-1, -1]
+
+
+@pytest.mark.parametrize("number", [Decimal, float])
+def test_scores_in_an_array_may_be_a_database_s_numbers(number):
+    rows = mail(1000, 0.3, seed=0).round(4)
+    scores = np.array([number(str(score)) for score in rows["p_spam"]], dtype=object)
+    expected = estimate_shift(rows["kind"], rows["p_spam"], rows["p_spam"][:600]).prevalence
+
+    assert estimate_shift(rows["kind"], scores, scores[:600].tolist()).prevalence == pytest.approx(expected)
+
+
+def test_the_advice_for_a_flag_that_no_signature_declares_works(tmp_path):
+    rows = mail(500, 0.3, seed=0)
+    features = pd.DataFrame({"links": rows["links"], "flag": rows["p_spam"] > 0.5})
+    fitted = LogisticRegression().fit(features, rows["kind"])
+    model = save_sklearn(fitted, tmp_path / "model", features, signature=False)
+    path, measurement = tmp_path / "rows.csv", Measurement(("ham", "spam"), label="kind")
+    rows.assign(flag=np.where(features["flag"], "t", "f")).to_csv(path, index=False)
+
+    with pytest.raises(ModelError, match=r"declare it as boolean .* reader option types"):
+        score_labelled(open_files(path), model, measurement)
+    _, found = score_labelled(open_files(path, options={"types": {"flag": "boolean"}}), model, measurement)
+
+    assert found.scores == pytest.approx(fitted.predict_proba(features))
