@@ -26,7 +26,7 @@ from airflow_labelshift.data.values import ZONED_TIME, only_format
 from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions
-from airflow_labelshift.stats.arrays import Indices
+from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
@@ -82,22 +82,25 @@ def measure(source: Readable, model: Scorer | None, inputs: Inputs) -> Holdout:
         weights_by_segment=model is None,  # Whoever has the scores and the segment can apply any weights.
     )
     holdout = score_holdout(source, model, measurement)
-    if inputs.scores is not None and holdout.predictions.scores is not None:
-        _doubt_order(holdout, holdout.predictions.scores.argmax(axis=1))
+    if inputs.scores is not None and holdout.predictions.scores is not None and inputs.classes is None:
+        _check_order(holdout, holdout.predictions.scores)
     return holdout
 
 
-def _doubt_order(holdout: Holdout, likeliest: Indices) -> None:
+def _check_order(holdout: Holdout, scores: Floats) -> None:
     """Nothing in a file says which class a column is for, and the wrong order makes every loss wrong."""
     shares = np.zeros_like(holdout.joint)
-    np.add.at(shares, (likeliest, holdout.labels), 1 / holdout.rows)
+    np.add.at(shares, (scores.argmax(axis=1), holdout.labels), 1 / holdout.rows)
     columns, classes = linear_sum_assignment(shares, maximize=True)
     given, best = shares.trace(), shares[columns, classes].sum()
-    if best - given > _SUSPECT_ACCURACY_GAP:
-        _warn(
+    # A score that is only too high throughout is still highest, on average, in its own class's rows.
+    means = np.array([scores[holdout.labels == at].mean(axis=0) for at in columns])
+    if best - given > _SUSPECT_ACCURACY_GAP and (means.argmax(axis=0) != columns).any():
+        raise ConfigurationError(
             f"--scores is read as the probabilities of {show(holdout.classes)}, which gets {given:.0%} of "
             f"the holdout right. Read as {show([holdout.classes[at] for at in classes])}, it gets "
-            f"{best:.0%}. Check the columns' order, or name a single column's class with --positive-class."
+            f"{best:.0%}. Correct the columns' order, or name a single column's class with "
+            "--positive-class. If it is right as it is, say so with --classes."
         )
 
 
@@ -112,9 +115,10 @@ def open_model(uri: str | None, say: Say, environment: str | None = None) -> Ite
     say("Loading the model")
     with _load(uri, environment) as model:
         if (model.directory / "labelshift" / "correction.json").is_file():
-            _warn(
-                "This model is already a correction, but the batch is compared with the holdout's "
-                "class mix, not with the one it was corrected for. Pass its base version to --model."
+            print(
+                "Warning: This model is already a correction, but the batch is compared with the holdout's "
+                "class mix, not with the one it was corrected for. Pass its base version to --model.",
+                file=sys.stderr,
             )
         yield model
 
@@ -144,10 +148,6 @@ def _load(uri: str, environment: str | None) -> Iterator[Scorer]:
 
     with connect(Endpoint()) as session, loaded(session, uri, environment) as model:
         yield model
-
-
-def _warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr)
 
 
 def _classes(text: str | None) -> list[Label] | None:

@@ -137,14 +137,11 @@ def _refuse_copies(filesystem: AbstractFileSystem, found: dict[str, dict[str, An
     """A copy has another file's name, with a mark such as ``(1)`` or with any addition and the same size."""
     stems = {path: _SUFFIXES.sub("", path) for path in found}
     by_stem = {stem: path for path, stem in stems.items()}
+    sizes = {stem: found[path]["size"] for stem, path in by_stem.items()}
     for path, stem in stems.items():
         name = posixpath.basename(stem)
         shorter = [stem[: mark.start() - len(name)] for mark in re.finditer("[ _.(-]", name)]
-        alike = [
-            each
-            for each in shorter
-            if found.get(by_stem.get(each, ""), {}).get("size") == found[path]["size"]
-        ]
+        alike = [each for each in shorter if sizes[stem] and sizes.get(each) == sizes[stem]]
         for original in (_COPY_MARK.sub("", stem), *alike):
             if (other := by_stem.get(original, path)) != path:
                 raise DataError(

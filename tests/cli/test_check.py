@@ -89,8 +89,23 @@ def test_every_way_to_name_the_predictions_finds_the_mix(columns):
 
 
 @pytest.mark.parametrize("columns", ["p_ham", "p_spam,p_ham"])
-def test_scores_in_the_wrong_order_are_pointed_out(columns):
-    assert "Read as ['spam', 'ham'], it gets 8" in labelshift(f"{SHIFTED} --scores {columns}").err
+def test_scores_in_the_wrong_order_are_refused_unless_the_order_is_stated(columns):
+    answer = labelshift(f"{SHIFTED} --scores {columns}")
+
+    assert (answer.code, answer.out) == (1, "")
+    assert "Read as ['spam', 'ham'], it gets 8" in answer.err
+    assert labelshift(f"{SHIFTED} --scores {columns} --classes ham,spam").json["classes"] == ["ham", "spam"]
+
+
+def test_scores_that_are_high_throughout_are_not_in_the_wrong_order():
+    rows = pd.read_csv("holdout.csv")
+    rows.assign(p_spam=0.5 + rows["p_spam"] / 2).to_csv("high.csv", index=False)
+
+    answer = labelshift(
+        "check --holdout high.csv --target high.csv --label kind --scores p_spam --threshold 0.75"
+    )
+
+    assert answer.code == 0, answer.err
 
 
 @pytest.mark.parametrize(
