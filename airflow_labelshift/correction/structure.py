@@ -76,13 +76,22 @@ def layers(model: Any) -> Iterator[Any]:
     if is_pipeline(model):
         yield from layers(model.steps[-1][1])
     elif is_a(model, "FrozenEstimator", "PriorAdjustedClassifier"):
-        yield from layers(model.estimator)
+        yield from layers(vars(model)["_base" if "_base" in vars(model) else "estimator"])
     elif is_a(model, Base.THRESHOLDED):
         yield from layers(getattr(model, "estimator_", model.estimator))
     else:
         for attribute in ("best_estimator_", "final_estimator_"):
             if attribute in getattr(model, "__dict__", {}):
                 yield from layers(getattr(model, attribute))
+
+
+def booster_in(estimator: Any) -> Any:
+    """The library's own object that holds a fitted booster's trees. None for any other model."""
+    if is_a(estimator, "LGBMModel", "XGBModel"):
+        if not estimator.__sklearn_is_fitted__():
+            return None
+        return estimator.booster_ if is_a(estimator, "LGBMModel") else estimator.get_booster()
+    return estimator if is_a(estimator, "Booster", "CatBoost") else None
 
 
 def predicts_likeliest(model: Any) -> bool:
@@ -133,10 +142,7 @@ def first_readers(model: Any) -> Iterator[Any]:
 
 
 def _categories_of(part: Any, *, lenient: bool = False) -> list[int]:
-    if is_a(part, "LGBMModel", "XGBModel"):
-        if not part.__sklearn_is_fitted__():
-            return []
-        part = part.booster_ if is_a(part, "LGBMModel") else part.get_booster()
+    part = booster_in(part) if is_a(part, "LGBMModel", "XGBModel") else part
     if is_a(part, "Booster") and library_of(part) == "lightgbm":
         declared = part.params.get("categorical_column") or part.params.get("categorical_feature")
         return [int(position) for position in declared or []] if part.pandas_categorical else []

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import json
+import pickle
 import shutil
 import sys
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,13 +18,19 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from airflow_labelshift.correction import transforms
-from airflow_labelshift.correction.structure import is_a, layers, library_of, predicts_likeliest
+from airflow_labelshift.correction.structure import layers, predicts_likeliest
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models import wrapper
 from airflow_labelshift.models.inputs import cause_of
+from airflow_labelshift.models.intercepts import move_checkpoint, move_graph, move_intercepts
 from airflow_labelshift.models.loading import LoadedModel
-from airflow_labelshift.models.saving import BOOSTER_FLAVORS, copy_model, save_like, write_metadata
-from airflow_labelshift.models.versions import find_mismatches, read_description
+from airflow_labelshift.models.saving import (
+    copy_model,
+    save_like,
+    write_metadata,
+    write_skops,
+)
+from airflow_labelshift.models.versions import ADVICE, find_mismatches, read_description
 from airflow_labelshift.models.wire import Adjustment
 
 # Support vector machines label a few rows against their own probabilities.
@@ -36,43 +44,60 @@ _LEAST_BAND_ROWS = 3
 
 
 def save_adjusted(base: LoadedModel, directory: Path, asked: Adjustment) -> tuple[str, float | None]:
-    """Write the adjusted model. Return its form, "estimator", "intercepts" or "pyfunc", and its cut."""
-    cut, flavors = _label_rule(base, asked), base.pyfunc.metadata.flavors
-    settings = {**asked.settings, "cut": cut}
-    factors = transforms.transform_from_dict(settings["transform"]).odds_factors
-    # Saving the estimator again under another version would contradict the base's requirements.
-    if base.raw is not None and not find_mismatches(base.directory, base.raw):
-        if "sklearn" in flavors and base.classes:
-            _save_estimator(base, directory, settings)
-            return "estimator", cut
-        if any(name in flavors for name in BOOSTER_FLAVORS) and len(asked.sample) and factors is not None:
-            save_like(base, _with_moved_intercepts(base.raw, factors), directory)
-            moved = LoadedModel(directory).answer(asked.sample, scored=True, check=False).scores
-            wanted = wrapper.corrector(asked.sample, settings)(asked.scores)
-            if moved is not None and np.allclose(moved, wanted, atol=1e-5):
-                return "intercepts", cut
-            shutil.rmtree(directory)
-    if base.text_classifier is not None:
-        settings["text"] = True
-    elif base.classes:
-        if base.default_params and "sklearn" not in flavors:
-            raise ModelError(
-                f"The model takes the params {sorted(base.default_params)}, which an adjusted copy saved "
-                "here would ignore. Pass environment='model', or use correction='retrain'."
-            )
-        settings["method"] = flavors["python_function"].get("predict_fn", "predict")
-        settings["labels_as_column"] = "catboost" in flavors and len(base.classes) > 2
-    else:
-        assert asked.layout is not None
-        settings |= {
-            "score_columns": asked.layout.scores,
-            "label_column": asked.layout.label,
-            "confidence": asked.layout.confidence,
-            "labels": asked.labels,
-            "cut_param": _cut_param(base, cut) if len(asked.labels) == 2 else None,
-        }
-    _save_pyfunc(base, directory, settings)
-    return "pyfunc", cut
+    """Write the adjusted model with all of the base's flavours, or refuse.
+
+    Return its form, "intercepts", "estimator" or "pyfunc", and its cut. A form counts only if the saved
+    model, loaded again, gives the sample the probabilities that the transform asks for.
+    """
+    cut, flavor = _label_rule(base, asked), _flavor_of(base)
+    asked = replace(asked, settings={**asked.settings, "cut": cut})
+    is_uniform = transforms.transform_from_dict(asked.settings["transform"]).odds_factors is not None
+    forms = {"intercepts": _save_intercepts} if flavor and is_uniform and len(asked.sample) else {}
+    if takes_any_transform(base):
+        forms |= {"estimator": _save_estimator} if flavor else {"pyfunc": _save_pyfunc}
+    for form, save in forms.items():
+        if save(base, directory, asked) and _serves_as_asked(base, LoadedModel(directory), asked):
+            return form, cut
+        shutil.rmtree(directory, ignore_errors=True)
+    if takes_any_transform(base):
+        raise ModelError(
+            "Saved and loaded again, the adjusted model does not give the corrected probabilities. With "
+            "segments, check that the model's signature does not change the segment's values."
+        )
+    if mismatches := find_mismatches(base.directory, base.inner):
+        raise ModelError(f"The model cannot be saved again in its own format: {mismatches[0]}. {ADVICE}")
+    raise ModelError(
+        f"This correction cannot be written into the model's own format, and mlflow.{flavor or 'pyfunc'}"
+        ".load_model would fail on any other. Use correction='retrain', or log the model with mlflow.sklearn "
+        "or as an mlflow.pyfunc.PythonModel."
+    )
+
+
+def takes_any_transform(base: LoadedModel) -> bool:
+    """Whether the base's loaders would accept a wrapper. If not, only its intercepts can be changed."""
+    if (flavor := _flavor_of(base)) is None:
+        return base.raw is None
+    is_skops = base.pyfunc.metadata.flavors[flavor].get("serialization_format") == "skops"
+    is_wrappable = flavor in ("sklearn", "lightgbm", "xgboost") and base.classes is not None
+    return is_wrappable and not (is_skops and find_mismatches(base.directory, base.raw))
+
+
+def _flavor_of(base: LoadedModel) -> str | None:
+    return next((name for name in base.pyfunc.metadata.flavors if name != "python_function"), None)
+
+
+def _serves_as_asked(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -> bool:
+    def gives(model: LoadedModel, wanted: Any) -> bool:
+        answer = model.answer(asked.sample, scored=True, check=False)
+        found: Any = answer.scores
+        if asked.layout is not None and asked.layout.confidence:
+            found = np.where(answer.labels == asked.labels[1], found, 1 - found)
+        found = found if found.ndim == 2 else np.column_stack([1 - found, found])
+        return bool(np.allclose(found, wanted, rtol=1e-4, atol=2e-5))
+
+    # A base that answers at random cannot be compared even with itself.
+    wanted = wrapper.corrector(asked.sample, asked.settings)(asked.scores)
+    return gives(adjusted, wanted) or (_flavor_of(base) is None and not gives(base, asked.scores))
 
 
 def _label_rule(base: LoadedModel, asked: Adjustment) -> float | None:
@@ -158,18 +183,84 @@ def _ship(source: str, code: Path, stem: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _save_estimator(base: LoadedModel, directory: Path, settings: dict[str, Any]) -> None:
-    """Keep the scikit-learn flavour. The class is pickled by reference to the shipped module."""
-    code = base.pyfunc.metadata.flavors["python_function"].get("code") or "code"
-    save_like(base, _ship_wrapper(directory / code).PriorAdjustedClassifier(base.raw, settings), directory)
-    metadata = read_description(directory)
-    for flavor in ("python_function", "sklearn"):
-        metadata["flavors"][flavor]["code"] = code
+def _save_intercepts(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:
+    """Save a plain model with the factors in its parameters. False if it has no place for them."""
+    factors: Any = transforms.transform_from_dict(asked.settings["transform"]).odds_factors
+    flavors, layout = base.pyfunc.metadata.flavors, asked.layout
+    if "onnx" in flavors and layout is not None and asked.settings["cut"] is None:
+        copy_model(base.directory, directory)
+        onnx, path = import_module("onnx"), str(directory / flavors["onnx"]["data"])
+        model = onnx.load(path)
+        move_graph(model.graph, factors, scores=layout.scores[0], label=layout.label, labels=asked.labels)
+        onnx.save(model, path)
+    elif base.text_classifier is not None and "model_binary" in flavors["transformers"]:
+        copy_model(base.directory, directory)
+        folder = directory / flavors["transformers"]["model_binary"]
+        move_checkpoint(folder, LoadedModel(base.directory).inner.model, factors)
+    else:
+        # Saved by another version, the model might not load under the base's requirements.
+        if not (base.raw is not None or "pytorch" in flavors) or find_mismatches(base.directory, base.inner):
+            return False
+        if not move_intercepts(model := LoadedModel(base.directory).inner, factors):
+            return False
+        save_like(base, model, directory)
+    write_metadata(read_description(directory), directory)
+    return True
+
+
+class _Call:
+    """Unpickled, it is the result of a call."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.parts = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self.parts
+
+
+def _save_estimator(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:
+    """Make the flavour load the base inside the shipped wrapper. Only skops must write the base again."""
+    copy_model(base.directory, directory)
+    metadata, settings = read_description(directory), {**asked.settings, **_margin_scale(base, asked)}
+    pyfunc, own = (metadata["flavors"][name] for name in ("python_function", _flavor_of(base)))
+    pyfunc["code"] = own["code"] = pyfunc.get("code") or "code"
+    kind = _ship_wrapper(directory / own["code"]).PriorAdjustedClassifier
+    path = directory / (own.get("pickled_model") or own["data"])
+    if "xgboost" in metadata["flavors"]:
+        path.with_name(wrapper.SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
+        own["model_class"] = f"{kind.__module__}.{kind.__name__}"
+    elif own.get("serialization_format") == "skops":
+        own["skops_trusted_types"] = write_skops(
+            kind(base.raw, settings), path, own.get("skops_trusted_types")
+        )
+    else:
+        path.write_bytes(
+            pickle.dumps(_Call(kind, _Call(pickle.loads, path.read_bytes()), settings), protocol=4)
+        )
     write_metadata(metadata, directory)
+    return True
 
 
-def _save_pyfunc(base: LoadedModel, directory: Path, settings: dict[str, Any]) -> None:
+def _margin_scale(base: LoadedModel, asked: Adjustment) -> dict[str, float]:
+    """How far `decision_function` moves for each unit of log odds. It is not 1 for an SVM or AdaBoost."""
+    rows = np.flatnonzero(asked.scores.min(axis=1, initial=1) > 1e-3)[:_SPREAD_ROWS]
+    odds = np.log(asked.scores[rows, -1] / asked.scores[rows, 0])
+    if len(asked.labels) > 2 or not hasattr(base.raw, "decision_function") or len(set(odds)) < 2:
+        return {}
+    margins = base.raw.decision_function(base.features(asked.sample.iloc[rows]))
+    return {"margin_scale": float(np.polyfit(odds, margins, 1)[0])}
+
+
+def _save_pyfunc(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:
     """Nest the base's folder, untouched, inside a model that the shipped module loads."""
+    assert asked.layout is not None
+    settings = asked.settings | {
+        "score_columns": asked.layout.scores,
+        "label_column": asked.layout.label,
+        "confidence": asked.layout.confidence,
+        "labels": asked.labels,
+        "cut_param": _cut_param(base, asked.settings["cut"]) if len(asked.labels) == 2 else None,
+    }
     copy_model(base.directory, directory / "data" / wrapper.BASE_FOLDER)
     (directory / "data" / wrapper.SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
     metadata = read_description(base.directory)
@@ -186,45 +277,7 @@ def _save_pyfunc(base: LoadedModel, directory: Path, settings: dict[str, Any]) -
         "python_function": kept | {"loader_module": loader, "code": "code", "data": "data"}
     }
     write_metadata(metadata, directory)
-
-
-def _with_moved_intercepts(model: Any, weights: NDArray[np.float64]) -> Any:
-    """A copy of a booster with log(weights) added to its raw scores, in its own trees and native format.
-
-    That multiplies the odds under the logistic and softmax objectives only, so check the result.
-    """
-    moves = np.log(weights[1:] / weights[0]) if len(weights) == 2 else np.log(weights)
-    moved = copy.deepcopy(model)
-    if library_of(model) == "catboost":
-        scale, bias = moved.get_scale_and_bias()
-        moved.set_scale_and_bias(
-            scale, (np.resize(bias, len(moves)) + moves).tolist() if np.size(bias) == len(moves) else bias
-        )
-    elif library_of(model) == "lightgbm":
-        booster = getattr(moved, "booster_", moved)
-        # Before 4.7 a copy forgets these, and with them which columns are categories.
-        booster.params = dict(getattr(model, "booster_", model).params)
-        _move_lightgbm(booster, moves)
-    else:
-        _move_xgboost(moved if is_a(moved, "Booster") else moved.get_booster(), moves)
-    return moved
-
-
-def _move_lightgbm(booster: Any, moves: NDArray[np.float64]) -> None:
-    first_round = booster.dump_model(num_iteration=1)["tree_info"]
-    for index, (tree, move) in enumerate(zip(first_round, moves)):
-        for leaf in range(tree["num_leaves"]):
-            booster.set_leaf_output(index, leaf, booster.get_leaf_output(index, leaf) + move)
-
-
-def _move_xgboost(booster: Any, moves: NDArray[np.float64]) -> None:
-    saved = json.loads(booster.save_raw("json"))
-    first_round = saved["learner"]["gradient_booster"].get("model", {}).get("trees", [])
-    for tree, move in zip(first_round, moves.tolist()):
-        for node, child in enumerate(tree["left_children"]):
-            if child == -1:
-                tree["split_conditions"][node] += move
-    booster.load_model(bytearray(json.dumps(saved).encode()))
+    return True
 
 
 def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-DESCRIBED = ("columns", "optional_columns", "types", "classes", "input_names")
+DESCRIBED = ("columns", "optional_columns", "types", "classes", "input_names", "takes_any_transform")
 
 
 def main(descriptor: int, directory: Path) -> None:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from airflow_labelshift.correction.training import Rows, lost_settings
 from airflow_labelshift.errors import LabelShiftError, ModelError
-from airflow_labelshift.models.adjusting import check_outputs, save_adjusted
+from airflow_labelshift.models.adjusting import check_outputs, save_adjusted, takes_any_transform
 from airflow_labelshift.models.loading import LoadedModel, ask_estimator
 from airflow_labelshift.models.outputs import Answer
 from airflow_labelshift.models.saving import check_drop_in, embedding_local_code, save_like
@@ -37,6 +37,10 @@ _FILLERS = {"text": "text", "boolean": False, "clock": pd.Timestamp("2020-01-01"
 
 class CorrectableModel(LoadedModel):
     """What `Scorer` asks of a model, wherever it runs. A correction is described by fields of a `Build`."""
+
+    @property
+    def takes_any_transform(self) -> bool:
+        return takes_any_transform(self)
 
     def made_up_rows(self) -> pd.DataFrame:
         """Return rows that the model accepts, made from its input example or else from its signature.
@@ -63,13 +67,9 @@ class CorrectableModel(LoadedModel):
         form, cut = save_adjusted(self, directory, asked)
         adjusted = LoadedModel(directory)
         check_drop_in(self, adjusted, asked.sample)
-        if form == "pyfunc":
+        if self.raw is None:
             check_outputs(self, adjusted, asked)
-        lost = sorted(set(self.pyfunc.metadata.flavors) - set(adjusted.pyfunc.metadata.flavors))
-        warnings = [
-            f"The adjusted model loads with mlflow.pyfunc, but not as the flavour {name}." for name in lost
-        ]
-        return {"form": form, "cut": cut, "warnings": warnings}
+        return {"form": form, "cut": cut}
 
     def check_refittable(self, allow_version_mismatch: bool, with_weights: bool) -> None:
         if self.raw is None:
@@ -148,7 +148,7 @@ class CorrectableModel(LoadedModel):
         if mismatches and not allowed:
             raise ModelError(
                 f"Refusing to refit: {'; '.join(map(str, mismatches))}. The result might not load where its "
-                f"parent serves. {ADVICE} Or use correction='adjust', or pass allow_version_mismatch=True."
+                f"parent serves. {ADVICE} Or pass allow_version_mismatch=True."
             )
         return mismatches
 

@@ -18,9 +18,9 @@ from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
 from airflow_labelshift.models.inputs import with_zones
-from airflow_labelshift.models.outputs import Answer, read_output
+from airflow_labelshift.models.outputs import Answer, class_scores, in_class_order, read_output
 from airflow_labelshift.models.versions import version_advice
-from airflow_labelshift.models.wrapper import choose, class_scores, default_params, in_class_order, raw_model
+from airflow_labelshift.models.wrapper import choose, default_params
 
 log = logging.getLogger(__name__)
 _CHECKED_ROWS, _FEWEST_ROWS = 500, 20
@@ -35,8 +35,8 @@ _TOLERANCE, _MOST_DIFFERENT = 0.01, 0.02
 class LoadedModel:
     """A classifier loaded from a local MLflow model folder.
 
-    ``raw`` is the estimator or booster inside, where the flavour exposes one, and ``text_classifier`` a
-    transformers pipeline.
+    ``inner`` is the object that the flavour loaded, if it exposes one. ``raw`` is that object if it is an
+    estimator or a booster, and ``text_classifier`` if it is a transformers pipeline.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -54,7 +54,7 @@ class LoadedModel:
 
     def _open(self) -> None:
         self.pyfunc = pyfunc = mlflow.pyfunc.load_model(str(self.directory), suppress_warnings=True)
-        self._inner = inner = raw_model(pyfunc)
+        self.inner = inner = _model_in(pyfunc)
         self.raw = _estimator_in(inner)
         self.text_classifier = (
             inner if is_a(inner, "TextClassificationPipeline", "_AdjustedTextClassifier") else None
@@ -85,7 +85,7 @@ class LoadedModel:
             return inputs.cast(self._stored(frame), self._schema)
         if self.raw is not None:
             return self.features(frame)
-        graph = getattr(self._inner, "unadjusted", self._inner)
+        graph = getattr(self.inner, "unadjusted", self.inner)  # Earlier releases wrapped ONNX graphs.
         return inputs.as_graph_input(frame, graph) if is_a(graph, "InferenceSession") else frame
 
     def features(self, frame: pd.DataFrame) -> Any:
@@ -188,7 +188,7 @@ class LoadedModel:
 
     def _ask_text_classifier(self, data: Any, scored: bool | None) -> Answer:
         inner: Any = self.text_classifier
-        is_adjusted = is_a(inner, "_AdjustedTextClassifier")
+        is_adjusted = is_a(inner, "_AdjustedTextClassifier")  # As earlier releases saved it.
         pipeline = inner.pipeline if is_adjusted else inner
         config = {**(self.pyfunc.model_config or {}), **self.default_params}
         if is_adjusted:
@@ -268,6 +268,21 @@ def _one_for_each(answer: Answer, rows: int) -> Answer:
 
 def _distinct(*choices: list[Any]) -> list[list[Any]]:
     return [list(choice) for choice in dict.fromkeys(map(tuple, choices))]
+
+
+def _model_in(pyfunc: Any) -> Any:
+    """The estimator, booster or pipeline inside a loaded model, or None."""
+    if hasattr(pyfunc, "get_raw_model"):
+        try:
+            return pyfunc.get_raw_model()
+        except NotImplementedError:
+            return None
+    # MLflow's releases from before that method can no longer change their private names.
+    inner = pyfunc._model_impl
+    if hasattr(inner, "get_raw_model"):
+        return inner.get_raw_model()
+    names = ("sklearn_model", "lgb_model", "xgb_model", "cb_model", "pipeline")
+    return next((vars(inner)[name] for name in names if name in getattr(inner, "__dict__", {})), inner)
 
 
 def _estimator_in(inner: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from airflow_labelshift.errors import ModelError
@@ -76,6 +77,21 @@ def read_output(output: Any, *, scored: bool | None) -> Answer:
     return Answer(
         labels, scores[:, 0] if scores.shape[1] == 1 else scores, tuple(keys) if keys else None, names, layout
     )
+
+
+def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
+    """A transformers text classifier's probability of every class. MLflow asks only for the likeliest."""
+    if isinstance(data, pd.DataFrame) and data.shape[1] > 1:
+        texts = data.to_dict("records")
+    else:
+        texts = np.asarray(data, dtype=object).ravel().tolist()
+    return in_class_order(pipeline(texts, **{**config, "top_k": None}), pipeline.model.config.id2label)
+
+
+def in_class_order(ranked: Any, names: dict[int, str]) -> Any:
+    """The n x k probabilities in a text classifier's lists of labels with their scores."""
+    found = [{each["label"]: each["score"] for each in row} for row in ranked]
+    return np.array([[row[names[index]] for index in range(len(names))] for row in found])
 
 
 def _is_wide(values: NDArray[Any]) -> bool:

@@ -11,7 +11,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
 from importlib import import_module
 from importlib.metadata import distributions
@@ -107,7 +107,7 @@ def _replace_model_file(
         elif flavor == "pytorch":
             _write_torch(parent, model, path)
         elif settings.get("serialization_format") == "skops":
-            settings["skops_trusted_types"] = _write_skops(model, path, settings.get("skops_trusted_types"))
+            settings["skops_trusted_types"] = write_skops(model, path, settings.get("skops_trusted_types"))
         else:
             # What cloudpickle writes, pickle reads.
             with path.open("wb") as file:
@@ -122,7 +122,7 @@ def _replace_model_file(
         ) from error
 
 
-def _write_skops(model: Any, path: Path, trusted: list[str] | None) -> list[str] | None:
+def write_skops(model: Any, path: Path, trusted: list[str] | None) -> list[str] | None:
     """Return the types to trust: the parent's, and those that the refit or the user's train_fn added."""
     import skops.io
 
@@ -133,8 +133,9 @@ def _write_skops(model: Any, path: Path, trusted: list[str] | None) -> list[str]
 
 
 def _write_torch(parent: LoadedModel, module: Any, folder: Path) -> None:
-    # An exported graph keeps the mode it was traced in, and with it any dropout.
-    module.eval()
+    # An exported graph keeps the mode it was traced in, and with it any dropout. A loaded one cannot switch.
+    with suppress(NotImplementedError):
+        module.eval()
     if (pickle := folder / "model.pth").exists():
         import_module("torch").save(module, pickle, pickle_module=import_module(internals.TORCH_PICKLER))
         _refuse_foreign_bytecode(parent, pickle)

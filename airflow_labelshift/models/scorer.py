@@ -117,6 +117,8 @@ class Scorer(ABC):
     input_names: list[str]
     types: dict[str, str]
     classes: tuple[Label, ...] | None
+    takes_any_transform: bool
+    """If not, `adjust` refuses a transform that has no `odds_factors`."""
     environment: str | None = None
 
     @abstractmethod
@@ -174,7 +176,6 @@ class Scorer(ABC):
             method="adjust",
             form=saved["form"],
             weights=transform.weights,
-            warnings=tuple(saved["warnings"]),
             cut=None if saved["cut"] is None else (measurement.classes[order[1]], float(saved["cut"])),
         )
 

@@ -11,6 +11,8 @@ import json
 import os
 import re
 from collections.abc import Callable
+from functools import partial, update_wrapper
+from inspect import ismethod
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +24,8 @@ from airflow_labelshift.correction.transforms import transform_from_dict
 BASE_FOLDER = "base"
 SETTINGS_FILE = "adjustment.json"
 UNNAMED = ""
+_ANSWERS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "predict_joint_log_proba")
+_UNCORRECTABLE = ("booster_", "get_booster", "save_model", "partial_fit", "staged_score")
 
 
 def corrector(data: Any, settings: dict[str, Any]) -> Callable[[Any], Any]:
@@ -30,6 +34,10 @@ def corrector(data: Any, settings: dict[str, Any]) -> Callable[[Any], Any]:
     Call it before the base, which may change its input.
     """
     transform = transform_from_dict(settings["transform"])
+    if transform.by_segment and settings["segment"] is None:
+        raise ValueError(
+            "This model is corrected by segment, which its steps cannot see. Ask the whole model."
+        )
     segments = _segments_in(data, **settings["segment"]) if transform.by_segment else None
 
     def correct(scores: Any) -> Any:
@@ -66,40 +74,10 @@ def choose(scores: Any, cut: float | None) -> Any:
     return scores.argmax(axis=1) if cut is None else (scores[:, 1] >= cut).astype(np.intp)
 
 
-def raw_model(pyfunc: Any) -> Any:
-    """The estimator, booster or pipeline inside a loaded model, or None."""
-    if hasattr(pyfunc, "get_raw_model"):
-        try:
-            return pyfunc.get_raw_model()
-        except NotImplementedError:
-            return None
-    # MLflow's releases from before that method can no longer change their private names.
-    inner = pyfunc._model_impl
-    if hasattr(inner, "get_raw_model"):
-        return inner.get_raw_model()
-    names = ("sklearn_model", "lgb_model", "xgb_model", "cb_model", "pipeline")
-    return next((vars(inner)[name] for name in names if name in getattr(inner, "__dict__", {})), inner)
-
-
 def default_params(pyfunc: Any) -> dict[str, Any]:
     """The params in a loaded model's signature, which MLflow before 2.6 does not have."""
     schema = getattr(pyfunc.metadata.signature, "params", None)
     return {spec.name: spec.default for spec in schema.params} if schema else {}
-
-
-def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
-    """A transformers text classifier's probability of every class. MLflow asks only for the likeliest."""
-    if isinstance(data, pd.DataFrame) and data.shape[1] > 1:
-        texts = data.to_dict("records")
-    else:
-        texts = np.asarray(data, dtype=object).ravel().tolist()
-    return in_class_order(pipeline(texts, **{**config, "top_k": None}), pipeline.model.config.id2label)
-
-
-def in_class_order(ranked: Any, names: dict[int, str]) -> Any:
-    """The n x k probabilities in a text classifier's lists of labels with their scores."""
-    found = [{each["label"]: each["score"] for each in row} for row in ranked]
-    return np.array([[row[names[index]] for index in range(len(names))] for row in found])
 
 
 def _named(output: Any) -> dict[str, Any]:
@@ -161,95 +139,120 @@ def _with_columns(output: Any, changed: dict[str, Any]) -> Any:
 
 
 class PriorAdjustedClassifier:
-    """A fitted estimator whose probabilities are corrected. The transform follows its ``classes_``."""
+    """A fitted estimator whose answers are corrected. The transform follows its ``classes_``.
 
-    def __init__(self, estimator: Any, settings: dict[str, Any]) -> None:
-        self.estimator = estimator
-        self.settings = settings
-        self.cut = settings.get("cut")
+    Every other attribute is the base's, but a part that gives the base's answers, such as a search's
+    ``best_estimator_`` or a pipeline's last step, is corrected too.
+    """
+
+    def __init__(self, base: Any = None, settings: Any = None) -> None:
+        self._base, self._settings = base, settings
+        self.cut = settings and settings.get("cut")
 
     def __getattr__(self, name: str) -> Any:
-        # Fitted attributes such as classes_ are the base's. Its other methods would skip the weights.
-        if name.endswith("_") and not name.startswith("_"):
-            return getattr(self.estimator, name)
-        raise AttributeError(f"A prior-adjusted model has no {name!r}; its base model is in `.estimator`.")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value, method = getattr(self._base, name), name.removeprefix("staged_")
+        if name in _UNCORRECTABLE:
+            raise AttributeError(f"A prior-adjusted model has no {name!r}, which would skip its correction.")
+        if method not in _ANSWERS:
+            return partial(self._delegate, value) if ismethod(value) else self._part(value)
+        # Scorers tell the methods apart by their names.
+        return update_wrapper(
+            partial(self._call if method == name else self._stages, method), value, ["__name__"], []
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._part(self._base[key])
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __sklearn_tags__(self) -> Any:
-        return self.estimator.__sklearn_tags__()
+        return self._base.__sklearn_tags__()
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
 
-    def fit(self, X: Any, y: Any) -> None:
-        raise TypeError("A prior-adjusted model cannot be fitted; its base model is in `.estimator`.")
+    def __sklearn_clone__(self) -> Any:
+        return self._base.__sklearn_clone__()
 
-    def predict_proba(self, X: Any, **options: Any) -> Any:
-        return corrector(X, self.settings)(self.estimator.predict_proba(X, **options))
+    def fit(self, X: Any, y: Any, **options: Any) -> None:
+        raise TypeError("A prior-adjusted model cannot be fitted. Fit sklearn.base.clone(model), its base.")
 
-    def predict_log_proba(self, X: Any) -> Any:
-        with np.errstate(divide="ignore"):
-            return np.log(self.predict_proba(X))
+    def load_model(self, path: str) -> None:
+        """MLflow's XGBoost flavour makes an empty model of the class that it records, and calls this."""
+        import xgboost
 
-    def predict(self, X: Any, **options: Any) -> Any:
-        return np.asarray(self.estimator.classes_)[choose(self.predict_proba(X, **options), self.cut)]
+        self._base, self._settings = xgboost.XGBClassifier(), _settings_in(os.path.dirname(path))
+        self._base.load_model(path)
+        self.cut = self._settings["cut"]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        base = self._base
+        if hasattr(base, "best_estimator_") and base.scoring is not None:  # A search has its own measure.
+            return float((base.scorer_[base.refit] if base.multimetric_ else base.scorer_)(self, X, y))
         return float(np.average(self.predict(X) == np.asarray(y), weights=sample_weight))
 
+    def _delegate(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        return self._part(method(*arguments, **options))
 
-class _AdjustedEstimator:
-    """Serves a base whose flavour holds an estimator with ``predict_proba``."""
+    def _call(self, method: str, X: Any, **options: Any) -> Any:
+        if options.get("pred_leaf") or options.get("pred_contrib"):
+            raise ValueError("A prior-adjusted model gives no leaves or contributions. Ask its base.")
+        correct, own = corrector(X, self._settings), partial(getattr(self._base, method), X, **options)
+        # A booster gives its margins in place of any answer.
+        if options.pop("raw_score", False) or options.pop("output_margin", False):
+            method = "decision_function"
+        return self._answer(method, self._base.predict_proba(X, **options), correct, own)
 
-    def __init__(self, base: Any, settings: dict[str, Any]) -> None:
-        self._model = PriorAdjustedClassifier(raw_model(base), settings)
-        self._method = settings["method"]
-        self._labels_as_column = settings["labels_as_column"]
+    def _stages(self, method: str, X: Any) -> Any:
+        correct, own = corrector(X, self._settings), getattr(self._base, f"staged_{method}")(X)
+        return (
+            self._answer(method, each, correct, own.__next__) for each in self._base.staged_predict_proba(X)
+        )
 
-    def get_raw_model(self) -> PriorAdjustedClassifier:
-        return self._model
+    def _answer(self, method: str, scores: Any, correct: Any, own: Callable[[], Any]) -> Any:
+        """What that method gives once ``scores`` are corrected. ``own`` asks the base for its answer."""
+        if method == "predict":
+            return np.asarray(self._base.classes_)[choose(correct(scores), self.cut)]
+        if method in ("predict_proba", "predict_log_proba"):
+            with np.errstate(divide="ignore"):
+                return correct(scores) if method == "predict_proba" else np.log(correct(scores))
+        scores, margins = np.clip(np.asarray(scores, dtype=np.float64), 1e-100, 1), own()
+        moves = np.log(correct(scores) / scores)
+        if margins.size == len(moves):
+            moves = self._settings.get("margin_scale", 1) * (moves[:, 1] - moves[:, 0])
+        return margins + moves.reshape(margins.shape)
 
-    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        output = getattr(self._model, self._method)(data)
-        return output.reshape(-1, 1) if self._labels_as_column else output
-
-
-class _AdjustedTextClassifier:
-    """Serves a transformers text classifier, whose answer names only the likeliest classes."""
-
-    def __init__(self, base: Any, settings: dict[str, Any]) -> None:
-        self.pipeline = raw_model(base)
-        self._settings = settings
-        self.config = dict(base.model_config or {})
-
-    def get_raw_model(self) -> _AdjustedTextClassifier:
-        return self
-
-    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        config, names = {**self.config, **(params or {})}, self.pipeline.model.config.id2label
-        scores = class_scores(self.pipeline, data, config)
-        if not np.allclose(scores.sum(axis=1), 1, atol=0.01):
-            raise ValueError("Under these params the scores are no probabilities, and cannot be adjusted.")
-        ranked = [
-            [
-                {"label": names[index], "score": row[index]}
-                for index in np.argsort(-row, kind="stable").tolist()
-            ]
-            for row in corrector(data, self._settings)(scores)
-        ]
-        return pd.DataFrame([row[: config["top_k"]] if "top_k" in config else row[0] for row in ranked])
-
-
-def scores_in(columns: dict[str, Any], settings: dict[str, Any]) -> Any:
-    """The n x k probabilities in a model's usual output."""
-    scores = np.column_stack([columns[name] for name in settings["score_columns"]])
-    if settings.get("confidence"):
-        is_second = columns[settings["label_column"]].reshape(-1, 1) == settings["labels"][1]
-        scores = np.where(is_second, scores, 1 - scores)
-    return np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
+    def _part(self, value: Any) -> Any:
+        """An attribute of the base, with the correction around whatever in it gives the base's answers."""
+        base, settings = self._base, self._settings
+        if type(value) in (list, tuple):
+            return type(value)(map(self._part, value))
+        if type(value).__name__ == "Bunch":
+            return type(value)(**{name: self._part(each) for name, each in value.items()})
+        if hasattr(base, "steps"):
+            last = value.steps[-1][1] if getattr(value, "steps", None) else value
+            is_inner = last is base.steps[-1][1] or value is base.steps[-1][1]
+            settings = {**settings, "segment": None}  # A later step is not given the segment's column.
+        elif (
+            "Threshold" in type(base).__name__
+        ):  # A threshold around an estimator that predicts the likeliest.
+            is_inner, settings = (
+                value is getattr(base, "estimator_", base.estimator),
+                {**settings, "cut": None},
+            )
+        else:
+            is_inner = value is getattr(base, "best_estimator_", self)
+        return self if value is base else type(self)(value, settings) if is_inner else value
 
 
 class _AdjustedOutput:
-    """Serves any other base, by rewriting the probabilities and the label in its output.
+    """Serves a base with only the pyfunc flavour, by rewriting the probabilities and labels that it returns.
 
     Under other params than its defaults, the base is asked twice. Each column must then hold the
     probabilities that the defaults give or their labels, or else be as it is under the defaults.
@@ -258,10 +261,10 @@ class _AdjustedOutput:
     def __init__(self, base: Any, settings: dict[str, Any]) -> None:
         self._base = base
         self._settings = settings
-        self.unadjusted = raw_model(base)
-
-    def get_raw_model(self) -> _AdjustedOutput:
-        return self
+        # What `unwrap_python_model` returns. The base's other methods would skip the correction.
+        self.python_model = SimpleNamespace(
+            predict=lambda context, model_input, params=None: self.predict(model_input, params)
+        )
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         settings, correct = self._settings, corrector(data, self._settings)
@@ -325,16 +328,17 @@ def _same(first: Any, second: Any) -> bool:
     return bool(first.ravel().tolist() == second.ravel().tolist())
 
 
+def _settings_in(folder: str) -> Any:
+    with open(os.path.join(folder, SETTINGS_FILE), encoding="utf-8") as file:
+        return json.load(file)
+
+
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:
     """MLflow's entry point. ``path`` holds the untouched base model and the transform."""
     import mlflow.pyfunc
 
-    with open(os.path.join(path, SETTINGS_FILE), encoding="utf-8") as file:
-        settings = json.load(file)
     options: dict[str, Any] = {"model_config": model_config} if model_config else {}
     base = mlflow.pyfunc.load_model(os.path.join(path, BASE_FOLDER), suppress_warnings=True, **options)
     if base.metadata.signature is not None:
         base.metadata.signature.inputs = None  # This model has the same, and has applied them already.
-    if settings.get("text"):
-        return _AdjustedTextClassifier(base, settings)
-    return (_AdjustedEstimator if "method" in settings else _AdjustedOutput)(base, settings)
+    return _AdjustedOutput(base, _settings_in(path))

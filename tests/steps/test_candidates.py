@@ -136,12 +136,10 @@ def test_another_minor_version_is_refused_unless_allowed(tmp_path):
     for file in ("requirements.txt", "conda.yaml"):
         assert f"scikit-learn=={sklearn.__version__}" in (refitted.directory / file).read_text()
 
-    adjusted, built = bench.adjust(TRIPLE)
-    assert (adjusted.directory / "data/base/model.pkl").read_bytes() == (
-        tmp_path / "base/model.pkl"
-    ).read_bytes()
+    adjusted, _ = bench.adjust(TRIPLE)
+    assert (tmp_path / "base/model.pkl").read_bytes() in (adjusted.directory / "model.pkl").read_bytes()
     assert bench.moved(adjusted) == pytest.approx(3)
-    assert "not as the flavour sklearn" in built.warnings[0]
+    assert adjusted.pyfunc.metadata.flavors["sklearn"]["sklearn_version"] == "1.0.2"
 
 
 def test_the_version_of_a_booster_inside_a_pipeline_is_checked(tmp_path):

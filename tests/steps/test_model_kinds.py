@@ -71,7 +71,7 @@ def test_a_registered_model_is_corrected_or_refused_with_its_cause(kind, through
         after = child.predict(X).to_predictions(Measurement(bench.holdout.classes))
 
         assert (getattr(built, detail), built.fault) == (expected, None)
-        assert_same_packaging(base, child, same_flavors=expected != "pyfunc")
+        assert_same_packaging(base, child)
         assert shapes_served(child, X[:7]) == shapes_served(base, X[:7])
         assert_odds_moved(before, after, list(weights.values()), exactly=detail == "form")
         comparison = bench.judge(child, weights)
@@ -90,18 +90,17 @@ def shapes_served(model, rows):
     )
 
 
-def assert_same_packaging(base, child, *, same_flavors):
+def assert_same_packaging(base, child):
     old, new = Model.load(str(base.directory)), Model.load(str(child.directory))
     assert new.signature == old.signature
     assert new.model_uuid != old.model_uuid
     for name in ("requirements.txt", "conda.yaml", "python_env.yaml"):
         assert (child.directory / name).read_text() == (base.directory / name).read_text()
-    if same_flavors:
-        formats = [
-            {name: flavor.get("serialization_format") for name, flavor in model.flavors.items()}
-            for model in (old, new)
-        ]
-        assert formats[0] == formats[1]
+    formats = [
+        {name: flavor.get("serialization_format") for name, flavor in model.flavors.items()}
+        for model in (old, new)
+    ]
+    assert formats[0] == formats[1]
 
 
 def assert_odds_moved(before, after, weights, *, exactly):

@@ -53,6 +53,8 @@ def test_a_network_is_retrained_in_its_parents_format_and_adjusted(options, trai
     for candidate in (retrained, bench.adjust(TRIPLE)[0]):
         assert bench.moved(candidate) == pytest.approx(3, rel=0.15)
         assert bench.judge(candidate, TRIPLE).wins
+        native = mlflow.pytorch.load_model(str(candidate.directory))(import_module("torch").tensor(EXAMPLE))
+        np.testing.assert_allclose(native.detach(), candidate.predict(TRAIN[0][:5]).scores, atol=1e-6)
 
 
 def test_a_network_inside_a_python_model_is_retrained(torch, train, tmp_path):

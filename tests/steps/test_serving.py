@@ -24,8 +24,8 @@ pytestmark = pytest.mark.slow
 
 SERVED = {
     "refit in skops": ("Nested Pipeline with ColumnTransformer", "retrain"),
-    "adjusted estimator": ("Nested Pipeline with ColumnTransformer", "adjust"),
-    "adjusted pyfunc": ("XGBClassifier, linear", "adjust"),
+    "adjusted estimator": ("RandomForestClassifier", "adjust"),
+    "adjusted pyfunc": ("Model from code", "adjust"),
     "adjusted booster": ("LightGBM Booster", "adjust"),
 }
 

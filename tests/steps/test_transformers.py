@@ -45,8 +45,10 @@ def test_a_text_classifier_is_measured_and_adjusted_by_its_probabilities(tmp_pat
 
     served = mlflow.pyfunc.load_model(str(adjusted.directory)).predict(list(texts["text"]))
     wanted = own * list(weights.values()) / (own @ list(weights.values()))[:, None]
-    assert (built.form, list(served)) == ("pyfunc", ["label", "score"])
+    assert (built.form, list(served)) == ("intercepts", ["label", "score"])
     assert list(served["label"]) == [list(weights)[at] for at in wanted.argmax(axis=1)]
     assert (wanted.argmax(axis=1) != own.argmax(axis=1)).any()
     np.testing.assert_allclose(served["score"], wanted.max(axis=1), atol=1e-4)
+    native = mlflow.transformers.load_model(str(adjusted.directory))(list(texts["text"]))
+    np.testing.assert_allclose([each["score"] for each in native], wanted.max(axis=1), atol=1e-4)
     assert bench.judge(adjusted, weights).odds_moved

@@ -187,30 +187,54 @@ def oversampled(X, y):
 
 
 OWN_TRAINING = {"retrain": "refused: Pass train_fn", "adjust": "pyfunc"}
+NETWORK = OWN_TRAINING | {"adjust": "intercepts"}
 MEMBERS = [("linear", scaled()), ("bayes", GaussianNB())]
 KINDS = [
-    Kind("LogisticRegression", LogisticRegression().fit, format="skops"),
-    Kind("Nested Pipeline with ColumnTransformer", nested_pipeline, format="skops", text=True, n_classes=3),
-    Kind("Pipeline with a lambda", make_pipeline(FunctionTransformer(lambda X: X * 2), GaussianNB()).fit),
-    Kind("Pipeline with metadata routing", routed),
+    Kind("LogisticRegression", LogisticRegression().fit, format="skops", adjust="intercepts"),
     Kind(
-        "GridSearchCV over a Pipeline", GridSearchCV(scaled(), {"logisticregression__C": [0.1, 1]}, cv=2).fit
+        "Nested Pipeline with ColumnTransformer",
+        nested_pipeline,
+        format="skops",
+        text=True,
+        n_classes=3,
+        adjust="intercepts",
+    ),
+    Kind("Pipeline with a lambda", make_pipeline(FunctionTransformer(lambda X: X * 2), GaussianNB()).fit),
+    Kind("Pipeline with metadata routing", routed, adjust="intercepts"),
+    Kind(
+        "GridSearchCV over a Pipeline",
+        GridSearchCV(scaled(), {"logisticregression__C": [0.1, 1]}, cv=2).fit,
+        adjust="intercepts",
     ),
     Kind("CalibratedClassifierCV over a Pipeline", CalibratedClassifierCV(scaled(LinearSVC()), cv=3).fit),
     Kind("CalibratedClassifierCV over a FrozenEstimator", calibrated_afterwards),
     Kind("VotingClassifier with a Pipeline", VotingClassifier(MEMBERS, voting="soft").fit, n_classes=3),
-    Kind("StackingClassifier with a Pipeline", StackingClassifier(MEMBERS, cv=2).fit),
+    Kind("StackingClassifier with a Pipeline", StackingClassifier(MEMBERS, cv=2).fit, adjust="intercepts"),
     Kind("OneVsRestClassifier", OneVsRestClassifier(scaled()).fit, n_classes=3),
     Kind("BaggingClassifier", BaggingClassifier(GaussianNB(), n_estimators=4, random_state=0).fit),
-    Kind("TunedThresholdClassifierCV", TunedThresholdClassifierCV(scaled(), cv=2, thresholds=20).fit),
-    Kind("FixedThresholdClassifier", FixedThresholdClassifier(scaled(), threshold=0.3).fit),
     Kind(
-        'class_weight="balanced"', scaled(LogisticRegression(class_weight="balanced")).fit, calibrated=False
+        "TunedThresholdClassifierCV",
+        TunedThresholdClassifierCV(scaled(), cv=2, thresholds=20).fit,
+        adjust="intercepts",
+    ),
+    Kind(
+        "FixedThresholdClassifier", FixedThresholdClassifier(scaled(), threshold=0.3).fit, adjust="intercepts"
+    ),
+    Kind(
+        'class_weight="balanced"',
+        scaled(LogisticRegression(class_weight="balanced")).fit,
+        calibrated=False,
+        adjust="intercepts",
     ),
     Kind(
         'class_weight="balanced_subsample"', forest(class_weight="balanced_subsample").fit, calibrated=False
     ),
-    Kind("class_weight as a dict", LogisticRegression(class_weight={0: 1, 1: 2}).fit, calibrated=False),
+    Kind(
+        "class_weight as a dict",
+        LogisticRegression(class_weight={0: 1, 1: 2}).fit,
+        calibrated=False,
+        adjust="intercepts",
+    ),
     Kind("RandomForestClassifier", forest().fit, format="skops"),
     Kind(
         "ExtraTreesClassifier", ExtraTreesClassifier(12, random_state=0).fit, "resampling", calibrated=False
@@ -228,7 +252,13 @@ KINDS = [
     Kind("MLPClassifier", MLPClassifier((4,), solver="lbfgs", tol=1e-2, random_state=0).fit),
     Kind("KNeighborsClassifier", KNeighborsClassifier(40).fit, "resampling", calibrated=False),
     Kind("SVC(probability=True)", SVC(kernel="linear", probability=True, random_state=0).fit, "resampling"),
-    Kind("LinearDiscriminantAnalysis", LinearDiscriminantAnalysis().fit, "priors", n_classes=3),
+    Kind(
+        "LinearDiscriminantAnalysis",
+        LinearDiscriminantAnalysis().fit,
+        "priors",
+        n_classes=3,
+        adjust="intercepts",
+    ),
     Kind("GaussianNB with fixed priors", GaussianNB(priors=[0.8, 0.2]).fit, "priors"),
     Kind(
         "ComplementNB",
@@ -238,9 +268,9 @@ KINDS = [
     ),
     Kind("LinearSVC (labels only)", LinearSVC().fit, adjust="refused: only labels", calibrated=False),
     Kind("LGBMClassifier, stopped early", lightgbm_stopped, adjust="intercepts", format="lightgbm"),
-    Kind("LGBMClassifier in a Pipeline", scaled(lightgbm_classifier()).fit, n_classes=3),
+    Kind("LGBMClassifier in a Pipeline", scaled(lightgbm_classifier()).fit, n_classes=3, adjust="intercepts"),
     Kind("LightGBM Booster", lightgbm_booster, adjust="intercepts", format="lightgbm"),
-    Kind("XGBClassifier, stopped early", xgboost_stopped),
+    Kind("XGBClassifier, stopped early", xgboost_stopped, adjust="intercepts"),
     Kind("XGBClassifier", xgboost_classifier().fit, adjust="intercepts", format="xgboost", n_classes=3),
     Kind(
         "XGBoost Booster",
@@ -252,7 +282,7 @@ KINDS = [
         "XGBClassifier, linear",
         xgboost.XGBClassifier(booster="gblinear", n_jobs=1).fit,
         "refused: does not store the training settings",
-        "pyfunc",
+        "intercepts",
         format="xgboost",
     ),
     Kind(
@@ -270,17 +300,23 @@ KINDS = [
         calibrated=False,
         n_classes=3,
     ),
-    Kind("imbalanced-learn Pipeline with SMOTE", oversampled, calibrated=False, is_slow=True),
+    Kind(
+        "imbalanced-learn Pipeline with SMOTE",
+        oversampled,
+        calibrated=False,
+        is_slow=True,
+        adjust="intercepts",
+    ),
     Kind("Custom PythonModel", custom_pyfunc, **OWN_TRAINING, format="pyfunc"),
     Kind("Model from code", from_code, **OWN_TRAINING, format="code"),
-    Kind("ONNX, with a map of probabilities", onnx_graph(), **OWN_TRAINING, format="onnx", is_slow=True),
+    Kind("ONNX, with a map of probabilities", onnx_graph(), **NETWORK, format="onnx", is_slow=True),
     Kind(
         "ONNX, with a matrix of them",
         onnx_graph(options={"zipmap": False}),
-        **OWN_TRAINING,
+        **NETWORK,
         format="onnx",
         n_classes=3,
         is_slow=True,
     ),
-    Kind("PyTorch network", network, **OWN_TRAINING, format="pytorch", n_classes=3, is_slow=True),
+    Kind("PyTorch network", network, **NETWORK, format="pytorch", n_classes=3, is_slow=True),
 ]

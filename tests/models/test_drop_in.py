@@ -1,0 +1,123 @@
+"""Every loader and method of the base gives corrected answers on its adjusted model, or none is made."""
+
+import mlflow
+import numpy as np
+import pytest
+import skops.io
+from scipy.special import logit
+from sklearn.base import clone
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+from airflow_labelshift.correction.transforms import BySegment, ClassWeights
+from airflow_labelshift.errors import ModelError
+from airflow_labelshift.models.scorer import LocalScorer
+from airflow_labelshift.stats.predictions import Measurement
+from tests.support.classifiers import REQUIREMENTS, TRAIN, save_function, save_sklearn
+from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
+
+y = TRAIN[1]
+X = TRAIN[0].assign(region=np.arange(len(y)) % 3)
+TRIPLE = ClassWeights((1.0, 3.0))
+BY_REGION = BySegment(TRIPLE, {"2": ClassWeights((2.0, 1.0))})
+MOVES = {
+    "uniform": (TRIPLE, np.log(3)),
+    "by segment": (BY_REGION, np.log(np.where(X["region"] == 2, 0.5, 3))),
+}
+
+
+def adjusted(base, transform):
+    path = base.directory.with_name("adjusted")
+    base.adjust(path, transform, Measurement((0, 1), segment="region"), X)
+    return str(path)
+
+
+def assert_moved(before, after, by):
+    before, after = (logit(each[:, 1]) if each.ndim == 2 else each for each in (before, after))
+    np.testing.assert_allclose(after - before, by, atol=1e-3)
+
+
+@pytest.mark.parametrize("serialization", ["cloudpickle", "skops"])
+@pytest.mark.parametrize(
+    "last", [LogisticRegression(), HistGradientBoostingClassifier(max_iter=5)], ids=["linear", "trees"]
+)
+@pytest.mark.parametrize("kind", MOVES)
+def test_every_way_into_a_search_over_a_pipeline_is_corrected(kind, last, serialization, tmp_path):
+    steps = Pipeline([("scale", StandardScaler()), ("last", last)])
+    base = GridSearchCV(steps, {"scale__with_std": [True]}, cv=2, scoring="neg_log_loss").fit(X, y)
+    trusted = {"skops_trusted_types": skops.io.get_untrusted_types(data=skops.io.dumps(base))}
+    saved = save_sklearn(base, tmp_path / "base", X, serialization_format=serialization, **trusted)
+    transform, move = MOVES[kind]
+
+    model = mlflow.sklearn.load_model(adjusted(saved, transform))
+
+    best, scores = model.best_estimator_, model.predict_proba(X)
+    for found in (scores, best.predict_proba(X)):
+        assert_moved(base.predict_proba(X), found, move)
+    assert_moved(base.decision_function(X), model.decision_function(X), move)
+    np.testing.assert_array_equal(model.predict(X), scores.argmax(axis=1))
+    assert model.score(X, y) == pytest.approx(-log_loss(y, y_proba=scores))
+    assert (model.best_params_, len(best), type(clone(model))) == (base.best_params_, 2, GridSearchCV)
+    for step in (best[-1], best[1:], best.named_steps.last, best.steps[-1][1]):
+        if kind == "uniform":
+            np.testing.assert_allclose(step.predict_proba(best[:-1].transform(X)), scores)
+        else:
+            with pytest.raises(ValueError, match="Ask the whole model"):
+                step.predict_proba(best[:-1].transform(X))
+
+
+def test_stages_and_margins_on_another_scale_agree_with_the_probabilities(tmp_path):
+    base = GradientBoostingClassifier(loss="exponential", n_estimators=5).fit(X, y)
+
+    model = mlflow.sklearn.load_model(adjusted(save_sklearn(base, tmp_path / "base", X), TRIPLE))
+
+    for method, move in (("predict_proba", np.log(3)), ("decision_function", np.log(3) / 2)):
+        stages = [list(getattr(each, f"staged_{method}")(X)) for each in (base, model)]
+        for before, after in zip(*stages, strict=True):
+            assert_moved(before.squeeze(), after.squeeze(), move)
+    np.testing.assert_array_equal(list(model.staged_predict(X))[-1], model.decision_function(X) > 0)
+
+
+@pytest.mark.parametrize("kind", MOVES)
+@pytest.mark.parametrize(
+    ("flavor", "booster", "margin"),
+    [("lightgbm", lightgbm_classifier, "raw_score"), ("xgboost", xgboost_classifier, "output_margin")],
+)
+def test_a_boosters_own_loader_gives_corrected_answers(flavor, booster, margin, kind, tmp_path):
+    base, (transform, move) = booster().fit(X, y), MOVES[kind]
+    getattr(mlflow, flavor).save_model(base, tmp_path / "base", pip_requirements=REQUIREMENTS)
+
+    path = adjusted(LocalScorer(tmp_path / "base"), transform)
+
+    model = getattr(mlflow, flavor).load_model(path)
+    assert_moved(base.predict_proba(X), model.predict_proba(X), move)
+    assert_moved(*(each.predict(X, **{margin: True}) for each in (base, model)), move)
+    served = mlflow.pyfunc.load_model(path).predict(X)
+    np.testing.assert_array_equal(served, model.predict_proba(X).argmax(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("flavor", "fit"),
+    [
+        ("catboost", lambda: catboost_classifier().fit(X, y)),
+        ("lightgbm", lambda: lightgbm_classifier().fit(X, y).booster_),
+    ],
+)
+def test_a_format_that_cannot_hold_the_correction_is_refused(flavor, fit, tmp_path):
+    getattr(mlflow, flavor).save_model(fit(), tmp_path / "base", pip_requirements=REQUIREMENTS)
+    base = LocalScorer(tmp_path / "base")
+
+    assert not base.takes_any_transform
+    with pytest.raises(ModelError, match=rf"mlflow\.{flavor}\.load_model would fail"):
+        adjusted(base, BY_REGION)
+
+
+def test_an_unwrapped_python_model_is_corrected(tmp_path):
+    fitted = LogisticRegression().fit(X, y)
+    model = mlflow.pyfunc.load_model(adjusted(save_function(fitted.predict_proba, tmp_path / "base"), TRIPLE))
+
+    assert_moved(fitted.predict_proba(X), model.unwrap_python_model().predict(None, X), np.log(3))
