@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from airflow_labelshift import segment_keys
 from airflow_labelshift.correction import transforms
 from airflow_labelshift.correction.structure import layers, predicts_likeliest
 from airflow_labelshift.errors import ModelError
@@ -166,10 +167,12 @@ def _cuts_between(scores: NDArray[np.float64], chosen: NDArray[np.intp]) -> list
 
 
 def _ship_wrapper(code: Path) -> ModuleType:
-    """Copy the wrapper and the transforms into a model's code folder, and return that copy of the wrapper."""
-    shipped = _ship(Path(transforms.__file__).read_text(encoding="utf-8"), code, "labelshift_transforms")
+    """Copy the wrapper and its imports into a model's code folder, and return that copy of the wrapper."""
     source = Path(wrapper.__file__).read_text(encoding="utf-8")
-    return _ship(source.replace(transforms.__name__, shipped.__name__), code, "labelshift_adjusted")
+    for module, stem in ((transforms, "labelshift_transforms"), (segment_keys, "labelshift_segments")):
+        shipped = _ship(Path(str(module.__file__)).read_text(encoding="utf-8"), code, stem)
+        source = source.replace(module.__name__, shipped.__name__)
+    return _ship(source, code, "labelshift_adjusted")
 
 
 def _ship(source: str, code: Path, stem: str) -> ModuleType:

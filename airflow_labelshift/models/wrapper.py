@@ -1,7 +1,7 @@
 """A classifier whose probabilities pass through a `Transform`.
 
-A copy of this file ships inside each adjusted model, beside one of `transforms.py`. It imports nothing else
-from the package that wrote it.
+A copy of this file ships inside each adjusted model, beside copies of `transforms.py` and
+`segment_keys.py`. It imports nothing else from the package that wrote it.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import re
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from inspect import ismethod
@@ -20,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from airflow_labelshift.correction.transforms import transform_from_dict
+from airflow_labelshift.segment_keys import segment_key
 
 BASE_FOLDER = "base"
 SETTINGS_FILE = "adjustment.json"
@@ -54,19 +54,8 @@ def _segments_in(data: Any, column: str, position: int) -> Any:
     else:
         values = pd.DataFrame(data).iloc[:, position]
     codes, distinct = pd.factorize(values if isinstance(values, pd.Series) else pd.Series(np.ravel(values)))
-    keys = [segment_key(each) for each in [*distinct, ""]]
+    keys = [segment_key(each.item() if isinstance(each, np.generic) else each) for each in [*distinct, ""]]
     return SimpleNamespace(keys=keys, codes=codes % len(keys))  # A gap has the code -1.
-
-
-def segment_key(value: Any) -> str:
-    """As the gate spells a segment."""
-    value = value.item() if isinstance(value, np.generic) else value
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    text = re.sub(" 00:00:00$", "", text)
-    return (
-        re.sub(r"(?i)^(-?\d+(?=\.0+$)|true|false)(\.0+)?$", lambda found: found[1].title(), text)
-        or "(missing)"
-    )
 
 
 def choose(scores: Any, cut: float | None) -> Any:

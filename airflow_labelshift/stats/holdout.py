@@ -251,7 +251,7 @@ class Holdout:
     def from_bytes(cls, data: bytes) -> "Holdout":
         header, arrays = unpack(data, version=_FORMAT, what="holdout")
         buckets, names = arrays.get("entity_buckets"), header.get("segments")
-        segments = Segments(tuple(names), arrays["segments"].astype(np.intp)) if names else None
+        segments = Segments.of(names, arrays["segments"].astype(np.intp)) if names else None
         return cls(
             Measurement(**{name: header[name] for name in _HEADER}, scored="scores" in arrays),
             arrays["labels"].astype(np.intp),

@@ -21,7 +21,7 @@ from airflow_labelshift.stats.columns import ColumnCounts
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions, concatenate, count_decimals
 from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for_storage, join_samples
-from airflow_labelshift.stats.segments.rows import Segments, join_segments
+from airflow_labelshift.stats.segments.rows import Segments, join_segments, segment_name
 
 _FORMAT = 1
 _SCORE_MOMENTS = ("score_sums", "covariance", "third")
@@ -331,7 +331,7 @@ class SegmentTotals:
     @classmethod
     def from_arrays(cls, names: list[Any], arrays: dict[str, Any]) -> "SegmentTotals":
         counts, predicted = arrays["segment_counts"], arrays["segment_predicted"].astype(np.intp)
-        segments = Segments(tuple(names), arrays["segment_codes"].astype(np.intp))
+        segments = Segments(tuple(map(segment_name, names)), arrays["segment_codes"].astype(np.intp))
         sample = Predictions(predicted, arrays.get("segment_scores"), counts.shape[1], segments)
         return cls(counts, arrays.get("segment_sums"), sample, arrays["segment_turns"])
 

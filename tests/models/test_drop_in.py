@@ -2,8 +2,10 @@
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 import skops.io
+from mlflow.models import infer_signature
 from scipy.special import logit
 from sklearn.base import clone
 from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
@@ -17,7 +19,7 @@ from airflow_labelshift.correction.transforms import BySegment, ClassWeights
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.predictions import Measurement
-from tests.support.classifiers import REQUIREMENTS, TRAIN, save_function, save_sklearn
+from tests.support.classifiers import REQUIREMENTS, TRAIN, Bench, save_function, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
 
 y = TRAIN[1]
@@ -121,3 +123,31 @@ def test_an_unwrapped_python_model_is_corrected(tmp_path):
     model = mlflow.pyfunc.load_model(adjusted(save_function(fitted.predict_proba, tmp_path / "base"), TRIPLE))
 
     assert_moved(fitted.predict_proba(X), model.unwrap_python_model().predict(None, X), np.log(3))
+
+
+def test_a_flag_with_gaps_is_served_its_weights_whatever_its_type(tmp_path):
+    rows = X.assign(region=pd.array([True, False, None, True] * (len(y) // 4), dtype="boolean"))
+    base = HistGradientBoostingClassifier(max_iter=5).fit(rows, y)
+    saved = save_sklearn(base, tmp_path / "base", rows, signature=False)
+    holdout = Bench(saved, tmp_path, (rows, y), segment="region").holdout
+    segments = holdout.predictions.segments
+    transform = BySegment(ClassWeights((1.0, 1.0)), {segments.keys[segments.codes[0]]: TRIPLE})
+
+    saved.adjust(tmp_path / "adjusted", transform, holdout.measurement, rows)
+
+    model = mlflow.sklearn.load_model(str(tmp_path / "adjusted"))
+    for kind in ("boolean", "Int64", "float32"):
+        served = model.predict_proba(rows.astype({"region": kind}))
+        assert_moved(
+            base.predict_proba(rows), served, np.log(3) * rows["region"].fillna(False).to_numpy(bool)
+        )
+
+
+def test_a_segment_that_serving_would_not_recognise_is_refused(tmp_path):
+    rows = X.assign(region=X["region"] + 0.1)
+    single = infer_signature(rows.astype("float32"))
+    base = save_sklearn(LogisticRegression().fit(rows, y), tmp_path / "base", rows, signature=single)
+    transform = BySegment(TRIPLE, {"2.1": ClassWeights((2.0, 1.0))})
+
+    with pytest.raises(ModelError, match="does not change the segment's values"):
+        base.adjust(tmp_path / "adjusted", transform, Measurement((0, 1), segment="region"), rows)

@@ -70,7 +70,7 @@ def test_a_new_kind_is_served_from_the_models_own_files(save, squared, tmp_path)
     before, after = (model.predict(X).scores for model in (base, LocalScorer(tmp_path / "new")))
     np.testing.assert_allclose(after[:, 1] / after[:, 0], factor * (before[:, 1] / before[:, 0]) ** 2)
     shipped = [path.read_text() for path in (tmp_path / "new" / "code").glob("*.py")]
-    assert len(shipped) == 2
+    assert len(shipped) == 3
     assert not any("airflow_labelshift" in text for text in shipped)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from airflow_labelshift import Monitor
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.models.wrapper import segment_key
+from airflow_labelshift.segment_keys import segment_key
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.segments.gains import gains_on_labels
 from airflow_labelshift.stats.segments.profile import shrink
@@ -24,7 +24,7 @@ def summary_of(rows):
         ("7", [7, 7.0, np.int8(7), "7", " 7.00"]),
         ("007", ["007"]),
         ("7.5", [7.5, "7.5"]),
-        ("True", [True, np.True_, "true", "TRUE"]),
+        ("1", [True, np.True_, "true", "TRUE", 1, 1.0, "1"]),
         ("NA", ["NA"]),
         ("2024-01-01", ["2024-01-01", pd.Timestamp("2024-01-01"), np.datetime64("2024-01-01")]),
         ("(missing)", ["", "  "]),

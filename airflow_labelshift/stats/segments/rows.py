@@ -1,6 +1,5 @@
 """Which segment each row is in."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import DataError
+from airflow_labelshift.segment_keys import MISSING, segment_key
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, as_column, factorise, is_missing, show
 
 MAX_SEGMENTS = 1000
-MISSING = "(missing)"
-_RESPELLED = re.compile(r"(?i)^(-?\d+(?=\.0+$)|true|false)(\.0+)?$")
 
 OwnWeights = Mapping[str, Sequence[float]]
 """The class weights of the segments that have their own, by key."""
@@ -50,9 +48,9 @@ class Segments:
 
 
 def segment_name(value: Any) -> Label:
-    """Return a segment's name. 7, 7.0 and " 7.0" get one, since files may type a column differently."""
+    """Return the segment's key, as a number if the value is a whole number or a flag."""
     value = value.item() if isinstance(value, np.generic) else value
-    if is_missing(value) or not str(value).strip():
+    if is_missing(value):
         return MISSING
     if isinstance(value, float) and value.is_integer():
         if abs(value) > 2**53:
@@ -61,9 +59,7 @@ def segment_name(value: Any) -> Label:
                 "Store the column as text, or fill its gaps."
             )
         return int(value)
-    if isinstance(value, int):
-        return value
-    return _RESPELLED.sub(lambda found: found[1].title(), str(value).strip().removesuffix(" 00:00:00"))
+    return int(value) if isinstance(value, int) else segment_key(value)
 
 
 def as_segments(values: Any, rows: int) -> Segments:
@@ -81,7 +77,7 @@ def join_segments(parts: Sequence[Segments]) -> Segments:
 
 
 def positions(wanted: Sequence[str], keys: Sequence[str]) -> Indices:
-    places = {key: at for at, key in enumerate(keys)}
+    places = {segment_key(key): at for at, key in enumerate(keys)}  # Earlier releases stored "True" for "1".
     return np.array([places.get(key, -1) for key in wanted], np.intp)
 
 
