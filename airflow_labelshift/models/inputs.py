@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.types import DataType, Schema
 
-from airflow_labelshift.correction.structure import first_readers, is_a, is_pipeline, layers, library_of
+from airflow_labelshift.correction.structure import first_readers, is_a, library_of
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.internals import apply_signature
 
@@ -68,9 +68,8 @@ def as_graph_input(frame: pd.DataFrame, session: Any) -> Any:
 
 
 def respells_names(raw: Any) -> bool:
-    """Whether LightGBM is the first to see the columns."""
-    *outer, last = layers(raw)
-    return library_of(last) == "lightgbm" and not any(map(is_pipeline, outer))
+    """Whether only LightGBM sees the columns as they are given."""
+    return all(library_of(reader) == "lightgbm" for reader in first_readers(raw))
 
 
 def already_fits(frame: pd.DataFrame, schema: Schema) -> bool:
@@ -180,14 +179,16 @@ def with_stored(data: pd.DataFrame, stored: pd.DataFrame, names: list[Any]) -> p
 
 
 def _fitted_names(raw: Any) -> list[str] | None:
-    if raw is None:
-        return None
+    """A wrapper may have no names, or copy those that LightGBM respelled, so its parts go first."""
+    readers = sorted(first_readers(raw), key=lambda reader: library_of(reader) == "lightgbm")
+    return _own_names(readers[0]) or _own_names(raw)
+
+
+def _own_names(raw: Any) -> list[str] | None:
     if is_a(raw, "Booster"):
         names = raw.feature_name() if library_of(raw) == "lightgbm" else raw.feature_names
     else:
         names = getattr(raw, "feature_names_in_", getattr(raw, "feature_names_", None))
-    if names is None and (reader := next(first_readers(raw), raw)) is not raw:
-        return _fitted_names(reader)  # A wrapper need not pass on CatBoost's.
     if names is None or not len(names):
         return None
     names = [str(name) for name in names]

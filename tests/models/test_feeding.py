@@ -7,6 +7,7 @@ import pytest
 import sklearn
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import VotingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -194,3 +195,18 @@ def test_wrappers_around_text_pipelines_and_catboost_are_measured(tmp_path):
     for name, fitted, rows in (("text", reader, texts), ("codes", booster, frame)):
         model = save_sklearn(fitted, tmp_path / name, rows, signature=False)
         np.testing.assert_allclose(model.predict(pd.DataFrame(rows)).scores, fitted.predict_proba(rows))
+
+
+def beside_a_linear_model(booster):
+    return VotingClassifier([("trees", booster), ("linear", LogisticRegression())], voting="soft")
+
+
+@pytest.mark.parametrize("wrap", [*WRAPPERS.values(), beside_a_linear_model], ids=[*WRAPPERS, "vote"])
+def test_a_wrapped_lightgbm_reads_columns_that_have_spaces(wrap, tmp_path):
+    frame = X.set_axis(["order amount", "orders_per hour"], axis=1)
+    fitted = wrap(lightgbm_classifier()).fit(frame, y)
+    model = save_sklearn(fitted, tmp_path / "base", frame, signature=False)
+
+    bench = Bench(model, tmp_path, (frame.assign(other=1).iloc[:, ::-1], y), suffix=".csv")
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
