@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 from types import ModuleType
@@ -123,6 +124,35 @@ def known_gaps(model: Any) -> list[Any]:
     return [None] * any(value is None for value in found) + [float("nan")] * any(
         value != value for value in found
     )
+
+
+def known_categories(model: Any, names: list[str]) -> dict[str, list[Any]]:
+    """The categories that the model learnt for each of its input columns ``names``, where it records them."""
+    if is_pipeline(model) and is_a(model.steps[0][1], "SimpleImputer") and len(model.steps) > 1:
+        return known_categories(model[1:], names)  # It only fills gaps.
+    found: dict[str, list[Any]] = {}
+    for reader in first_readers(model):
+        booster, columns, tables = booster_in(reader), names, []
+        if is_a(reader, "ColumnTransformer", "FeatureUnion", "HistGradientBoostingClassifier"):
+            for part in _column_readers(reader):
+                found |= known_categories(part, list(getattr(part, "feature_names_in_", ())))
+        elif library_of(booster) == "lightgbm":
+            columns = [name for at, name in enumerate(names) if at in _categories_of(booster)]
+            tables = booster.pandas_categorical or []
+        elif library_of(booster) == "xgboost" and _categories_of(booster, lenient=True):
+            with suppress(ImportError):  # XGBoost lists them only through pyarrow.
+                listed = booster.get_categories(export_to_arrow=True).to_arrow()
+                tables = [[] if each is None else each.to_pylist() for _, each in listed]
+        elif is_a(reader, "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"):
+            tables = [each.tolist() for each in getattr(reader, "categories_", ())]
+        found |= dict(zip(columns, tables)) if len(columns) == len(tables) else {}
+    return found
+
+
+def _column_readers(model: Any) -> list[Any]:
+    if is_a(model, "HistGradientBoostingClassifier"):
+        return [part for part in parts_of(model) if is_a(part, "OrdinalEncoder")]
+    return [each[1] for each in getattr(model, "transformers_", None) or model.transformer_list]
 
 
 def first_readers(model: Any) -> Iterator[Any]:

@@ -26,6 +26,7 @@ _TYPE_NAMES = {
     DataType.boolean: "boolean",
     DataType.datetime: "clock",
 }
+_NUMBERS = ("integer", "floating", "mixed-integer-float")
 _GRAPH_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
 _OFFSET = r"(?<=\d) ?[-+]\d\d(?::?\d\d)?$"
 
@@ -151,6 +152,33 @@ def with_known_gaps(data: pd.DataFrame, gaps: list[Any]) -> pd.DataFrame:
     for name in texts:
         data[name] = data[name].astype(object).where(data[name].notna(), gaps[0])
     return data
+
+
+def as_known_categories(frame: pd.DataFrame, categories: dict[str, list[Any]]) -> pd.DataFrame:
+    """Give each column the type of the categories that the model knows, for which 7 is not "7"."""
+    changed = {}
+    for name in categories.keys() & set(frame.columns):
+        known, column = pd.Series(categories[name]).dropna(), frame[name]
+        kinds = [pd.api.types.infer_dtype(np.asarray(each.dropna().unique())) for each in (known, column)]
+        if kinds[0] in _NUMBERS and kinds[1] == "string":
+            changed[name] = pd.to_numeric(column.astype(object), errors="coerce")
+            is_clear = changed[name].isna().equals(column.isna())
+        elif kinds[0] == "string" and kinds[1] in _NUMBERS and column.notna().any():
+            known = known.set_axis(pd.to_numeric(known, errors="coerce"))
+            texts = {value: f"{value:.15g}" for value in column.dropna().unique()} | known.to_dict()
+            changed[name] = column.astype(object).map(texts)
+            is_clear = not column.isin(known.index[known.index.duplicated()].dropna()).any()
+        else:
+            continue
+        if not is_clear:
+            found, needed = (
+                ("text that is no number", "numbers") if kinds[1] == "string" else ("numbers", "text")
+            )
+            raise DataError(
+                f"Column {name!r} holds {found}, but the model knows its categories as {needed}, and they "
+                "cannot be matched. Store the column as it was in training."
+            )
+    return frame.assign(**changed) if changed else frame
 
 
 def may_be_documents(data: Any, raw: Any) -> bool:

@@ -17,7 +17,6 @@ from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.inputs import with_zones
 from airflow_labelshift.models.outputs import Answer, class_scores, in_class_order, read_output
 from airflow_labelshift.models.versions import version_advice
 from airflow_labelshift.models.wrapper import choose, default_params
@@ -68,7 +67,11 @@ class LoadedModel:
         self.columns = None if respelled and any("_" in name for name in self._names or ()) else self._names
         self.default_params = default_params(pyfunc)
         self._gaps = structure.known_gaps(self.raw)
-        self.types = inputs.input_types(schema)
+        declared, known = inputs.input_types(schema), structure.known_categories(self.raw, self.input_names)
+        self._categories = {name: each for name, each in known.items() if name not in declared}
+        # Read as text, "007" keeps its zeros.
+        texts = [name for name, each in self._categories.items() if any(isinstance(one, str) for one in each)]
+        self.types = declared | dict.fromkeys(texts if self.columns else (), "text")
         specs = schema.inputs if schema is not None and schema.has_input_names() else ()
         self.optional_columns = [str(spec.name) for spec in specs if inputs.is_optional(spec)]
 
@@ -130,7 +133,8 @@ class LoadedModel:
         ) from (failure if cause == str(failure) else None)
 
     def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return with_zones(inputs.select(frame, self._names, self.optional_columns), self.types)
+        frame = inputs.select(frame, self._names, self.optional_columns)
+        return inputs.with_zones(inputs.as_known_categories(frame, self._categories), self.types)
 
     def _forms(self, frame: pd.DataFrame) -> Iterator[Any]:
         """What the estimator may have been trained on, the likeliest first.

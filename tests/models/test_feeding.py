@@ -7,8 +7,9 @@ import pytest
 import sklearn
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import VotingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline, make_union
@@ -210,3 +211,53 @@ def test_a_wrapped_lightgbm_reads_columns_that_have_spaces(wrap, tmp_path):
     bench = Bench(model, tmp_path, (frame.assign(other=1).iloc[:, ::-1], y), suffix=".csv")
 
     np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
+
+
+def encoding(name):
+    encoder = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder(handle_unknown="ignore"))
+    return make_pipeline(make_column_transformer((encoder, [name])), LogisticRegression())
+
+
+CATEGORY_READERS = {
+    "lightgbm": lambda name: lightgbm_classifier(),
+    "calibrated": lambda name: CalibratedClassifierCV(lightgbm_classifier(), cv=2),
+    "xgboost": lambda name: xgboost_classifier(enable_categorical=True),
+    "histogram": lambda name: HistGradientBoostingClassifier(max_iter=5),
+    "encoder": encoding,
+}
+
+
+def with_merchants(codes, name):
+    return X[["a"]].assign(**{name: pd.Categorical.from_codes(np.digitize(X["b"], [0, 1]), codes)})
+
+
+@pytest.mark.parametrize("name", ["merchant", "merchant code"])
+@pytest.mark.parametrize("reader", CATEGORY_READERS)
+def test_categories_made_of_digits_are_the_same_through_csv(reader, name, tmp_path):
+    frame = with_merchants(["007", "5411", "5812"], name)
+    fitted = CATEGORY_READERS[reader](name).fit(frame, y)
+    model = save_sklearn(fitted, tmp_path / "base", frame, signature=False)
+
+    bench = Bench(model, tmp_path, (frame, y), suffix=".csv")
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame), atol=1e-6)
+
+
+@pytest.mark.parametrize("reader", CATEGORY_READERS)
+def test_text_among_categories_that_are_numbers_is_read_or_refused_by_column(reader, tmp_path):
+    frame = with_merchants([1, 2, 4], "merchant")
+    fitted = CATEGORY_READERS[reader]("merchant").fit(frame, y)
+    model = save_sklearn(fitted, tmp_path, frame, signature=False)
+    texts = frame.astype({"merchant": str})
+
+    np.testing.assert_allclose(model.predict(texts).scores, fitted.predict_proba(frame), atol=1e-6)
+    with pytest.raises(DataError, match="'merchant' holds text that is no number"):
+        model.predict(texts.replace({"merchant": {"4": "4+"}}))
+
+
+def test_a_number_that_could_be_either_of_two_categories_is_refused(tmp_path):
+    frame = with_merchants(["007", "7", "8"], "merchant")
+    model = save_sklearn(lightgbm_classifier().fit(frame, y), tmp_path, frame, signature=False)
+
+    with pytest.raises(DataError, match="'merchant' holds numbers"):
+        model.predict(frame.assign(merchant=7))
