@@ -25,6 +25,7 @@ from airflow_labelshift.models import wrapper
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.intercepts import move_checkpoint, move_graph, move_intercepts
 from airflow_labelshift.models.loading import LoadedModel
+from airflow_labelshift.models.marks import MARK, mark
 from airflow_labelshift.models.saving import (
     copy_model,
     save_like,
@@ -172,7 +173,7 @@ def _ship_wrapper(code: Path) -> ModuleType:
     for module, stem in ((transforms, "labelshift_transforms"), (segment_keys, "labelshift_segments")):
         shipped = _ship(Path(str(module.__file__)).read_text(encoding="utf-8"), code, stem)
         source = source.replace(module.__name__, shipped.__name__)
-    return _ship(source, code, "labelshift_adjusted")
+    return _ship(source, code, MARK)
 
 
 def _ship(source: str, code: Path, stem: str) -> ModuleType:
@@ -195,17 +196,21 @@ def _save_intercepts(base: LoadedModel, directory: Path, asked: Adjustment) -> b
         onnx, path = import_module("onnx"), str(directory / flavors["onnx"]["data"])
         model = onnx.load(path)
         move_graph(model.graph, factors, scores=layout.scores[0], label=layout.label, labels=asked.labels)
+        model.metadata_props.add(key=MARK, value="yes")
         onnx.save(model, path)
     elif base.text_classifier is not None and "model_binary" in flavors["transformers"]:
         copy_model(base.directory, directory)
         folder = directory / flavors["transformers"]["model_binary"]
         move_checkpoint(folder, LoadedModel(base.directory).inner.model, factors)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | {MARK: True}), encoding="utf-8")
     else:
         # Saved by another version, the model might not load under the base's requirements.
         if not (base.raw is not None or "pytorch" in flavors) or find_mismatches(base.directory, base.inner):
             return False
         if not move_intercepts(model := LoadedModel(base.directory).inner, factors):
             return False
+        mark(model)
         save_like(base, model, directory)
     write_metadata(read_description(directory), directory)
     return True

@@ -16,6 +16,7 @@ from airflow_labelshift.correction.training import Rows, lost_settings
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models.adjusting import check_outputs, save_adjusted, takes_any_transform
 from airflow_labelshift.models.loading import LoadedModel, ask_estimator
+from airflow_labelshift.models.marks import holds_correction, mark
 from airflow_labelshift.models.outputs import Answer
 from airflow_labelshift.models.saving import check_drop_in, embedding_local_code, save_like
 from airflow_labelshift.models.versions import (
@@ -62,6 +63,14 @@ class CorrectableModel(LoadedModel):
             "the model no input example that it accepts. Add its input columns to the holdout, or log it "
             "with input_example."
         )
+
+    def check_uncorrected(self) -> None:
+        if holds_correction(self.pyfunc, self.directory):
+            raise ModelError(
+                "This model holds one that a gate has corrected, which was then saved again or wrapped. A "
+                "second correction would come on top of the first. Save or wrap the uncorrected model in the "
+                "same way, and point the watched alias at that: the gate then corrects it as needed."
+            )
 
     def save_adjusted(self, directory: Path, asked: Adjustment) -> dict[str, Any]:
         form, cut = save_adjusted(self, directory, asked)
@@ -110,6 +119,8 @@ class CorrectableModel(LoadedModel):
                 # Without this, only its labels could be read.
                 with suppress(AttributeError):
                     model.classes_ = np.unique(rows.y)
+        if np.ptp(rows.importance):
+            mark(model)
         mismatches = self._mismatches(model, allowed=asked.allow_version_mismatch)
         layout = self.answer(sample, asked.scored).layout
         with embedding_local_code(self) if asked.train_fn else nullcontext():

@@ -135,6 +135,10 @@ class Scorer(ABC):
         """Refuse, before any training row is read, a model that only a ``train_fn`` could refit."""
         self._ask("being examined", "check_refittable", allow_version_mismatch, with_weights)
 
+    def check_uncorrected(self) -> None:
+        """Refuse a model that holds a corrected one, which would be corrected twice."""
+        self._ask("being examined", "check_uncorrected")
+
     def position_of(self, column: str | None) -> int | None:
         """Return a column's place among the model's inputs, or None. LightGBM spells a space as "_"."""
         spellings = (column, column.replace(" ", "_")) if column else ()
@@ -148,6 +152,7 @@ class Scorer(ABC):
         self, directory: Path, transform: Transform, measurement: Measurement, sample: pd.DataFrame | None
     ) -> Build:
         """Save the model with ``transform`` on its probabilities. Check it on ``sample`` or made-up rows."""
+        self.check_uncorrected()
         position = self.position_of(measurement.segment)
         if transform.by_segment and position is None:
             raise ModelError(
@@ -195,6 +200,8 @@ class Scorer(ABC):
         """
         if training.train_fn is not None and self.environment is not None:
             raise ConfigurationError(str(because("train_fn_stays")))
+        if not transform.is_identity:
+            self.check_uncorrected()
         spelled = self._spelled(measurement, training)
         if transform.by_segment and training.segments is None:
             raise DataError(f"The training data lacks the segment column {measurement.segment!r}.")

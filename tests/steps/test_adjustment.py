@@ -65,9 +65,10 @@ def test_a_threshold_is_kept_and_the_flavour_still_loads(pos_label, tmp_path):
     assert adjusted.feature_names_in_.tolist() == ["a", "b"]
 
 
-def test_an_adjusted_model_can_be_a_base(bench, tmp_path):
+def test_an_adjusted_model_is_never_adjusted_again(bench, tmp_path):
     again = Bench(bench.adjust(TRIPLE)[0], tmp_path, HOLDOUT)
-    assert bench.moved(again.adjust(TRIPLE)[0]) == pytest.approx(9)
+    with pytest.raises(ModelError, match="on top of the first"):
+        again.adjust(TRIPLE)
 
 
 def test_a_weight_of_zero_drops_no_class(bench):
