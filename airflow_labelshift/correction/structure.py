@@ -132,7 +132,7 @@ def known_categories(model: Any, names: list[str]) -> dict[str, list[Any]]:
         return known_categories(model[1:], names)  # It only fills gaps.
     found: dict[str, list[Any]] = {}
     for reader in first_readers(model):
-        booster, columns, tables = booster_in(reader), names, []
+        booster, columns, tables = booster_in(reader), names, list[Any]()
         if is_a(reader, "ColumnTransformer", "FeatureUnion", "HistGradientBoostingClassifier"):
             for part in _column_readers(reader):
                 found |= known_categories(part, list(getattr(part, "feature_names_in_", ())))

@@ -55,7 +55,7 @@ def move_graph(graph: Any, factors: Floats, *, scores: str, label: str | None, l
     """Reweight the output ``scores`` of an ONNX graph, and make the output ``label`` follow it."""
     from onnx import helper, numpy_helper
 
-    def replace(name: str, *steps: tuple[str, list[str], dict[str, int]]) -> None:
+    def replace(name: str, *steps: tuple[str, list[str], dict[str, Any]]) -> None:
         """Pass the tensor of that name through these operators, each with its inputs and attributes."""
         at, node = next((at, node) for at, node in enumerate(graph.node) if name in node.output)
         node.output[list(node.output).index(name)] = f"{name}_0"

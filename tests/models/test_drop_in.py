@@ -20,7 +20,7 @@ from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.predictions import Measurement
 from tests.support.classifiers import REQUIREMENTS, TRAIN, Bench, save_function, save_sklearn
-from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
+from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, onnx_graph, xgboost_classifier
 
 y = TRAIN[1]
 X = TRAIN[0].assign(region=np.arange(len(y)) % 3)
@@ -151,3 +151,25 @@ def test_a_segment_that_serving_would_not_recognise_is_refused(tmp_path):
 
     with pytest.raises(ModelError, match="does not change the segment's values"):
         base.adjust(tmp_path / "adjusted", transform, Measurement((0, 1), segment="region"), rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [(0, 1), ("no", "yes")])
+def test_an_onnx_graph_gives_corrected_probabilities_and_labels(names, tmp_path):
+    import onnxruntime
+
+    def run(path):
+        session = onnxruntime.InferenceSession(mlflow.onnx.load_model(str(path)).SerializeToString())
+        labels, scores = session.run(None, {"X": X.to_numpy("float32")})
+        return labels, pd.DataFrame(scores).to_numpy()
+
+    graph = onnx_graph()(X, np.array(names)[y])
+    mlflow.onnx.save_model(graph, tmp_path / "base", pip_requirements=REQUIREMENTS)
+
+    LocalScorer(tmp_path / "base").adjust(tmp_path / "adjusted", TRIPLE, Measurement(names), X)
+
+    labels, scores = run(tmp_path / "adjusted")
+    assert_moved(run(tmp_path / "base")[1], scores, np.log(3))
+    assert labels.tolist() == [names[at] for at in scores.argmax(axis=1)]
+    with pytest.raises(ModelError, match="on top of the first"):
+        LocalScorer(tmp_path / "adjusted").check_uncorrected()

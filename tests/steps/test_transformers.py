@@ -52,3 +52,8 @@ def test_a_text_classifier_is_measured_and_adjusted_by_its_probabilities(tmp_pat
     native = mlflow.transformers.load_model(str(adjusted.directory))(list(texts["text"]))
     np.testing.assert_allclose([each["score"] for each in native], wanted.max(axis=1), atol=1e-4)
     assert bench.judge(adjusted, weights).odds_moved
+    again = tmp_path / "again"
+    loaded = mlflow.transformers.load_model(str(adjusted.directory))
+    mlflow.transformers.save_model(loaded, again, pip_requirements=["transformers", "torch"])
+    with pytest.raises(ModelError, match="on top of the first"):
+        LocalScorer(again).check_uncorrected()
