@@ -203,7 +203,7 @@ def _save_intercepts(base: LoadedModel, directory: Path, asked: Adjustment) -> b
         folder = directory / flavors["transformers"]["model_binary"]
         move_checkpoint(folder, LoadedModel(base.directory).inner.model, factors)
         config = folder / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_bytes()) | {MARK: True}), encoding="utf-8")
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | {MARK: "yes"}), encoding="utf-8")
     else:
         # Saved by another version, the model might not load under the base's requirements.
         if not (base.raw is not None or "pytorch" in flavors) or find_mismatches(base.directory, base.inner):
@@ -290,7 +290,7 @@ def _save_pyfunc(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:
 
 def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -> None:
     """Refuse an adjusted model that fails under params which its base accepts, or keeps its decisions."""
-    if asked.sample.empty:
+    if asked.sample.empty or asked.layout is None:  # An estimator or a pipeline gives nothing further.
         return
     # The ends too, where the decisions for a rare class lie.
     order = np.argsort(asked.scores[:, -1])
@@ -319,7 +319,8 @@ def check_outputs(base: LoadedModel, adjusted: LoadedModel, asked: Adjustment) -
         for name, values in wrapper.columns_of(output).items():
             echoes = (np.array_equal(values, column) for _, column in sample.items())
             if (
-                np.array_equal(values, found.get(name, ()))
+                name != asked.layout.label
+                and np.array_equal(values, found.get(name, ()))
                 and _should_change(values, scores, moved)
                 and not any(echoes)
             ):

@@ -76,8 +76,7 @@ class CorrectableModel(LoadedModel):
         form, cut = save_adjusted(self, directory, asked)
         adjusted = LoadedModel(directory)
         check_drop_in(self, adjusted, asked.sample)
-        if self.raw is None:
-            check_outputs(self, adjusted, asked)
+        check_outputs(self, adjusted, asked)
         return {"form": form, "cut": cut}
 
     def check_refittable(self, allow_version_mismatch: bool, with_weights: bool) -> None:

@@ -52,7 +52,7 @@ def _mark_counts(part: Any) -> bool | None:
     ):
         return True
     notes = dict(part.get_metadata()) if is_a(part, "CatBoost") and part.is_fitted() else vars(part)
-    return notes[MARK] == _fit_id(part) if MARK in notes else None
+    return notes[MARK] in ("yes", _fit_id(part)) if MARK in notes else None
 
 
 def _fit_id(model: Any) -> str:

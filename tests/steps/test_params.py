@@ -101,3 +101,13 @@ def test_no_output_that_follows_from_the_score_is_left_as_the_bases(extra, is_re
     bench = Bench(save_function(answer, tmp_path / "base"), tmp_path, HOLDOUT)
     with pytest.raises(ModelError, match="would stay as the base's") if is_refused else nullcontext():
         bench.adjust(TRIPLE)
+
+
+def test_labels_that_a_correction_happens_not_to_change_are_no_cause_for_refusal(tmp_path):
+    def answer(rows):
+        chance = np.where(rows["a"] > 0.6, 0.99, 0.01 + 0.001 * np.tanh(rows["b"]))
+        return pd.DataFrame({"prediction": chance > 0.5, "probability": chance})
+
+    bench = Bench(save_function(answer, tmp_path / "base"), tmp_path, HOLDOUT)
+
+    assert bench.moved(bench.adjust(TRIPLE)[0]) == pytest.approx(3)
