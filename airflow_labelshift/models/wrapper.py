@@ -224,19 +224,14 @@ class PriorAdjustedClassifier:
             return type(value)(map(self._part, value))
         if type(value).__name__ == "Bunch":
             return type(value)(**{name: self._part(each) for name, each in value.items()})
-        if hasattr(base, "steps"):
-            last = value.steps[-1][1] if getattr(value, "steps", None) else value
-            is_inner = last is base.steps[-1][1] or value is base.steps[-1][1]
+        fields, kind = vars(base), type(base).__name__
+        inner = fields.get("best_estimator_", fields["estimator"] if kind == "FrozenEstimator" else self)
+        if "steps" in fields or "final_estimator_" in fields:
+            inner = base.steps[-1][1] if "steps" in fields else base.final_estimator_
             settings = {**settings, "segment": None}  # A later step is not given the segment's column.
-        elif (
-            "Threshold" in type(base).__name__
-        ):  # A threshold around an estimator that predicts the likeliest.
-            is_inner, settings = (
-                value is getattr(base, "estimator_", base.estimator),
-                {**settings, "cut": None},
-            )
-        else:
-            is_inner = value is getattr(base, "best_estimator_", self)
+        elif "Threshold" in kind:  # The estimator inside predicts the likeliest class.
+            inner, settings = fields.get("estimator_", base.estimator), {**settings, "cut": None}
+        is_inner = value is inner or (bool(getattr(value, "steps", None)) and value.steps[-1][1] is inner)
         return self if value is base else type(self)(value, settings) if is_inner else value
 
 

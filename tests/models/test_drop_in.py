@@ -8,10 +8,12 @@ import skops.io
 from mlflow.models import infer_signature
 from scipy.special import logit
 from sklearn.base import clone
-from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier, StackingClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -70,6 +72,30 @@ def test_every_way_into_a_search_over_a_pipeline_is_corrected(kind, last, serial
         else:
             with pytest.raises(ValueError, match="Ask the whole model"):
                 step.predict_proba(best[:-1].transform(X))
+
+
+@pytest.mark.parametrize(
+    ("outer", "ask_inner"),
+    [
+        (FrozenEstimator(GaussianNB().fit(X, y)), lambda model: model.estimator.predict_proba(X)),
+        (
+            FixedThresholdClassifier(GaussianNB(), threshold=0.3),
+            lambda model: model.estimator_.predict_proba(X),
+        ),
+        (
+            StackingClassifier([("linear", LogisticRegression())], GaussianNB(), cv=2),
+            lambda model: model.final_estimator_.predict_proba(model.transform(X)),
+        ),
+    ],
+    ids=["frozen", "threshold", "stack"],
+)
+def test_the_part_that_gives_a_wrappers_answers_is_corrected(outer, ask_inner, tmp_path):
+    base = outer.fit(X, y)
+
+    model = mlflow.sklearn.load_model(adjusted(save_sklearn(base, tmp_path / "base", X), TRIPLE))
+
+    weighted = base.predict_proba(X) * TRIPLE.weights
+    np.testing.assert_allclose(ask_inner(model), weighted / weighted.sum(axis=1, keepdims=True))
 
 
 def test_stages_and_margins_on_another_scale_agree_with_the_probabilities(tmp_path):
