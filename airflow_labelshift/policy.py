@@ -56,7 +56,7 @@ class Policy:
         The chance of any false alarm over ``horizon`` runs.
     horizon
         The number of runs that share ``alpha``, and the most that the gate remembers.
-        With 1, each run is an ordinary test and nothing waits for a second batch.
+        With 1, each run is an ordinary test.
     metric
         The loss that a correction must lower: "log_loss", "error_rate", "brier" or "cost".
     min_gain
@@ -64,10 +64,10 @@ class Policy:
     costs
         For ``metric="cost"``: ``costs[i][j]`` is the cost of predicting class j for a row of class i.
     immediate_gain
-        A gain of this share of the loss is acted on at once; a smaller one waits for a second batch.
+        A move that only labels can settle calls a person if it promises this share of the loss.
     quarantine
         After a batch that no class mix explains, a label-free correction needs this many that fit, and one
-        for each misfit that the gate remembers. With 0 it needs none.
+        for each poor fit that the gate remembers. With 0 it needs none.
     min_rows
         A smaller batch is ``inconclusive``.
     min_separation

@@ -10,9 +10,16 @@ from typing import Any
 
 METRIC_NAMES = {"log_loss": "log-loss", "error_rate": "error rate", "brier": "Brier score", "cost": "cost"}
 _LONGEST_NAME = 60
-_DOUBTED = (
-    "{move} if this is label shift, but {why}.{columns} The serving model stays. A correction could save "
-    "{saving}; about {labels:,} labels of this batch would show whether it does."
+_IF_LABEL_SHIFT = "{move} if this is label shift, but "
+_UNTIL_LABELLED = (
+    ".{columns} The serving model stays. A correction could save {saving}; about {labels:,} labels of this "
+    "batch would show whether it does."
+)
+_COVARIATE_SHIFT = (
+    _IF_LABEL_SHIFT
+    + "a change of population that raises or lowers every score alike explains the batch about as "
+    "well (the mix leads by {lead:.1f} in Pearson's statistic, and {least:.1f} is needed{owed}; a larger "
+    "holdout or batch could tell)" + _UNTIL_LABELLED
 )
 _NEVER_PREDICTED = (
     "On the holdout the model never predicts {unseen}, out of {classes}{in_batch}, so the class mix cannot "
@@ -21,6 +28,7 @@ _NEVER_PREDICTED = (
 
 # A figure may be another reason, or absent or None for a clause that does not apply.
 WORDS = {
+    "text": "{text}",
     # Verdicts.
     "too_few_rows": "The batch has {rows:,} row{rows:plural}{entities}, and the minimum is {least:,}. Check "
     "its source, or use larger batches.",
@@ -29,8 +37,8 @@ WORDS = {
     "newly_predicted": _NEVER_PREDICTED,
     "predicted_in_batch": " (in the batch it predicts {classes})",
     "inseparable": "On the holdout the model does not tell class {first!r} from class {second!r} well enough "
-    "to measure the mix (separation {separation:.1f}, and {least:g} is needed). Label more holdout rows of "
-    "those classes, merge them, or use a better model.",
+    "to measure the mix (separation {separation:.1f}, and {min_separation:g} is needed). Label more "
+    "holdout rows of those classes, merge them, or use a better model.",
     "other_shift": "No class mix explains the scores ({pvalue:p}{again}): {observed:percent} of rows fall "
     'under "{cell}" where the best mix has {fitted:percent}, so the estimate is unreliable{widened}.'
     "{columns} Check the features and the upstream data for a fault or a new class, and label a "
@@ -47,7 +55,7 @@ WORDS = {
     "hidden_in_pools": "No move shows, but a large one could be hidden{pools}. Label more holdout rows of "
     "those classes, or use a better model.",
     "holdout": "the holdout",
-    "anchor": "the serving model was corrected",
+    "last_correction": "the serving model was corrected",
     "evidence": "evidence {evidence:.2g}, alarm at {alarm:.3g}",
     "one_test": "{pvalue:p}, alarm at {alpha:g}",
     "widened": ", with intervals widened {factor:.1f} times because a class mix fits the scores poorly "
@@ -57,35 +65,32 @@ WORDS = {
     "saving": "{share:percent} of the {metric:metric}",
     "no_gain": "{move}. A correction is not expected to lower the {metric:metric}, so the serving model "
     "stays.",
-    "small_gain": "{move}. A correction would save {saving}, under the {least:percent} required, so the "
+    "small_gain": "{move}. A correction would save {saving}, under the {min_gain:percent} required, so the "
     "serving model stays.",
     "unsure_gain": "{move}. A correction would save {saving}, which is within the error of that figure, so "
     "the serving model stays.",
-    "unconfirmed": "{move}. A correction would save {saving}, and will be made if later batches show that "
-    "the move lasts.",
     "thin_class": "{move}, but at that mix the holdout is worth only {worth:.0f} rows, and {least} are "
     "needed to tell it from another change. Add labelled rows of class {label!r}.",
-    "doubted": _DOUBTED,
-    "rivalled": _DOUBTED,
+    "covariate_shift": _COVARIATE_SHIFT,
+    "labels_could_tell": _COVARIATE_SHIFT,
     "moved_in_pools": "{move}. Pooled classes hold {share:percent} of the rows, too many for weights to be "
     "made without labels. Add holdout rows of those classes, or use a better model.",
-    "small_misfit": "even the best mix misplaces {distance:percent} of the rows: too little to be a fault, "
-    "too much to trust the estimate",
-    "poor_record": "no class mix explained {misfits} of the last {batches} batch{batches:es}, and the same "
-    "cause may be behind this one. A correction needs {needed} that fit in a row, and there are {sound}",
-    "rival": "a change of population that slides every score explains the batch about as well (the mix leads "
-    "by {lead:.1f} in Pearson's statistic, and {least:.1f} is needed{owed}; a larger holdout or batch could "
-    "tell)",
+    "poor_fit": _IF_LABEL_SHIFT
+    + "even the best mix misplaces {distance:percent} of the rows: too little to be a "
+    "fault, too much to trust the estimate" + _UNTIL_LABELLED,
+    "recent_poor_fits": _IF_LABEL_SHIFT
+    + "no class mix explained {poor} of the last {batches} batch{batches:es}, "
+    "and the same cause may be behind this one. A correction needs {needed} that fit in a row, and there are "
+    "{sound}" + _UNTIL_LABELLED,
     "shortfall": ", with what earlier batches lacked",
-    "not_chased": "{move}. A correction would save {saving} on this batch, but {why}. The serving model "
-    "stays, unless this move outlasts those.",
-    "fleeting": "the mix cycles or wanders: {moves} moves like this have ended, typically after {length} "
-    "batch{length:es}, too soon for a correction to pay",
+    "fleeting": "{move}. A correction would save {saving} on this batch, but the mix cycles or wanders: "
+    "{moves} moves like this have ended, typically after {length} batch{length:es}, too soon for a "
+    "correction to pay. The serving model stays, unless this move outlasts those.",
     "left_to_labels": "{move}. By that the base model would save {saving}, but the labels decide.",
     "downside": " That assumes that only the class mix moved. If the population moved instead, it would add "
     "{share:percent} to the log-loss; about {labels:,} labels of this batch would tell which.{columns}",
-    "correction": "{move}. A correction should save {saving}",
-    "return": "{move}. The base model fits this mix again, and returning to it should save {saving}",
+    "mix_moved": "{move}. A correction should save {saving}",
+    "mix_returned": "{move}. The base model fits this mix again, and returning to it should save {saving}",
     "due": "{finding}, so that is due.{stake}",
     "done": "{finding}.{stake}",
     "blocked": "{finding}, but {obstacle}.{stake}",
@@ -137,9 +142,9 @@ WORDS = {
     "{now:percent}. There is no evidence that the mix moved within them, so the serving model stays.",
     "not_an_input": "the segment is not one of the model's inputs, so any correction would change the other "
     "segments too",
-    "rest_misfits": "no class mix fits the other segments, and the same cause may be behind this move",
-    "would_harm": 'it would add {share:percent} to the loss in the segment "{segment:name}", which is not '
-    "one of the model's inputs and so cannot be spared",
+    "rest_fits_poorly": "no class mix fits the other segments, and the same cause may be behind this move",
+    "would_harm": 'it would add {share:percent} to the loss in the segment "{segment:name}"',
+    "no_gain_overall": "over the whole batch the gain is within its own error",
     "harms_segment": '{won} But it adds {share:percent} to the loss in the segment "{segment:name}".',
     "own_weights": "{comparison} It changes the weights of {count:,} segment{count:plural}: {names}.",
     # What labels add.
@@ -150,8 +155,8 @@ WORDS = {
     "no_fair_labels": "The labels of {batches} earlier batch{batches:es} are not used, since their rows do "
     "not score like a fair sample. Label all rows or a random sample, or give sampling_probability or "
     "settled_after.",
-    "overruled": "{finding} if this is label shift, but on the labelled batches following the scores would "
-    "have cost {regret:percent} of the log-loss, so the serving model stays.",
+    "overruled": "{move}. A change should save {saving} if this is label shift, but on the labelled batches "
+    "following the scores would have cost {regret:percent} of the log-loss, so the serving model stays.",
     "learnt": "On {batches} labelled batch{batches:es}, a correction learnt from the labels saves {saving}",
     "harmful": "On {batches} labelled batch{batches:es} the serving correction does harm, and "
     "returning to the base saves {saving}",
@@ -235,6 +240,9 @@ WORDS = {
     "wins": "{losses}, a gain of {share:.1%} whose lower bound, {low:.1%}, is above zero.",
     "unsure": "{losses}, a gain of {share:.1%} whose lower bound, {low:.1%}, is not above zero. More "
     "labelled rows could tell.",
+    "lucky": "{losses}, a gain of {share:.1%}. Label shift has held so far, and so few labels could show "
+    "that much by chance.",
+    "no_worse": "{losses}. That is not surely worse, and nothing else speaks for the serving correction.",
     "loses": "{losses}, which is no gain.",
     # Why a candidate or an alias moved. Events store these, so their codes and figures never change.
     "compared": "{comparison}",
@@ -332,6 +340,11 @@ class Reason:
 
 def because(code: str, /, **figures: Any) -> Reason:
     return Reason(code, figures)
+
+
+def gaps_in(code: str) -> set[str]:
+    """Return the names of the figures that a code's words need."""
+    return {name for _, name, _, _ in Formatter().parse(WORDS[code]) if name}
 
 
 def percent(share: float) -> str:

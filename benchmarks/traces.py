@@ -56,8 +56,8 @@ def trace(frame, setting):
     labels, k, column = frame["label"].to_numpy(), scores.shape[1], _segment_column(frame)
     holdout, *batches = frame.groupby("period").indices.values()
     shares = np.bincount(labels[holdout]) / len(holdout)
-    if setting.rebalanced:
-        scores = _reweighted(scores, 1 / shares)
+    offset = shares if setting.rebalanced else 1
+    scores = _reweighted(scores, 1 / shares) if setting.rebalanced else scores
     costs = 1 - np.eye(k)
     if setting.metric == "cost":
         costs[shares.argmin()] *= MISS_COST
@@ -67,8 +67,9 @@ def trace(frame, setting):
 
     def loss(rows, weights):
         served = _reweighted(scores[rows], weights)
-        if setting.metric == "log_loss":
-            return -np.log(np.maximum(served[np.arange(len(rows)), labels[rows]], 1e-15)).mean()
+        if setting.metric == "log_loss":  # The rebalancing is the user's choice, and is not counted.
+            right = _reweighted(served, offset)[np.arange(len(rows)), labels[rows]]
+            return -np.log(np.maximum(right, 1e-15)).mean()
         decided = served[:, 1] >= setting.threshold if setting.threshold else served.argmax(axis=1)
         return costs[labels[rows], decided.astype(int)].mean()
 

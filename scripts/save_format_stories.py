@@ -146,5 +146,7 @@ def main():
 
 
 if __name__ == "__main__":
-    with without("rival"):  # The holdout keeps the files small, and has too few rows to rule it out.
+    with without(
+        "covariate shift"
+    ):  # The holdout keeps the files small, and has too few rows to rule it out.
         main()

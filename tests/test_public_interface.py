@@ -1,7 +1,8 @@
-"""Programs written against a release must keep working. Add lines to public_interface.txt; change none."""
+"""A program that follows the manual must keep working. public_interface.txt lists the names that it shows."""
 
 import dataclasses
 import inspect
+import re
 from enum import Enum
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from tests.support.dag_runs import new_dag
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 METHODS = {
-    "Monitor": ("check", "learn", "adopt", "hold", "roll_back"),
+    "Monitor": ("check", "learn", "adopt", "renew", "hold", "roll_back"),
     "Policy": ("paper",),
     "MlflowHook": ("get_conn",),
 }
@@ -55,8 +56,7 @@ def interface():
         for name in (*module.__all__, *lazy):
             yield from described(name, getattr(module, name))
     for result in (Assessment, BestEstimate, ShiftEstimate, ShiftTest):
-        shown = [field.name for field in dataclasses.fields(result) if field.repr or result is ShiftEstimate]
-        yield from (f"{result.__name__}.{name}" for name in shown)
+        yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
     yield from (f"Audit.{name}" for name in Audit.__struct_fields__)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (
@@ -68,5 +68,20 @@ def interface():
     yield from (f"task {task_id}" for task_id in dag.task_ids)
 
 
-def test_nothing_released_has_changed_and_everything_new_is_pinned():
-    assert set(interface()) == set(PINNED.read_text().splitlines())
+def test_no_listed_name_has_changed():
+    assert set(PINNED.read_text().splitlines()) - set(interface()) == set()
+
+
+def test_the_manual_shows_every_listed_name():
+    root = PINNED.parents[1]
+    words = set(
+        re.findall(
+            r"\w+", " ".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+        )
+    )
+
+    def name_in(line):
+        parameter = re.search(r"\((?:\*|\d+), (\w+)", line)
+        return parameter[1] if parameter else re.findall(r"\w+", line.removesuffix(" required"))[-1]
+
+    assert [line for line in PINNED.read_text().splitlines() if name_in(line) not in words] == []

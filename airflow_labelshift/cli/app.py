@@ -114,6 +114,10 @@ def backtest(
     promote: Annotated[
         str, Option(metavar="MODE", help="always, or confirmed: a label-free correction waits for labels.")
     ] = "always",
+    train: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The model's training rows. With them, renewals are replayed."),
+    ] = None,
     segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
@@ -138,6 +142,7 @@ def backtest(
     run_backtest(
         inputs,
         history=history,
+        train=train,
         calendar=calendar,
         policy=policy,
         labelling=build_labelling(label_delay, labels_per_period, promote, policy),

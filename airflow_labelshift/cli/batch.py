@@ -26,7 +26,7 @@ def run_check(inputs: Inputs, *, target: str, policy: Policy, as_json: bool, rep
             holdout = measure(labelled, model, inputs)
             summary = summarize_batch(batch, model, holdout.measurement, columns=holdout.columns)
         assessment = Monitor.from_holdout(holdout, policy=policy).check_summary(summary)
-    documents = describe(assessment, holdout)
+    documents = describe(assessment)
     if report is not None:
         report.write_text(render_report(documents), encoding="utf-8")
     if as_json:
@@ -75,7 +75,7 @@ def run_sample(
             holdout = measure(labelled, model, inputs)
             summary = summarize_batch(batch, model, holdout.measurement)
             assessment = Monitor.from_holdout(holdout, policy=Policy(horizon=1)).check_summary(summary)
-            mix = describe(assessment, holdout).weights
+            mix = describe(assessment).weights
             request = request_labels(batch, model, order, holdout=holdout, batch=assessment.record, mix=mix)
     if request.already_labelled:
         raise ConfigurationError(request.reason)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,8 +33,10 @@ class Transform(ABC):
     """A function from the base's n x k probabilities, and each row's segment, to corrected probabilities.
 
     `weights` are the factors that it puts on each class's odds in a row that is in no particular segment.
+    A subclass is a frozen dataclass, whose field `kind` names it wherever it is stored.
     """
 
+    kind: str
     weights: tuple[float, ...]
 
     @abstractmethod
@@ -52,6 +54,10 @@ class Transform(ABC):
     def training_weights(self, labels: Indices, segments: RowSegments | None = None) -> Floats | None:
         """Return the row weights with which a refit makes this correction, or None if no weights can."""
         return None
+
+    def normalised(self, prevalence: Floats) -> Transform:
+        """Return the same correction, with training weights that average 1 on rows of that class mix."""
+        return self
 
     @property
     def odds_factors(self) -> Floats | None:
@@ -74,9 +80,13 @@ class Transform(ABC):
         """The segments that have a correction of their own. If there are any, `apply` needs `segments`."""
         return {}
 
+    def of_segment(self, key: str) -> Transform:
+        """Return the correction of the rows in one segment."""
+        return self.by_segment.get(key, self.common)
+
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON values, from which `transform_from_dict` makes it again."""
-        return {"kind": type(self).__name__, **vars(self)}
+        return asdict(self)  # type: ignore[call-overload,no-any-return]
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Transform:
@@ -88,6 +98,7 @@ class ClassWeights(Transform):
     """Multiplies each class's odds by its weight. With equal weights it is the base itself."""
 
     weights: tuple[float, ...]
+    kind: str = "class_weights"
 
     @classmethod
     def of(cls, weights: Any) -> ClassWeights:
@@ -105,6 +116,9 @@ class ClassWeights(Transform):
     def training_weights(self, labels: Indices, segments: RowSegments | None = None) -> Floats:
         return np.array(self.weights)[labels]
 
+    def normalised(self, prevalence: Floats) -> Transform:
+        return ClassWeights.of(np.array(self.weights) / (prevalence @ self.weights))
+
     @property
     def odds_factors(self) -> Floats:
         return np.array(self.weights)
@@ -115,7 +129,8 @@ class BySegment(Transform):
     """Corrects the segments in `own` each in its own way, and all other rows by `rest`."""
 
     rest: Transform
-    own: Mapping[str, Transform]
+    own: dict[str, Transform]
+    kind: str = "by_segment"
 
     @property
     def weights(self) -> tuple[float, ...]:  # type: ignore[override]
@@ -144,10 +159,6 @@ class BySegment(Transform):
             return None
         return self._in_each_segment("training_weights", labels, segments)
 
-    def to_dict(self) -> dict[str, Any]:
-        own = {key: each.to_dict() for key, each in self.own.items()}
-        return {**super().to_dict(), "rest": self.rest.to_dict(), "own": own}
-
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Transform:
         own = {key: transform_from_dict(each) for key, each in fields["own"].items()}
@@ -168,10 +179,15 @@ def identity(n_classes: int) -> Transform:
     return ClassWeights((1.0,) * n_classes)
 
 
+def with_segments(common: Transform, own: Mapping[str, Transform]) -> Transform:
+    """Return `common` with the segments' `own` corrections, if there are any."""
+    return BySegment(common, dict(own)) if own else common
+
+
 def transform_from_dict(values: Mapping[str, Any]) -> Transform:
     """Return the transform that `Transform.to_dict` wrote."""
     fields = dict(values)
-    kinds = {kind.__name__: kind for kind in Transform.__subclasses__()}
+    kinds = {each.kind: each for each in Transform.__subclasses__()}
     if (name := fields.pop("kind", None)) not in kinds:
         raise ValueError(f"The correction is of the kind {name!r}, and this release knows {sorted(kinds)}")
     return kinds[name].from_fields(fields)

@@ -12,8 +12,8 @@ from airflow_labelshift.correction.holdout_checks import hash_rows
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
 from airflow_labelshift.data.values import GAPS
+from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.gate.labelled import batch_key
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import encode_labels, match_labels
 from airflow_labelshift.stats.labelled import weights_from_chances

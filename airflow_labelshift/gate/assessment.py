@@ -1,25 +1,36 @@
 """The gate's answer for one batch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from airflow_labelshift.gate.columns import ColumnChange
-from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers, Renewal
-from airflow_labelshift.gate.forecast import ExpectedPerformance
-from airflow_labelshift.gate.memory import Anchor, Hold, Memory
-from airflow_labelshift.policy import Action, Policy, Verdict
-from airflow_labelshift.reasons import Reason
+import numpy as np
+
+from airflow_labelshift.decision.case import Basis, BatchRecord, Case, Hold, Numbers, Renewal
+from airflow_labelshift.decision.choice import Decision, Result
+from airflow_labelshift.decision.columns import ColumnChange
+from airflow_labelshift.decision.diagnosis import Diagnosis
+from airflow_labelshift.decision.judge import decided, served
+from airflow_labelshift.decision.labels import LabelHistory
+from airflow_labelshift.decision.paper import decide_together
+from airflow_labelshift.decision.performance import Performance, performance
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import Renewable, decide_on_renewal
+from airflow_labelshift.decision.segments import Segmented, decide_by_segment
+from airflow_labelshift.decision.wording import assumption, explain, name_the_moved
+from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
+from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.blend import BestEstimate
 from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.covariate import Downside
 from airflow_labelshift.stats.detect import ShiftTest
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.fit import MixtureFit
 from airflow_labelshift.stats.gain import Gain
-from airflow_labelshift.stats.rival import Downside
+from airflow_labelshift.stats.persistence import FAST, recency
 from airflow_labelshift.stats.segments.mixes import SegmentResult, Split
-from airflow_labelshift.stats.summary import Moments
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,124 +43,178 @@ class Assessment:
         One or two sentences with the figures, and what to do next; and the same as a code with figures.
     basis
         Whether the action rests on "scores" or on "labels".
-    best_estimate, assumption
-        The mix from all that is known, which without labels is `estimate`; and a sentence on how far
-        label shift has proved right on the labelled batches.
     estimate
         The batch's class mix if it is label shift.
         Its intervals are `widening` times as wide as sampling alone makes them.
+    best_estimate, assumption
+        The mix from all that is known, which without labels is `estimate`; and a sentence on how far
+        label shift has proved right on the labelled batches.
     test
-        This batch alone against the reference: the holdout, or the anchor of the serving correction.
+        This batch alone against the holdout, or against the batch that the serving correction was made for.
     evidence
         That the scores have moved, over the whole schedule. It raises the alarm at `1 / alpha`.
-    fit
-        How well a mix of the holdout's classes explains the batch's scores.
-    misfit
-        Where none does: how far the probabilities are from the best mix's, as a share of the log-loss.
+    fit, misfit
+        How well a mix of the holdout's classes explains the batch's scores. Where none does, how far the
+        probabilities are from the best mix's, as a share of the log-loss.
     columns
         The model's inputs that changed beyond what the mix explains, or None if they were not counted.
-    downside
-        What a label-free correction would cost if the population moved and not the mix.
-    gain
-        What a correction is expected to save, where the mix has moved.
+    gain, downside
+        What the candidate is expected to save; and what a label-free one would cost under covariate shift.
     serving
         The serving model's expected accuracy, precision, recall and loss on the batch. While labels
         contradict label shift, they are those of the latest labelled rows, as `estimated_from` says.
-    anchor, correction_weights
-        What a correction would be tuned to, and the weights on the base's odds that give it. They follow
-        `estimate`, except that a class estimated near 0 keeps a small share.
+    correction_weights, segment_weights
+        The candidate's factors on the base's odds, and those of the segments that get their own.
     returns_to_base
-        The mix is the source's again, so the candidate is the base itself and `anchor` is None.
-    lapsed, refuted, confirms
-        The waiting or lost corrections whose mix has passed, those that labels show to be harmful, and the
-        one that they bear out, which is then the candidate.
+        Whether the candidate is the base itself.
     segments, split
         Each segment's result, and how much of the batch's move comes from their shares.
-    segment_weights
-        The segments that get weights of their own in the correction, in place of `correction_weights`.
-    renewal, trial
-        The candidate is to be trained afresh; and the labelled batches on which it is judged.
+    candidate
+        The model that the action asks for, or else the correction that the estimate would give.
+    lapsed, refuted
+        The waiting or lost candidates whose mix has passed, and those that labels show to be harmful.
     """
 
     batch_id: str
     batch_time: datetime | None
     verdict: Verdict
     action: Action
-    reason: str = field(init=False)
-    estimate: ShiftEstimate | None = None
-    best_estimate: ShiftEstimate | BestEstimate | None = None
-    basis: Basis = "scores"
-    assumption: Reason | None = None
-    test: ShiftTest | None = None
-    evidence: float | None = None
-    gain: Gain | None = None
-    serving: ExpectedPerformance | None = None
-    widening: float = 1.0
-    misfit: float | None = None
-    columns: tuple[ColumnChange, ...] | None = None
-    downside: Downside | None = None
-    returns_to_base: bool = False
-    correction_weights: Floats | None = None
-    segments: Mapping[Label, SegmentResult] = field(default_factory=dict)
-    split: Split | None = None
-    segment_weights: Mapping[Label, Numbers] = field(init=False)
-    changed_segments: dict[str, Numbers] = field(default_factory=dict, repr=False)
-    rest_record: BatchRecord | None = field(default=None, repr=False)
-    segment_records: tuple[BatchRecord, ...] = field(default=(), repr=False)
-    fit: MixtureFit | None = field(default=None, repr=False)
-    anchor: Anchor | None = field(default=None, repr=False)
-    lapsed: tuple[Hold, ...] = field(default=(), repr=False)
-    refuted: tuple[Hold, ...] = field(default=(), repr=False)
-    confirms: Hold | None = field(default=None, repr=False)
-    renewal: Renewal | None = field(default=None, repr=False)
-    trial: Mapping[str, float] = field(default_factory=dict, repr=False)
-    estimated_from: Basis = field(default="scores", repr=False)
-    tells_the_mix: bool = field(default=False, repr=False)
-    finding: str | None = field(default=None, repr=False)
-    rival_margin: float = field(default=0.0, repr=False)
-    decay_told: bool = field(default=False, repr=False)
-    is_anchored: bool = field(default=False, repr=False)
+    reason: str
+    basis: Basis
+    estimate: ShiftEstimate | None
+    best_estimate: ShiftEstimate | BestEstimate | None
+    assumption: Reason | None
+    test: ShiftTest | None
+    evidence: float | None
+    misfit: float | None
+    widening: float
+    columns: tuple[ColumnChange, ...] | None
+    gain: Gain | None
+    downside: Downside | None
+    serving: Performance | None
+    correction_weights: Floats | None
+    segment_weights: Mapping[Label, Numbers]
+    returns_to_base: bool
+    segments: Mapping[Label, SegmentResult]
+    split: Split | None
+    fit: MixtureFit | None = field(repr=False)
+    estimated_from: Basis = field(repr=False)
     grounds: Reason = field(repr=False)
-    classes: tuple[Label, ...] = field(repr=False)
-    moments: Moments = field(repr=False)
-    policy: Policy = field(repr=False)
+    decision: Decision = field(repr=False)
+    diagnosis: Diagnosis = field(repr=False)
+    lapsed: Sequence[Hold] = field(repr=False)
+    refuted: Sequence[Hold] = field(repr=False)
+    record: BatchRecord = field(repr=False)
+    case: Case = field(repr=False)
     memory: Memory = field(repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "reason", " ".join(map(str, filter(None, (self.grounds, self.assumption)))))
-        object.__setattr__(self, "best_estimate", self.best_estimate or self.estimate)
-        names, own = (
-            {str(name): name for name in self.segments},
-            self.anchor.own_weights if self.anchor else {},
-        )
-        object.__setattr__(self, "segment_weights", {names.get(key, key): each for key, each in own.items()})
+    @property
+    def candidate(self) -> Candidate | None:
+        return self.decision.candidate
 
     @property
-    def rows(self) -> int:
-        return self.moments.rows
+    def classes(self) -> tuple[Label, ...]:
+        return self.case.holdout.classes
 
     @property
-    def record(self) -> BatchRecord:
-        """What later assessments need of this one."""
-        moments, estimate = self.moments, self.estimate
-        return BatchRecord(
-            batch_id=self.batch_id,
-            batch_time=self.batch_time,
-            verdict=self.verdict,
-            action=self.action,
-            rows=int(moments.rows),
-            effective_rows=float(moments.effective_rows) if self.tells_the_mix else 0.0,
-            has_scores=moments.has_scores,
-            mean=tuple(moments.mean.tolist()),
-            variance=tuple(moments.covariance.diagonal().tolist()),
-            prevalence=tuple(estimate.prevalence.tolist()) if estimate else None,
-            low=tuple(estimate.prevalence_low.tolist()) if estimate else None,
-            high=tuple(estimate.prevalence_high.tolist()) if estimate else None,
-            basis=self.basis,
-            decay_told=self.decay_told,
-            fits=self.misfit is None,
-            finding=self.finding,
-            rival_margin=self.rival_margin,
-            rest=self.rest_record,
-            segments=self.segment_records,
-        )
+    def policy(self) -> Policy:
+        return self.case.policy
+
+
+def assess(
+    case: Case, memory: Memory, renewable: Renewable | None, attempts: Sequence[Renewal]
+) -> Assessment:
+    """Decide on a batch, and gather all that is said of it. `attempts` are the earlier renewals."""
+    has_segments = case.summary.segments and case.holdout.predictions.segments
+    result, parts = decide_by_segment(case) if has_segments else (decide_together(case), None)
+    renewal = decide_on_renewal(case, result.decision, renewable, attempts) if renewable else None
+    decision, diagnosis = renewal or result.decision, result.diagnosis
+    grounds, segments = explain(result.decision), parts.results if parts else {}
+    if moved := name_the_moved(segments, case.holdout):
+        grounds = because("and_then", first=grounds, second=moved)
+    if renewal:
+        is_call = result.decision.action == Action.INVESTIGATE
+        grounds = because("and_then", first=grounds, second=explain(renewal)) if is_call else explain(renewal)
+
+    estimate, best, (serving, estimated_from) = (
+        diagnosis.estimate,
+        result.best_estimate,
+        _serving_figures(result),
+    )
+    if parts and not parts.is_whole:
+        labels, estimate, serving = LabelHistory.of(case), parts.estimate, None
+        best = labels.best_estimate(estimate, follows_scores=False) if labels.batches else estimate
+    candidate, said = decision.candidate, assumption(diagnosis.labels)
+    transform, names = candidate.transform if candidate else None, {str(name): name for name in segments}
+    weights = estimate.weights if case.policy.is_paper and estimate else transform and transform.weights
+    return Assessment(
+        batch_id=case.batch_id,
+        batch_time=case.batch_time,
+        verdict=decision.verdict,
+        action=decision.action,
+        reason=f"{grounds} {said}" if said else str(grounds),
+        basis=decision.basis,
+        estimate=estimate,
+        best_estimate=best,
+        assumption=said,
+        test=diagnosis.test,
+        evidence=diagnosis.evidence,
+        misfit=diagnosis.lack_of_fit,
+        widening=diagnosis.widening,
+        columns=diagnosis.columns,
+        gain=decision.gain,
+        downside=decision.downside,
+        serving=serving,
+        correction_weights=None if weights is None else np.array(weights),
+        segment_weights={names.get(key, key): each.weights for key, each in transform.by_segment.items()}
+        if transform
+        else {},
+        returns_to_base=bool(candidate and candidate.is_base),
+        segments=segments,
+        split=parts.split if parts else None,
+        fit=diagnosis.fit,
+        estimated_from=estimated_from,
+        grounds=grounds,
+        decision=decision,
+        diagnosis=diagnosis,
+        lapsed=result.lapsed,
+        refuted=result.refuted,
+        record=_record(Result(decision, result.by_scores), parts),
+        case=case,
+        memory=memory,
+    )
+
+
+def _record(result: Result, parts: Segmented | None) -> BatchRecord:
+    if parts is None:
+        return result.record()
+    apart = tuple(replace(each.record(), batch_id=key, batch_time=None) for key, each in parts.apart.items())
+    return replace(
+        result.record(parts.case.summary.moments, parts.estimate), rest=parts.rest.record(), segments=apart
+    )
+
+
+def _serving_figures(result: Result) -> tuple[Performance | None, Basis]:
+    """Return the serving model's figures on the holdout at the estimate, unless labels contradict that."""
+    case, estimate, labels = (
+        result.diagnosis.case,
+        result.diagnosis.estimate,
+        result.diagnosis.labels.relevant,
+    )
+    holdout = case.holdout
+    positive = holdout.measurement.positive if len(holdout.classes) == 2 else None
+    decisive = [each.outcome for each in labels.batches if each.outcome != AuditOutcome.INCONCLUSIVE]
+    basis: Basis = "labels" if decisive and decisive[-1].contradicts else "scores"
+    if basis == "labels":
+        latest = list(zip(labels.rows, recency(labels.rows, FAST), strict=True))[-3:]
+        base = decided(holdout, np.vstack([rows.scores for rows, _ in latest]))
+        truth = np.concatenate([rows.labels for rows, _ in latest])
+        weights = np.concatenate([rows.weights * share / rows.size for rows, share in latest])
+    elif estimate and result.by_scores.verdict not in (Verdict.OTHER_SHIFT, Verdict.INCONCLUSIVE):
+        base, truth = holdout.predictions, holdout.labels
+        weights = holdout.row_weights(np.maximum(estimate.prevalence, 1e-12))
+    else:
+        return None, basis
+    predictions = served(holdout, case.serving, base)
+    predictions = predictions if base.scores is not None else replace(predictions, scores=None)
+    return performance(predictions, truth, weights, policy=case.policy, positive=positive), basis

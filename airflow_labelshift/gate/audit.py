@@ -6,21 +6,20 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import ndtri
 
+from airflow_labelshift.decision.case import BatchRecord
+from airflow_labelshift.decision.labels import MIN_LABELS, lacks_a_class, skew_limit
+from airflow_labelshift.decision.performance import measure_performance
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.class_match import ClassMatch, match_classes
-from airflow_labelshift.gate.events import BatchRecord
-from airflow_labelshift.gate.labelled import lacks_a_class, skew_limit
 from airflow_labelshift.policy import AuditOutcome, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats, finite, group_sums, listed
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
-from airflow_labelshift.stats.performance import measure_performance
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.stats.shares import Shares, estimate_shares
 
-MIN_LABELS = 30
 # With enough labels any difference is significant; these say when one matters.
 _MATERIAL_DISTANCE = 0.05
 _MATERIAL_ERROR = 0.05
@@ -184,7 +183,9 @@ def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Po
     rows, batch, k = sample.rows, sample.batch, len(holdout.classes)
     match = match_classes(holdout, rows, design_effect=sample.design_effect)
     estimated = None if batch.prevalence is None else np.array(batch.prevalence)
-    measured = measure_performance(served, holdout.measurement, policy)
+    measured = measure_performance(
+        served, policy=policy, positive=holdout.measurement.positive if k == 2 else None
+    )
     truth = low = high = error = accuracy = None
     if sample.is_fair:
         truth, (low, high) = sample.shares.prevalence, sample.limits(0.05)
@@ -195,7 +196,7 @@ def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Po
         grounds = _grounds(outcome, holdout, match, sample, missed)
     else:
         # Rows that were chosen by their scores still show how often those flagged were right.
-        measured = {"precision": measured["precision"] if k == 2 else np.nan}
+        measured = {"precision": measured["precision"] if k == 2 else None}
         match = ClassMatch(None, np.full(k, np.nan), np.full(k, np.nan))
         outcome, grounds = AuditOutcome.UNREPRESENTATIVE, _unfair(holdout, sample, measured["precision"])
     figures = {
@@ -220,7 +221,7 @@ def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Po
         class_pvalues=list(map(finite, match.pvalues)),
         class_distances=list(map(finite, match.distances)),
         figures={name: finite(value) for name, value in figures.items()},
-        measured={name: finite(value) for name, value in measured.items()},
+        measured=measured,
         segments=_by_segment(rows) if sample.is_fair else {},
     )
 
@@ -298,13 +299,13 @@ def _grounds(
     )
 
 
-def _unfair(holdout: Holdout, sample: Sample, precision: float) -> Reason:
+def _unfair(holdout: Holdout, sample: Sample, precision: float | None) -> Reason:
     rows, k = sample.rows, len(holdout.classes)
     scores = rows.predictions.scores
     mean = np.average(
         np.eye(k)[rows.predictions.predicted] if scores is None else scores, axis=0, weights=rows.weights
     )
     at = holdout.measurement.positive if k == 2 else int(np.abs(mean - sample.batch.mean).argmax())
-    shown = None if np.isnan(precision) else because("flagged_precision", precision=precision)
+    shown = None if precision is None else because("flagged_precision", precision=precision)
     figures = {"label": holdout.classes[at], "labelled": mean[at], "batch": sample.batch.mean[at]}
     return because("unrepresentative", rows=rows.count, **figures, shown=shown)

@@ -1,32 +1,33 @@
 """A labelled history replayed through the gate, beside never acting, the published recipe and an oracle.
 
-A correction multiplies the base's odds by its weights, must win the promotion check, and serves from the
+A correction transforms the base's scores. It must win the promotion check, and serves from the
 period after the one that asked for it. The gate sees a period's labels only once their delay has passed, and
 by default never.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from airflow_labelshift.correction.comparison import BySegment, compare
+from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.decision.case import Basis
+from airflow_labelshift.decision.judge import served
+from airflow_labelshift.decision.labels import KEPT_BATCHES
+from airflow_labelshift.decision.performance import measure_performance
+from airflow_labelshift.decision.promotion import PromotionCheck, check_promotion, evidence_for
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.assessment import Assessment
-from airflow_labelshift.gate.events import Basis
 from airflow_labelshift.gate.monitor import Monitor
 from airflow_labelshift.policy import Action, Policy, Verdict
-from airflow_labelshift.stats.arrays import Floats, Indices, finite
+from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, keep_rows
-from airflow_labelshift.stats.losses import cost_matrix, floored_weights, reweight_scores, row_losses
-from airflow_labelshift.stats.performance import measure_performance
+from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.stats.segments.mixes import most_moved_first
-from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.stats.summary import summarize
 
 STRATEGIES = ("gate", "never", "paper", "oracle")
@@ -58,6 +59,17 @@ class Period:
     entity: Any = None
 
 
+class Renewed(Protocol):
+    """A model that was trained afresh."""
+
+    def __call__(self, period: int | None) -> Predictions:
+        """Return its predictions on the period at that position, or with None on the holdout."""
+
+
+Retrain = Callable[[Mapping[int, Indices]], Renewed]
+"""Trains a model afresh, given the labelled rows of each period by its position."""
+
+
 @dataclass(frozen=True)
 class BestLoss:
     """The base's log-loss on a period with the best weights, and what the holdout gives at that mix."""
@@ -76,7 +88,9 @@ class PeriodResult:
     loss, accuracy
         By strategy.
     promoted
-        The correction that the period asked for serves from the next, and does not wait for labels.
+        The candidate that the period asked for serves from the next, and does not wait.
+    renewal
+        That candidate was a model trained afresh.
     segment_loss
         By segment: its `rows`, and its loss under the `gate` and under `never` acting.
     measured, base_measured, estimated
@@ -100,6 +114,7 @@ class PeriodResult:
     best_high: Floats | None = None
     basis: Basis = "scores"
     promoted: bool = False
+    renewal: bool = False
     paper_promoted: bool = False
     measured: Figures = field(default_factory=dict)
     base_measured: Figures = field(default_factory=dict)
@@ -165,42 +180,27 @@ def replay(
     *,
     policy: Policy,
     labelling: Labelling | None = None,
-    on_period: Callable[[PeriodResult], object] | None = None,
+    retrain: Retrain | None = None,
 ) -> Backtest:
-    """Replay `periods`, oldest first, holding one and any whose labels are due. `on_period` follows each."""
-    k, source = len(holdout.classes), holdout.source_prevalence
-    monitors = {
-        "gate": Monitor.from_holdout(holdout, policy=policy),
-        "paper": Monitor.from_holdout(holdout, policy=Policy.paper()),
-    }
-    oracle, results = source, []
-    on_their_way: deque[tuple[str, Labels]] = deque()
-    for number, period in enumerate(periods, 1):
-        rows, counts = len(period.labels), np.bincount(period.labels, minlength=k)
+    """Replay `periods`, oldest first. With `retrain`, the gate may also ask for a renewal."""
+    source, results = holdout.source_prevalence, []
+    gate = _Player(Monitor.from_holdout(holdout, policy=policy, renew=bool(retrain)), labelling, retrain)
+    paper, oracle = _Player(Monitor.from_holdout(holdout, policy=Policy.paper())), source
+    for at, period in enumerate(periods):
+        rows, counts = len(period.labels), np.bincount(period.labels, minlength=len(source))
         if rows != len(period.predictions):
             raise DataError(
                 f"Period {period.name!r} has {rows:,} labels but {len(period.predictions):,} predictions. "
                 "Give both for the same rows."
             )
-        served = {name: monitor.as_served(period.predictions) for name, monitor in monitors.items()}
-        served |= {
-            "never": period.predictions,
-            "oracle": holdout.adjusted(period.predictions, oracle / source),
-        }
-        scored = {name: _score(holdout, period, served[name], policy) for name in STRATEGIES if rows}
-        summary = summarize(period.predictions, entity=period.entity)
-        batch_id = f"{period.name} (#{number})"  # Two periods may have one name.
-        if labelling:
-            if len(on_their_way) >= labelling.delay:
-                _teach(monitors["gate"], *on_their_way.popleft())
-            on_their_way.append((batch_id, _labelled(period, labelling.per_period, seed=number)))
-        answers = {name: each.check_summary(summary, batch_id=batch_id) for name, each in monitors.items()}
-        promoted = _act(monitors["gate"], answers["gate"], confirms=bool(labelling and labelling.confirms))
-        paper_promoted = _act(monitors["paper"], answers["paper"], confirms=False)
-        if rows:
-            oracle = (counts + source) / (rows + 1)  # One imagined row keeps an absent class possible.
-        answer, estimate = answers["gate"], answers["gate"].estimate
-        best, expected = answer.best_estimate, vars(answer.serving) if answer.serving else {}
+        as_gate, answer, promoted = gate.play(at, period)
+        as_paper, paper_answer, paper_promoted = paper.play(at, period)
+        as_oracle = served(holdout, ClassWeights.of(oracle / source), period.predictions)
+        models = {"gate": as_gate, "never": period.predictions, "paper": as_paper, "oracle": as_oracle}
+        oracle = (
+            (counts + source) / (rows + 1) if rows else oracle
+        )  # An imagined row keeps each class possible.
+        estimate, best = answer.estimate, answer.best_estimate
         result = PeriodResult(
             name=period.name,
             rows=rows,
@@ -211,25 +211,19 @@ def replay(
             verdict=answer.verdict,
             action=answer.action,
             reason=answer.reason,
-            paper_action=answers["paper"].action,
-            loss={name: loss for name, (loss, _) in scored.items()},
-            accuracy={name: accuracy for name, (_, accuracy) in scored.items()},
+            paper_action=paper_answer.action,
             best_prevalence=None if best is None else best.prevalence,
             best_low=None if best is None else best.prevalence_low,
             best_high=None if best is None else best.prevalence_high,
             basis=answer.basis,
             promoted=promoted,
+            renewal=bool(answer.candidate and answer.candidate.renewal),
             paper_promoted=paper_promoted,
-            measured=_measure(holdout, period, served["gate"], policy) if rows else {},
-            base_measured=_measure(holdout, period, period.predictions, policy) if rows else {},
-            estimated={name: finite(value) for name, value in expected.items()},
+            estimated=vars(answer.serving) if answer.serving else {},
             moved_segments=tuple(each.name for each in most_moved_first(answer.segments) if each.moved),
-            segment_loss=_by_segment(holdout, period, served, policy) if rows else {},
-            with_best_weights=_best_loss(holdout, period, counts / rows) if rows else None,
+            **(_figures(holdout, period, models, policy) if rows else {"loss": {}, "accuracy": {}}),
         )
         results.append(result)
-        if on_period:
-            on_period(result)
     if not any(result.rows for result in results):
         raise DataError("The history has no rows to replay. Give at least one period after the holdout.")
     return Backtest(
@@ -237,108 +231,133 @@ def replay(
     )
 
 
-def _act(monitor: Monitor, answer: Assessment, *, confirms: bool) -> bool:
-    """Do what the DAG would with a correction, and tell whether one was promoted."""
-    if answer.action != Action.RETRAIN:
-        return False
-    if not wins(monitor, answer):
-        monitor.hold(answer, because="lost")
-        return False
-    if confirms and answer.basis == "scores" and not answer.returns_to_base:
-        monitor.hold(answer, because="unconfirmed")
-        return False
-    monitor.adopt(answer)
-    return True
-
-
-def wins(monitor: Monitor, answer: Assessment) -> bool:
-    """The promotion check, on the base adjusted by the weights. Labels have judged what rests on them."""
-    holdout, anchor, estimate = monitor.holdout, answer.anchor, answer.estimate
-    cap = answer.policy.max_alert_rate
-    if answer.correction_weights is None or (answer.trial and cap is None):
-        return True
-    source, base = holdout.source_prevalence, holdout.predictions
-    mix = (
-        anchor.prevalence if anchor else estimate.prevalence if estimate and answer.tells_the_mix else source
+def check_adjustment(
+    monitor: Monitor, answer: Assessment, labelled: dict[str, Labels] | None = None
+) -> PromotionCheck:
+    """Return the promotion check of an adjusted base, on the `labelled` rows or else the gate's own."""
+    holdout, candidate = monitor.holdout, answer.candidate
+    assert candidate is not None and candidate.transform is not None  # noqa: PT018
+    rows = evidence_for(
+        candidate, holdout, labelled or answer.case.history.labelled, list(answer.segments.values())
     )
-    own = anchor.own_weights if anchor else None
-    weights = weights_by_row(base.segments, floored_weights(answer.correction_weights), own or {})
-    serving, candidate = monitor.as_served(base), holdout.adjusted(base, weights)
-    covariance = anchor.covariance if anchor else None
-    comparison = compare(
-        holdout,
-        holdout.labels,
-        serving,
-        candidate,
-        policy=answer.policy,
-        prevalence=mix,
-        covariance=covariance,
-        by_segment=BySegment(list(answer.segments.values()), own),
-    )
-    return (comparison.wins or bool(answer.trial)) and not comparison.exceeds(cap)
+    built = served(holdout, candidate.transform, rows.predictions)
+    return check_promotion(candidate, built, monitor.as_served(rows.predictions), rows, monitor.policy)
 
 
-def _labelled(period: Period, limit: int | None = None, *, seed: int = 0) -> Labels:
-    """The period's rows, or a random `limit` of them."""
-    labels, predictions = period.labels, period.predictions
-    if limit is not None and limit < len(labels):
-        rows = np.random.default_rng([_SAMPLE_SEED, seed]).choice(len(labels), limit, replace=False)
-        labels, predictions = labels[rows], predictions.take(rows)
-    return Labels(labels, predictions, np.ones(len(labels)), len(labels))
+@dataclass
+class _Player:
+    """Does with each period what a DAG would. It holds only the periods whose labels may still be needed."""
 
+    monitor: Monitor
+    labelling: Labelling | None = None
+    retrain: Retrain | None = None
+    renewed: Renewed | None = None
+    recent: dict[int, Period] = field(default_factory=dict)
+    labelled: dict[int, Indices] = field(default_factory=dict)
 
-def _teach(monitor: Monitor, batch_id: str, rows: Labels) -> None:
-    if rows.count:
-        classes, scores = np.array(monitor.classes, dtype=object), rows.predictions.scores
-        raw = classes[rows.predictions.predicted] if scores is None else scores
+    def play(self, at: int, period: Period) -> tuple[Predictions, Assessment, bool]:
+        """Return what served the period, the gate's answer, and whether its candidate was promoted."""
+        base = self.renewed(at) if self.renewed else period.predictions
+        as_served, labelling = self.monitor.as_served(base), self.labelling
+        if labelling:
+            self.recent[at] = replace(period, predictions=base)
+            self.recent.pop(at - labelling.delay - KEPT_BATCHES, None)
+            self._teach(at - labelling.delay, labelling.per_period)
+        answer = self.monitor.check_summary(
+            summarize(base, entity=period.entity), batch_id=_name(at), batch_time=at
+        )
+        if answer.action != Action.RETRAIN or answer.candidate is None:
+            return as_served, answer, False
+        if answer.candidate.renewal:
+            return as_served, answer, self._renew(answer, answer.candidate.training)
+        rows = {
+            _name(each): self._rows(each)
+            for each in self.recent
+            if _name(each) in answer.candidate.trial.batches
+        }
+        if not (check := check_adjustment(self.monitor, answer, rows)).wins:
+            self.monitor.hold(answer, because="lost")
+            return as_served, answer, False
+        waits = bool(labelling and labelling.confirms)
+        return (
+            as_served,
+            answer,
+            self.monitor.advance(answer, alert_rates=check.alert_rates, waits_for_labels=waits),
+        )
+
+    def _teach(self, at: int, limit: int | None) -> None:
+        """Give the monitor all of a period's labels, or a random `limit` of them."""
+        if at < 0 or not (size := len(self.recent[at].labels)):
+            return
+        is_all, random = limit is None or limit >= size, np.random.default_rng([_SAMPLE_SEED, at + 1])
+        self.labelled[at] = np.arange(size) if is_all else random.choice(size, limit, replace=False)
+        rows, classes = self._rows(at), np.array(self.monitor.classes, dtype=object)
         segments = rows.predictions.segments
         segment = None if segments is None else np.array(segments.names, dtype=object)[segments.codes]
-        monitor.learn(batch_id, classes[rows.labels], raw, segment=segment)
+        self.monitor.learn(_name(at), classes[rows.labels], self._raw(rows.predictions), segment=segment)
 
-
-def _measure(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> Figures:
-    rows = replace(_labelled(period), predictions=replace(served, scores=holdout.scores_of(served)))
-    figures = measure_performance(rows, holdout.measurement, policy)
-    return {name: finite(value) for name, value in figures.items()}
-
-
-def _best_loss(holdout: Holdout, period: Period, mix: Floats) -> BestLoss:
-    rows = len(period.labels)
-    weights = np.exp(keep_rows(holdout, _labelled(period), size=rows).bias)
-    scores = reweight_scores(holdout.scores_of(period.predictions), weights)
-    losses = row_losses(scores, period.labels, holdout.measurement, Policy(metric="log_loss"))
-    # As in the gate: at an extreme mix the holdout's loss is near 0, and any loss would be many times that.
-    expected = max(holdout.log_loss_at(mix), holdout.log_loss)
-    return BestLoss(float(losses.mean()), float(losses.std() / np.sqrt(rows)), expected)
-
-
-def _score(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> tuple[float, float]:
-    """The loss and the accuracy."""
-    return float(_losses(holdout, period, served, policy).mean()), float(
-        (served.predicted == period.labels).mean()
-    )
-
-
-def _by_segment(
-    holdout: Holdout, period: Period, served: Mapping[str, Predictions], policy: Policy
-) -> dict[str, dict[str, float]]:
-    if (segments := period.predictions.segments) is None:
-        return {}
-    rows = np.bincount(segments.codes)
-    sums = {
-        name: np.bincount(segments.codes, _losses(holdout, period, served[name], policy))
-        for name in ("gate", "never")
-    }
-    return {
-        segments.keys[at]: {
-            "rows": int(rows[at]),
-            **{name: float(each[at] / rows[at]) for name, each in sums.items()},
+    def _renew(self, answer: Assessment, training: tuple[str, ...]) -> bool:
+        assert self.retrain is not None
+        model = self.retrain({at: rows for at, rows in self.labelled.items() if _name(at) in training})
+        later = {at: model(at) for at in self.recent if _name(at) not in training}
+        batches = {
+            _name(at): self._raw(each.take(self.labelled[at]))
+            for at, each in later.items()
+            if at in self.labelled
         }
-        for at in np.flatnonzero(rows)
+        if not self.monitor.renew(answer, self._raw(model(None)), batches):
+            return False
+        self.renewed = model
+        self.recent = {at: replace(self.recent[at], predictions=each) for at, each in later.items()}
+        return True
+
+    def _rows(self, at: int) -> Labels:
+        period, rows = self.recent[at], self.labelled[at]
+        return Labels(period.labels[rows], period.predictions.take(rows), np.ones(len(rows)), len(rows))
+
+    def _raw(self, predictions: Predictions) -> Any:
+        scores = predictions.scores
+        return (
+            np.array(self.monitor.classes, dtype=object)[predictions.predicted] if scores is None else scores
+        )
+
+
+def _name(at: int) -> str:
+    """A period's own name will not do, since two may share one."""
+    return f"period {at + 1}"
+
+
+def _figures(
+    holdout: Holdout, period: Period, models: Mapping[str, Predictions], policy: Policy
+) -> dict[str, Any]:
+    """Return how each strategy's model did on a period, as fields of its result."""
+    k, labels, rows = len(holdout.classes), period.labels, len(period.labels)
+    models = {name: replace(each, scores=holdout.scores_of(each)) for name, each in models.items()}
+    losses = {name: Loss.of(policy, k).by_row(each, labels) for name, each in models.items()}
+    whole = {name: Labels(labels, models[name], np.ones(rows), rows) for name in ("gate", "never")}
+    positive = holdout.measurement.positive if k == 2 else None
+    measured, base = (measure_performance(each, policy=policy, positive=positive) for each in whole.values())
+    best = Loss("log_loss", offset=np.exp(keep_rows(holdout, whole["never"], size=rows).bias)).by_row(
+        models["never"], labels
+    )
+    # As in the gate: at an extreme mix the holdout's loss is near 0, and any loss would be many times that.
+    expected = max(holdout.log_loss_at(np.bincount(labels, minlength=k) / rows), holdout.log_loss)
+    by_segment = {}
+    if segments := period.predictions.segments:
+        sizes = np.bincount(segments.codes)
+        sums = {name: np.bincount(segments.codes, losses[name]) for name in whole}
+        by_segment = {
+            segments.keys[at]: {
+                "rows": int(sizes[at]),
+                **{name: float(each[at] / sizes[at]) for name, each in sums.items()},
+            }
+            for at in np.flatnonzero(sizes)
+        }
+    return {
+        "loss": {name: float(each.mean()) for name, each in losses.items()},
+        "accuracy": {name: float((each.predicted == labels).mean()) for name, each in models.items()},
+        "measured": measured,
+        "base_measured": base,
+        "with_best_weights": BestLoss(float(best.mean()), float(best.std() / np.sqrt(rows)), expected),
+        "segment_loss": by_segment,
     }
-
-
-def _losses(holdout: Holdout, period: Period, served: Predictions, policy: Policy) -> Floats:
-    if policy.judges_decisions:
-        return np.asarray(cost_matrix(policy.costs, served.n_classes)[period.labels, served.predicted])
-    return row_losses(holdout.scores_of(served), period.labels, holdout.measurement, policy)

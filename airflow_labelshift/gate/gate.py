@@ -12,27 +12,24 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec import structs
 
-from airflow_labelshift.gate.assessment import Assessment
-from airflow_labelshift.gate.decision import assess
+from airflow_labelshift.correction.transforms import with_segments
+from airflow_labelshift.decision.case import WAITING, BatchRecord, Case, Numbers, State
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import Renewable
+from airflow_labelshift.gate.assessment import Assessment, assess
 from airflow_labelshift.gate.events import (
     OUTSIDER,
     Acknowledged,
     AliasMoved,
     Assessed,
-    Basis,
-    BatchRecord,
     CandidateMoved,
     Event,
-    Numbers,
     Proposed,
-    Renewal,
     Reset,
     SourceFixed,
-    State,
 )
-from airflow_labelshift.gate.lifecycle import MOVES, WAITING, Candidate, Standing, standing_of
-from airflow_labelshift.gate.memory import Correction, Memory, Viewpoint, remember
-from airflow_labelshift.gate.segments.decision import assess_by_segment
+from airflow_labelshift.gate.lifecycle import MOVES, Standing, Status, standing_of
+from airflow_labelshift.gate.memory import Memory, SavedCorrection, Viewpoint, remember
 from airflow_labelshift.gate.source_mix import Lead, under_leads
 from airflow_labelshift.gate.store import Alias, Store
 from airflow_labelshift.policy import Action, Policy, Verdict
@@ -53,7 +50,7 @@ class Gate:
     base: str
     alias: Alias
     store: Store
-    correction_of: Callable[[str], Correction | None]
+    correction_of: Callable[[str], SavedCorrection | None]
 
     @property
     def standing(self) -> Standing:
@@ -106,75 +103,85 @@ class Gate:
         return holdout
 
     def recall(self, holdout: Holdout, view: Viewpoint) -> Memory:
-        memory = remember(
+        return remember(
             self.store.read(view),
             view,
             gate_id=self.gate_id,
             alias=self.alias.name,
             classes=holdout.classes,
+            base=self.base,
             labelled=self.store.labelled(),
-        )
-        correction = self.correction_of(memory.version)
-        return replace(
-            memory,
-            version=memory.version if correction else self.base,
-            serving=correction.anchor_under(holdout) if correction else None,
+            correction_of=lambda version: (saved := self.correction_of(version)) and saved.under(holdout),
             owner=self.other_owner,
         )
 
-    def assess(self, holdout: Holdout, summary: BatchSummary, policy: Policy, view: Viewpoint) -> Assessment:
-        """Nothing is remembered until `enter`."""
+    def assess(
+        self,
+        holdout: Holdout,
+        summary: BatchSummary,
+        policy: Policy,
+        view: Viewpoint,
+        *,
+        renewable: Renewable | None = None,
+    ) -> Assessment:
+        """Decide on a batch. With `renewable`, the model may be trained afresh. Only `enter` keeps it."""
         memory = self.recall(holdout, view)
-        # What this batch's last attempt built must not stand in the way of this one.
-        again = [hold for hold in memory.holds if self._is_attempt(hold.candidate, view.batch_id)]
-        memory = replace(memory, holds=tuple(hold for hold in memory.holds if hold not in again))
-        return (assess_by_segment if summary.segments and holdout.predictions.segments else assess)(
-            holdout, summary, policy=policy, memory=memory, batch_id=view.batch_id, batch_time=view.batch_time
+        case = Case(
+            holdout=holdout,
+            summary=summary,
+            policy=policy,
+            history=memory.history,
+            batch_id=view.batch_id,
+            batch_time=view.batch_time,
         )
+        attempts = (
+            [each.proposal.renewal for each in self.standing.renewals if each.proposal.renewal]
+            if renewable
+            else []
+        )
+        return assess(case, memory, renewable, attempts)
 
     def enter(self, assessment: Assessment) -> None:
-        """Count the batch, and let go of the candidates whose mix it shows to have passed."""
+        """Count the batch, and let go of the candidates that it shows to be out of date or harmful."""
         memory = assessment.memory
         for hold in assessment.lapsed:
-            self.move(hold.candidate.id, State.WITHDRAWN, because("lapsed"))
+            self.move(hold.id, State.WITHDRAWN, because("lapsed"))
         for hold in assessment.refuted if not memory.owner else ():
-            self.move(hold.candidate.id, State.WITHDRAWN, because("refuted"))
+            self.move(hold.id, State.WITHDRAWN, because("refuted"))
         for lost in self.standing.within(State.LOST):
-            if self._is_attempt(lost, assessment.batch_id):
+            if lost.is_attempt(self.gate_id, assessment.batch_id):
                 self.move(lost.id, State.WITHDRAWN, because("reassessed"))
-        seen = {"version": memory.version, "tenure": memory.tenure, "place": memory.place}
+        seen = {"version": memory.version, "last_move": memory.last_move, "place": memory.place}
         self.append(self._new(Assessed, record=assessment.record, classes=assessment.classes, **seen))
 
-    def propose(
-        self,
-        candidate: str,
-        *,
-        batch_id: str,
-        over: str,
-        classes: Sequence[Label],
-        weights: Floats | None,
-        batch_time: datetime | None = None,
-        basis: Basis = "scores",
-        renewal: Renewal | None = None,
-        segments: dict[str, Numbers] | None = None,
-    ) -> None:
-        """Record a candidate, in place of any other of that id."""
-        fields: dict[str, Any] = {
-            "batch_id": batch_id,
-            "over": over,
-            "classes": tuple(classes),
-            "weights": _numbers(weights),
-        }
-        fields["segments"] = segments or {}
-        self.append(
-            self._new(
-                Proposed, candidate=candidate, batch_time=batch_time, basis=basis, renewal=renewal, **fields
-            )
+    def propose(self, name: str, candidate: Candidate, classes: Sequence[Label], view: Viewpoint) -> None:
+        """Record that a candidate was built for the batch in `view`, in place of any other of that name."""
+        transform = None if candidate.is_base else candidate.transform
+        changed = {key: transform.of_segment(key) for key in candidate.changed_segments} if transform else {}
+        event = self._new(
+            Proposed,
+            candidate=name,
+            batch_id=view.batch_id,
+            batch_time=view.batch_time,
+            over=view.version,
+            classes=tuple(classes),
+            transform=transform and with_segments(transform.common, changed),
+            basis=candidate.basis,
+            renewal=candidate.renewal,
         )
+        self.append(event)
+
+    def lose(self, candidate: str, why: Reason, *, confirms: str | None) -> Status:
+        """Record a lost promotion check. The version that it `confirms`, if any, loses with it."""
+        lost = self.move(candidate, State.LOST, why)
+        for waiting in self.standing.within(State.UNCONFIRMED):
+            if waiting.address == confirms:
+                self.move(waiting.id, State.WITHDRAWN, why)
+        return lost
 
     def move(
         self, candidate: str, state: State, why: Reason, *, by: str | None = None, version: str | None = None
-    ) -> Candidate:
+    ) -> Status:
         """Make the move if the lifecycle allows it, and return the candidate as it then stands."""
         known = self.standing.candidates[candidate]
         if state in MOVES[known.state]:
@@ -187,7 +194,7 @@ class Gate:
             self.alias.point("challenger", None)
         return known
 
-    def enlist(self, candidate: str, why: Reason, *, register: Callable[[], str | None]) -> Candidate:
+    def enlist(self, candidate: str, why: Reason, *, register: Callable[[], str | None]) -> Status:
         """Make a winner the challenger. `register` returns its version, and the same one if called again."""
         known = self.move(candidate, State.WON, why)
         if known.state == State.WON:
@@ -223,7 +230,33 @@ class Gate:
             return because("overtaken", later=memory.later[-1].batch_id)
         return None
 
-    def promote(self, candidate: str, why: Reason, *, over: str, by: str | None = None) -> Candidate:
+    def advance(
+        self,
+        candidate: str,
+        why: Reason,
+        *,
+        over: str,
+        policy: Policy,
+        alert_rates: tuple[float, float] | None,
+        waits_for_labels: bool = False,
+    ) -> tuple[Status, Reason | None]:
+        """Promote a challenger unless it must wait. Return where it stands, and why if it waits for a person.
+
+        `alert_rates` are the serving model's and its own. One that lowers the rate is never over the cap.
+        """
+        known, cap = self.standing.candidates[candidate], policy.max_alert_rate
+        if waits_for_labels and known.proposal.basis == "scores" and not known.is_return:
+            return self.move(candidate, State.UNCONFIRMED, because("needs_labels")), None
+        if known.state == State.CHALLENGER:
+            if cap is not None and alert_rates and alert_rates[1] > max(alert_rates[0], cap):
+                return known, because("over_cap", most=cap)
+            if known.proposal.renewal and any(
+                each.state == State.ROLLED_BACK for each in self.standing.renewals
+            ):
+                return known, because("renewal_rolled_back")
+        return self.promote(candidate, why, over=over), None
+
+    def promote(self, candidate: str, why: Reason, *, over: str, by: str | None = None) -> Status:
         """Move the alias from `over` to the challenger."""
         known = self.standing.candidates[candidate]
         if known.state in WAITING and self.alias.version("serving") != known.address:
@@ -301,7 +334,7 @@ class Gate:
             ),
         )
 
-    def _undoes(self, promoted: Candidate, new: str, standing: Standing) -> bool:
+    def _undoes(self, promoted: Status, new: str, standing: Standing) -> bool:
         """Whether the alias went back: to the base, or to what served before the promotion."""
         before = list(standing.candidates.values())[: list(standing.candidates).index(promoted.id)]
         is_older = new.isdigit() and promoted.address.isdigit() and int(new) < int(promoted.address)
@@ -311,12 +344,8 @@ class Gate:
         now = self.alias.version("serving")
         return None if now == version else because("alias_moved", old=version, new=now or "none")
 
-    def _is_attempt(self, candidate: Candidate, batch_id: str) -> bool:
-        made = candidate.proposal
-        return candidate.state == State.LOST and (made.gate_id, made.batch_id) == (self.gate_id, batch_id)
-
     def _moved(
-        self, known: Candidate, state: State, why: Reason, by: str | None, version: str | None = None
+        self, known: Status, state: State, why: Reason, by: str | None, version: str | None = None
     ) -> Any:
         by = by or f"the gate {self.gate_id}"
         return self._new(CandidateMoved, candidate=known.id, state=state, by=by, why=why, version=version)
@@ -329,19 +358,22 @@ class Gate:
         self.store.append([structs.replace(event, sequence=at) for at, event in enumerate(events, last + 1)])
 
 
-def _still_helps(candidate: Candidate, later: BatchRecord, holdout: Holdout, memory: Memory) -> bool:
+def _still_helps(candidate: Status, later: BatchRecord, holdout: Holdout, memory: Memory) -> bool:
     """Whether a later batch's mix is nearer to the candidate's than to the serving model's."""
     if candidate.proposal.basis == "labels":  # Only a later candidate can know better.
         return candidate.proposal.renewal is not None or later.action != Action.RETRAIN
     if later.verdict != Verdict.LABEL_SHIFT or later.prevalence is None:
         return False
-    if candidate.proposal.segments:
+    if (transform := candidate.proposal.transform) and transform.by_segment:
         return {each.batch_id for each in later.segments if each.verdict == Verdict.LABEL_SHIFT} >= {
-            key for key, weights in candidate.proposal.segments.items() if np.ptp(weights)
+            key for key, each in transform.by_segment.items() if not each.is_identity
         }
-    serving = memory.serving.prevalence if memory.serving else holdout.source_prevalence
-    mix = holdout.mix_of(np.array(candidate.proposal.weights or np.ones(len(serving))))
-    return bool(np.array(later.prevalence) @ np.log(mix / serving) > 0)
+    serving = memory.history.serving
+    before, after = (
+        holdout.mix_of(np.array(each.weights)) if each else holdout.source_prevalence
+        for each in (serving and serving.transform, transform)
+    )
+    return bool(np.array(later.prevalence) @ np.log(after / before) > 0)
 
 
 def _last(items: Sequence[T]) -> T | None:

@@ -5,10 +5,10 @@ from datetime import datetime
 
 import numpy as np
 
+from airflow_labelshift.decision.case import BatchRecord, Labelled, Place
+from airflow_labelshift.decision.diagnosis import try_estimate
+from airflow_labelshift.decision.labels import skew_limit
 from airflow_labelshift.gate.audit import Audit, audit_sample, examine_sample
-from airflow_labelshift.gate.events import BatchRecord, Place
-from airflow_labelshift.gate.findings import try_estimate
-from airflow_labelshift.gate.labelled import Labelled, skew_limit
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, keep_rows

@@ -3,15 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from airflow_labelshift.gate.events import (
-    AliasMoved,
-    CandidateMoved,
-    Event,
-    Proposed,
-    Reset,
-    SourceFixed,
-    State,
-)
+from airflow_labelshift.decision.case import REFUSED, WAITING, State
+from airflow_labelshift.gate.events import AliasMoved, CandidateMoved, Event, Proposed, Reset, SourceFixed
 from airflow_labelshift.reasons import Reason, because
 
 # A person may move the alias to any registered version, so much can lead to PROMOTED.
@@ -28,8 +21,6 @@ MOVES = {
     State.DECLINED: {State.PROMOTED},
     State.WITHDRAWN: {State.PROMOTED, State.DECLINED},
 }
-WAITING = (State.CHALLENGER, State.UNCONFIRMED, State.PROMOTING)
-REFUSED = (State.DECLINED, State.ROLLED_BACK)
 
 # More events than the runs that a reader looks at can write between them, so that none sees a candidate's
 # start without its end.
@@ -39,8 +30,8 @@ _MOST_HOLDS = 32
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """`last` is its latest move, and None while it has only been built."""
+class Status:
+    """Where a candidate stands. `last` is its latest move, and None while it has only been built."""
 
     proposal: Proposed
     last: CandidateMoved | None = None
@@ -56,12 +47,17 @@ class Candidate:
 
     @property
     def is_return(self) -> bool:
-        return self.proposal.weights is None and self.proposal.renewal is None
+        return self.proposal.transform is None and self.proposal.renewal is None
 
     @property
     def address(self) -> str:
         """What an alias points at to serve it. Without a registry there are no versions."""
         return self.version or self.id
+
+    def is_attempt(self, gate_id: str, batch_id: str) -> bool:
+        """Tell whether it lost in an earlier run of that batch."""
+        made = self.proposal
+        return self.state == State.LOST and (made.gate_id, made.batch_id) == (gate_id, batch_id)
 
     @property
     def name(self) -> Reason:
@@ -77,15 +73,15 @@ class Standing:
     """A watched alias: its last known move, and its candidates, oldest first."""
 
     move: AliasMoved | None
-    candidates: dict[str, Candidate]
+    candidates: dict[str, Status]
 
     @property
-    def tenure(self) -> int:
-        """Names the time since the alias last moved. A gate's first look is no move."""
+    def last_move(self) -> int:
+        """The number of the event in which the alias last moved. A gate's first look is no move."""
         return self.move.sequence if self.move and self.move.old is not None else 0
 
     @property
-    def holds(self) -> list[Candidate]:
+    def holds(self) -> list[Status]:
         """The candidates that must not be built again for their mix."""
         return [
             candidate
@@ -94,21 +90,21 @@ class Standing:
         ][-_MOST_HOLDS:]
 
     @property
-    def renewals(self) -> list[Candidate]:
+    def renewals(self) -> list[Status]:
         return [candidate for candidate in self.candidates.values() if candidate.proposal.renewal]
 
-    def within(self, *states: State) -> list[Candidate]:
+    def within(self, *states: State) -> list[Status]:
         return [candidate for candidate in self.candidates.values() if candidate.state in states]
 
-    def _is_outdated(self, candidate: Candidate) -> bool:
+    def _is_outdated(self, candidate: Status) -> bool:
         """A loss, or a refusal to go back to the base, speaks only of the version that served then."""
         is_relative = candidate.state == State.LOST or (candidate.is_return and candidate.state in REFUSED)
-        return is_relative and candidate.last is not None and candidate.last.sequence < self.tenure
+        return is_relative and candidate.last is not None and candidate.last.sequence < self.last_move
 
 
 def standing_of(events: Iterable[Event], alias: str) -> Standing:
     """A move that the table forbids is passed over: it lost a race between two runs."""
-    move, candidates = None, dict[str, Candidate]()
+    move, candidates = None, dict[str, Status]()
     for event in (event for event in events if event.alias == alias):
         if isinstance(event, AliasMoved):
             move = event
@@ -116,7 +112,7 @@ def standing_of(events: Iterable[Event], alias: str) -> Standing:
             candidates = {name: known for name, known in candidates.items() if known.state == State.PROMOTED}
         elif isinstance(event, Proposed):
             candidates.pop(event.candidate, None)
-            candidates[event.candidate] = Candidate(event)
+            candidates[event.candidate] = Status(event)
         elif isinstance(event, CandidateMoved):
             known = candidates.get(event.candidate)
             if known and event.state in MOVES[known.state]:

@@ -1,101 +1,51 @@
 """What a gate remembers as of any batch: one pure function of its events."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import takewhile
 
 import numpy as np
-from msgspec import Struct
 
+from airflow_labelshift.correction.transforms import identity
+from airflow_labelshift.decision import causes
+from airflow_labelshift.decision.batch_ids import batch_key
+from airflow_labelshift.decision.case import BatchRecord, Correction, History, Hold, Labelled, Numbers, Place
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.gate.events import Assessed, Basis, BatchRecord, Event, Numbers, Place, Reset
-from airflow_labelshift.gate.labelled import Labelled, batch_key
-from airflow_labelshift.gate.lifecycle import Candidate, standing_of
-from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.gate.events import Assessed, Event, Reset
+from airflow_labelshift.gate.lifecycle import Status, standing_of
 from airflow_labelshift.stats.classes import Label, order_by_name, show
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.summary import Moments
 
 BEFORE_ALL_TIMES = -1e18
+# A backfill ends at a run of later batches. A mistyped date leaves a few, this many usual steps ahead.
+_FEW_LATER, _FAR_AHEAD = 3, 10
 
 
-@dataclass(frozen=True, eq=False)
-class Anchor:
-    """The batch that a correction was made for, and its mix by the holdout whose checksum is `holdout`.
-
-    `segments` are those with weights of their own, in place of the correction's.
-    """
-
-    prevalence: Floats
-    covariance: Floats
-    moments: Moments
-    batch_id: str
-    batch_time: datetime | None = None
-    holdout: str | None = None
-    basis: Basis = "scores"
-    segments: "dict[str, SegmentAnchor]" = field(default_factory=dict)
-
-    @property
-    def own_weights(self) -> dict[str, Numbers]:
-        return {key: each.weights for key, each in self.segments.items()}
-
-    def reordered(self, order: list[int]) -> "Anchor":
-        return replace(
-            self,
-            prevalence=self.prevalence[order],
-            covariance=self.covariance[np.ix_(order, order)],
-            moments=self.moments.reordered(order),
-            segments={key: each.reordered(order) for key, each in self.segments.items()},
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class SegmentAnchor:
-    """A segment's weights and source mix. One that only kept its weights as the rest moved has no anchor."""
-
-    weights: Numbers
-    source: Numbers
-    anchor: Anchor | None
-
-    def reordered(self, order: list[int]) -> "SegmentAnchor":
-        weights, source = (tuple(old[at] for at in order) for old in (self.weights, self.source))
-        return SegmentAnchor(weights, source, self.anchor and self.anchor.reordered(order))
-
-
-class Correction(Struct, frozen=True, kw_only=True):
+class SavedCorrection(Correction, frozen=True, kw_only=True):
     """What a corrected model carries with it, so that it is understood wherever it goes."""
 
     classes: tuple[Label, ...]
-    weights: Numbers
-    anchor: Anchor
     source_prevalence: Numbers | None = None
     segment: str | None = None
 
-    def anchor_under(self, holdout: Holdout) -> Anchor:
-        """In the holdout's order of classes, with the mix that the weights give from its source mix."""
+    def under(self, holdout: Holdout) -> Correction:
+        """Return it in the holdout's order of classes."""
         order = order_by_name(self.classes, holdout.classes)
         if order is None:
             raise ConfigurationError(
                 f"The serving correction was made for the classes {show(self.classes)}, but the holdout "
                 f"has {show(holdout.classes)}. Use the labels as they were, or move the alias to the base."
             )
-        if self.anchor.segments and self.segment != holdout.measurement.segment:
+        if self.transform.by_segment and self.segment != holdout.measurement.segment:
             raise ConfigurationError(
                 f"The serving correction has weights for each {self.segment!r}, but the gate's segment is "
                 f"{holdout.measurement.segment!r}. Pass segment={self.segment!r}, or move the alias to the "
                 "base."
             )
-        return replace(self.anchor.reordered(order), prevalence=holdout.mix_of(np.array(self.weights)[order]))
-
-
-@dataclass(frozen=True, eq=False)
-class Hold:
-    """A candidate that must not be built again for its mix, with its weights in today's order of classes."""
-
-    candidate: Candidate
-    weights: Floats
-    segments: Mapping[str, Floats] = field(default_factory=dict)
+        return Correction(
+            transform=self.transform.reordered(order), reference=self.reference.reordered(order)
+        )
 
 
 @dataclass(frozen=True)
@@ -114,44 +64,29 @@ class Viewpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """What one assessment sees. Batches are oldest first, and per-class figures follow today's classes.
+    """What one assessment sees.
 
     Attributes
     ----------
-    version, serving
-        The version that served at this batch's time, and its anchor if it is a correction.
-    tenure, place
+    history
+        What the decision is given.
+    version
+        The one that served at this batch's time.
+    last_move, place
         As in `Assessed`.
-    history, earlier
-        The batches before this one since the alias last moved, and those just before that move.
     later
         The batches after this one that have been assessed already. If there are any, this one is old.
     owner
         Another gate that owns the alias, in which case this one only reports.
-    labelled, delay
-        The batches before this one whose labels have come, and how many batches ago the last was.
     """
 
-    version: str = ""
-    serving: Anchor | None = None
-    tenure: int = 0
-    place: Place = (BEFORE_ALL_TIMES, 0)
-    history: tuple[BatchRecord, ...] = ()
-    earlier: tuple[BatchRecord, ...] = ()
-    later: tuple[BatchRecord, ...] = ()
-    holds: tuple[Hold, ...] = ()
-    classes_changed: bool = False
-    owner: str | None = None
-    labelled: tuple[Labelled, ...] = ()
-    delay: int = 1
-
-    @property
-    def past(self) -> tuple[BatchRecord, ...]:
-        return self.earlier + self.history
-
-    @property
-    def own_weights(self) -> dict[str, Numbers]:
-        return self.serving.own_weights if self.serving else {}
+    history: History
+    version: str
+    last_move: int
+    place: Place
+    later: tuple[BatchRecord, ...]
+    classes_changed: bool
+    owner: str | None
 
 
 def remember(
@@ -160,10 +95,13 @@ def remember(
     *,
     gate_id: str,
     alias: str,
-    classes: Sequence[Label],
+    classes: tuple[Label, ...],
+    base: str,
+    correction_of: Callable[[str], Correction | None],
     labelled: Sequence[Labelled] = (),
+    owner: str | None = None,
 ) -> Memory:
-    """All but `serving`, which is in the correction's own files, and `owner`, which is in the registry."""
+    """Return the memory of the gate `gate_id` as of the batch in `view`, in the order of `classes`."""
     standing = standing_of(events, alias)
     ours = [event for event in events if (event.gate_id, event.alias) == (gate_id, alias)]
     reset = max((event.sequence for event in ours if isinstance(event, Reset)), default=-1)
@@ -180,28 +118,48 @@ def remember(
     later = [event for event in others if event.place > place][: view.batches]
     # An old batch is judged against what served then, which the next batch saw too.
     then = (own or later[0]) if later else None
-    version, tenure = (then.version, then.tenure) if then else (view.version, standing.tenure)
+    version, last_move = (then.version, then.last_move) if then else (view.version, standing.last_move)
     past = _in_order(before[::-1], classes)[::-1]
     since_move = sum(
-        1 for _ in takewhile(lambda e: (e.version, e.tenure) == (version, tenure), reversed(before))
+        1 for _ in takewhile(lambda e: (e.version, e.last_move) == (version, last_move), reversed(before))
     )
     after = _in_order(later, classes) or tuple(replace(event.record, prevalence=None) for event in later)
     after = after or tuple(filter(None, [view.successor]))
     start = max(len(past) - since_move, 0)
     earlier = (event for event in labelled if event.place < place and event.key != batch_key(view.batch_id))
     known = tuple(filter(None, (event.in_order_of(classes) for event in earlier)))
-    return Memory(
-        version=version,
-        tenure=tenure,
-        place=place,
-        history=past[start:],
-        earlier=past[:start],
-        later=after,
-        holds=() if after else tuple(filter(None, (_hold(held, classes) for held in standing.holds))),
-        classes_changed=len(past) < len(before),
+    # What this batch's last attempt built must not stand in the way of this one.
+    held = (each for each in standing.holds if not after and not each.is_attempt(gate_id, view.batch_id))
+    correction = correction_of(version)
+    history = History(
+        serving=correction,
+        before_move=past[:start],
+        since_move=past[start:],
+        holds=tuple(filter(None, (_hold(each, classes) for each in held))),
         labelled=known,
         delay=_delay([event.place for event in known], [event.place for event in before], place),
+        barrier=causes.Owned(owner) if owner else _old(after, past, place),
     )
+    return Memory(
+        history=history,
+        version=version if correction else base,
+        last_move=last_move,
+        place=place,
+        later=after,
+        classes_changed=len(past) < len(before),
+        owner=owner,
+    )
+
+
+def _old(later: Sequence[BatchRecord], past: Sequence[BatchRecord], place: Place) -> causes.Obstacle | None:
+    """Return what keeps a batch from changing the model once later ones have been assessed."""
+    if not later:
+        return None
+    steps = np.diff([*(each.batch_time.timestamp() for each in past if each.batch_time), place[0]])
+    ahead = later[0].batch_time.timestamp() - place[0] if later[0].batch_time else 0.0
+    if len(later) <= _FEW_LATER and steps.any() and ahead > _FAR_AHEAD * np.median(steps[steps > 0]):
+        return causes.Misdated(later[0].batch_id, str(later[0].batch_time))
+    return causes.Old(later[-1].batch_id)
 
 
 def _delay(labelled: Sequence[Place], assessed: Sequence[Place], now: Place) -> int:
@@ -233,11 +191,17 @@ def _in_order(events: Sequence[Assessed], classes: Sequence[Label]) -> tuple[Bat
     )
 
 
-def _hold(candidate: Candidate, classes: Sequence[Label]) -> Hold | None:
-    if candidate.is_return:
-        return Hold(candidate, np.ones(len(classes)))
-    made = candidate.proposal
-    if (order := order_by_name(made.classes, classes)) is None:
+def _hold(status: Status, classes: Sequence[Label]) -> Hold | None:
+    made, order = status.proposal, order_by_name(status.proposal.classes, classes)
+    if made.transform and order is None:
         return None
-    segments = {key: np.array(weights)[order] for key, weights in made.segments.items()}
-    return Hold(candidate, np.array(made.weights)[order], segments)
+    return Hold(
+        id=status.id,
+        address=status.address,
+        name=status.name,
+        state=status.state,
+        transform=made.transform.reordered(order) if made.transform and order else identity(len(classes)),
+        basis=made.basis,
+        batch_id=made.batch_id,
+        batch_time=made.batch_time,
+    )

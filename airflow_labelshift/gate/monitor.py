@@ -1,39 +1,53 @@
 """A gate on arrays, with its events and its alias kept in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from airflow_labelshift.correction.transforms import Transform, identity
+from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
+from airflow_labelshift.decision.case import REFUSED, BatchRecord, Place, State
+from airflow_labelshift.decision.judge import served
+from airflow_labelshift.decision.labels import KEPT_BATCHES
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import Renewable, RenewedBase, as_renewed, renewed_base
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit, require_no_more_rows
-from airflow_labelshift.gate.events import Assessed, BatchRecord, State
+from airflow_labelshift.gate.events import Assessed
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.intake import stand_in, take_in
-from airflow_labelshift.gate.labelled import as_instant, batch_key
-from airflow_labelshift.gate.lifecycle import REFUSED
-from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES, Correction, Viewpoint
+from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES, SavedCorrection, Viewpoint
 from airflow_labelshift.gate.store import ProcessAlias, ProcessStore
-from airflow_labelshift.policy import Policy
+from airflow_labelshift.policy import AuditOutcome, Policy
 from airflow_labelshift.reasons import because as reason
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import Label, resolve_classes
-from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays
-from airflow_labelshift.stats.labelled import labels_from_arrays
-from airflow_labelshift.stats.losses import cost_matrix, floored_weights
-from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
-from airflow_labelshift.stats.segments.rows import weights_by_row
+from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_holdout
+from airflow_labelshift.stats.labelled import Labels, labels_from_arrays
+from airflow_labelshift.stats.losses import Loss
+from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, summarize
 
 _DEFAULT_POLICY = Policy()
 _BASE = "base"
 _MAX_SEALED = 8
+
+
+class _Taught(NamedTuple):
+    """What `learn` was given for a batch, so that a renewed base can be judged on it and learn from it."""
+
+    rows: Labels
+    batch_id: Any
+    y_true: Any
+    options: dict[str, Any]
 
 
 class Monitor:
@@ -63,6 +77,9 @@ class Monitor:
         Each holdout row's region, product or channel. `check` and `learn` take theirs.
     weights_by_segment
         Whether you can give a segment the weights in `Assessment.segment_weights`, in place of the others'.
+    renew
+        Whether an assessment may ask for the model to be trained afresh, which `renew` then judges. Every
+        batch needs a `batch_time`, and the latest labelled batches are kept whole.
 
     Examples
     --------
@@ -90,6 +107,7 @@ class Monitor:
         entity: Any = None,
         segment: Any = None,
         weights_by_segment: bool = True,
+        renew: bool = False,
     ) -> None:
         measurement = Measurement(
             resolve_classes(y_true, classes),
@@ -98,30 +116,42 @@ class Monitor:
             source_prevalence=source_prevalence,
             weights_by_segment=weights_by_segment,
         )
-        self._start(holdout_from_arrays(y_true, holdout, measurement, entity=entity, segment=segment), policy)
+        self._start(
+            holdout_from_arrays(y_true, holdout, measurement, entity=entity, segment=segment), policy, renew
+        )
 
     @classmethod
-    def from_holdout(cls, holdout: Holdout, *, policy: Policy = _DEFAULT_POLICY) -> "Monitor":
-        """For a holdout that is already measured."""
+    def from_holdout(
+        cls, holdout: Holdout, *, policy: Policy = _DEFAULT_POLICY, renew: bool = False
+    ) -> "Monitor":
+        """Return a monitor for a holdout that is already measured."""
         monitor = cls.__new__(cls)
-        monitor._start(holdout, policy)
+        monitor._start(holdout, policy, renew)
         return monitor
 
-    def _start(self, holdout: Holdout, policy: Policy) -> None:
+    def _start(self, holdout: Holdout, policy: Policy, renew: bool) -> None:
         if not isinstance(policy, Policy):
             raise ConfigurationError(f"policy is {policy!r}; it must be a Policy, such as Policy.paper().")
-        cost_matrix(policy.costs, len(holdout.classes))
-        self.holdout, self.policy = holdout, policy
-        self._corrections: dict[str, Correction] = {}
+        Loss.of(policy, len(holdout.classes))
+        self.policy, self._renews = policy, renew
+        self._unnamed = self._unnamed_history = self._proposed = 0
+        # For renewals: every labelled batch's place, the latest ones whole, and what earlier bases assessed.
+        self._places: dict[str, Place] = {}
+        self._taught: dict[str, _Taught] = {}
+        self._of_earlier_bases: dict[str, Assessed] = {}
+        self._serve_base(holdout, None)
+
+    def _serve_base(self, holdout: Holdout, renewed: RenewedBase | None) -> None:
+        self.holdout, self._renewed = holdout, renewed
+        self._corrections: dict[str, SavedCorrection] = {}
         self._sealed: dict[str, Assessment] = {}
         self._adopted: Assessment | None = None
-        self._unnamed = self._unnamed_history = self._proposed = 0
         self._gate = Gate(
             gate_id="monitor",
             base=_BASE,
             alias=ProcessAlias("serving", {"serving": _BASE}),
-            store=ProcessStore(policy.remembered),
-            correction_of=self._correction_of,
+            store=ProcessStore(self.policy.remembered),
+            correction_of=self._corrections.get,
         )
         self._gate.notice(_BASE)
 
@@ -132,21 +162,12 @@ class Monitor:
     @property
     def serving_prevalence(self) -> Floats:
         """The class mix that the serving model is tuned to, in the order of `classes`."""
-        correction = self._correction_of(self._version)
-        return (
-            self.holdout.mix_of(np.array(correction.weights))
-            if correction
-            else self.holdout.source_prevalence.copy()
-        )
+        return self.holdout.mix_of(np.array(self._transform(self._version).weights))
 
     def as_served(self, predictions: Predictions, version: str | None = None) -> Predictions:
-        """The base's predictions under the weights of a version, by default the one that serves."""
-        if (correction := self._correction_of(version or self._version)) is None:
-            return predictions
-        weights = weights_by_row(
-            predictions.segments, np.array(correction.weights), correction.anchor.own_weights
-        )
-        return self.holdout.adjusted(predictions, weights)
+        """Return the base's `predictions` as a version gives them, by default the one that serves."""
+        transform = self._transform(version or self._version)
+        return predictions if transform.is_identity else served(self.holdout, transform, predictions)
 
     @property
     def history(self) -> tuple[BatchRecord, ...]:
@@ -164,9 +185,18 @@ class Monitor:
     ) -> Assessment:
         """Assess a batch of predictions, and remember it.
 
-        A `batch_id` that was seen before replaces that batch; if its correction was adopted, the recorded
-        assessment is returned. A batch whose `batch_time` precedes another's sees only earlier batches and
-        never asks for a correction. Without either, each call is the next batch.
+        Parameters
+        ----------
+        target
+            The base's predictions, in the same form as the holdout's.
+        batch_id
+            One that was seen before replaces that batch. If its correction was adopted, the recorded
+            assessment is returned.
+        batch_time
+            A batch that precedes another sees only earlier ones, and never asks for a correction. Without
+            an id or a time, each call is the next batch.
+        entity, segment
+            A value for each row.
         """
         predictions = parse_predictions(target, self.holdout.measurement).by(self._expected(segment))
         return self.check_summary(
@@ -178,12 +208,16 @@ class Monitor:
     ) -> Assessment:
         """`check`, for a batch that is already summarised."""
         self._unnamed += batch_id is None
-        name = f"#{self._unnamed}" if batch_id is None else str(batch_id)
+        name = f"#{self._unnamed}" if batch_id is None else id_text(batch_id)
         if name in self._sealed:
             return self._sealed[name]
-        assessment = self._gate.assess(
-            self.holdout, summary, self.policy, self._view(name, _as_time(batch_time))
-        )
+        view = self._view(name, _as_time(batch_time))
+        if self._renews and view.batch_time is None:
+            raise ConfigurationError(
+                "With renew=True, batches are ordered across models by time. Give batch_time."
+            )
+        renewable = Renewable(self._places, self._renewed) if self._renews else None
+        assessment = self._gate.assess(self.holdout, summary, self.policy, view, renewable=renewable)
         self._gate.enter(assessment)
         return assessment
 
@@ -197,57 +231,165 @@ class Monitor:
         batch_time: Any = None,
         segment: Any = None,
     ) -> Audit:
-        """Take in all of a batch's labels so far, with the base's predictions on those rows.
+        """Take in all of a batch's labels so far, in place of any earlier ones, and return their audit.
 
-        A missing label marks a row as unlabelled. `sampling_probability` is each row's chance of being
-        labelled. A batch that was never checked counts as history: at `batch_time`, or else in the order
-        of these calls, before all that were checked.
+        Parameters
+        ----------
+        batch_id
+            One that was never checked counts as history: at `batch_time`, or else in the order of these
+            calls, before all that were checked.
+        y_true, predictions
+            The labels, of which a missing one marks a row as unlabelled, and the base's predictions.
+        sampling_probability
+            Each row's chance of being labelled.
+        segment
+            A value for each row.
         """
         rows = labels_from_arrays(
             y_true, predictions, self.holdout.measurement, sampling_probability, segment
         )
-        key, time = batch_key(batch_id), _as_time(batch_time)
-        batch = next((each for each in self._batches() if batch_key(each.record.batch_id) == key), None)
-        known = [each for each in self._gate.store.labelled() if each.key == key]
-        if batch:
+        key = batch_key(batch_id)
+        if batch := next((each for each in self._batches() if batch_key(each.record.batch_id) == key), None):
             require_no_more_rows(rows, batch.record)
-            served = replace(rows, predictions=self.as_served(rows.predictions, batch.version))
+            as_served = replace(rows, predictions=self.as_served(rows.predictions, batch.version))
             event, audit = take_in(
-                self.holdout, rows, batch.record, place=batch.place, policy=self.policy, served=served
+                self.holdout, rows, batch.record, place=batch.place, policy=self.policy, served=as_served
             )
         else:
-            self._unnamed_history += 1
-            place = (
-                (time.timestamp(), 0)
-                if time
-                else known[0].place
-                if known
-                else (2 * BEFORE_ALL_TIMES, self._unnamed_history)
-            )
+            earlier, taught = self._of_earlier_bases.get(key), self._taught.get(key)
+            time = earlier.record.batch_time if earlier else _as_time(batch_time)
             record = stand_in(self.holdout, rows, self.policy, batch_id=str(batch_id), batch_time=time)
-            event, audit = take_in(
-                self.holdout, rows, record, place=place, policy=self.policy, is_assessed=False
+            is_fair = bool(
+                earlier
+                and (rows.count >= earlier.record.rows or (taught and taught.rows.count == rows.count))
             )
-        self._gate.store.add_labelled([event], batches=self.policy.remembered)
+            place = earlier.place if earlier else self._place_in_history(key, time)
+            event, audit = take_in(
+                self.holdout, rows, record, place=place, policy=self.policy, is_assessed=is_fair
+            )
+        if not (self._renewed and event.place <= self._renewed.until):
+            self._gate.store.add_labelled([event], batches=self.policy.remembered)
+        if self._renews:
+            self._places[key] = event.place
+            self._taught.pop(key, None)
+            if audit.outcome != AuditOutcome.UNREPRESENTATIVE:
+                options = {
+                    "sampling_probability": sampling_probability,
+                    "segment": segment,
+                    "batch_time": batch_time,
+                }
+                self._taught[key] = deepcopy(_Taught(rows, batch_id, y_true, options))
+            self._taught = {
+                key: self._taught[key]
+                for key in sorted(self._taught, key=self._places.__getitem__)[-KEPT_BATCHES:]
+            }
         return audit
 
-    def adopt(self, assessment: Assessment) -> None:
-        """Say that a correction for `assessment` now serves. Later batches are tested against its batch."""
-        if assessment is self._adopted:
-            return
+    def adopt(self, assessment: Assessment, *, approved: bool = False) -> bool:
+        """Promote the correction for `assessment`, and tell whether it now serves.
+
+        Parameters
+        ----------
+        assessment
+            One from this monitor's `check`. Later batches are tested against its batch.
+        approved
+            Whether a person has agreed. If not, one over the policy's `max_alert_rate` waits for them.
+        """
+        if assessment.candidate and assessment.candidate.renewal:
+            raise ConfigurationError(
+                "That assessment asks for a renewal. Train the model, and pass it to renew."
+            )
         refused = [
             each
             for each in self._gate.standing.within(*REFUSED)
             if each.proposal.batch_id == assessment.batch_id and not each.is_return
         ]
-        if refused:  # As when a person moves the alias back to that version.
-            self._gate.alias.point("previous", self._version)
-            self._gate.alias.point("serving", refused[-1].address)
-            self._gate.notice(self._version)
-        else:
-            self._gate.promote(self._enlist(assessment), reason("adopted"), over=self._version)
-        self._sealed[assessment.batch_id] = self._adopted = assessment
-        self._sealed = dict(list(self._sealed.items())[-_MAX_SEALED:])
+        if assessment is self._adopted:
+            return True
+        if not refused:
+            comparison = None if approved else assessment.decision.comparison
+            return self.advance(assessment, alert_rates=comparison.alert_rates if comparison else None)
+        self._gate.alias.point("previous", self._version)  # As when a person moves the alias back to it.
+        self._gate.alias.point("serving", refused[-1].address)
+        self._gate.notice(self._version)
+        return self._seal(assessment)
+
+    def advance(
+        self,
+        assessment: Assessment,
+        *,
+        alert_rates: tuple[float, float] | None,
+        waits_for_labels: bool = False,
+    ) -> bool:
+        """Do with a winner what a DAG does, and tell whether it was promoted."""
+        status, _ = self._gate.advance(
+            self._enlist(assessment),
+            reason("adopted"),
+            over=self._version,
+            policy=self.policy,
+            alert_rates=alert_rates,
+            waits_for_labels=waits_for_labels,
+        )
+        return status.state == State.PROMOTED and self._seal(assessment)
+
+    def renew(
+        self, assessment: Assessment, holdout: Any, batches: Mapping[Any, Any], *, approved: bool = False
+    ) -> bool:
+        """Judge the model that was trained afresh for `assessment`, and tell whether it is now the base.
+
+        Parameters
+        ----------
+        assessment
+            One whose `candidate.renewal` is set. `candidate.training` names the batches to train on.
+        holdout
+            The new model's predictions on the holdout.
+        batches
+            By id, its predictions on the rows that `learn` was given, for each batch after those.
+        approved
+            As for `adopt`.
+        """
+        candidate, batches = assessment.candidate, {batch_key(name): each for name, each in batches.items()}
+        if candidate is None or candidate.renewal is None:
+            raise ConfigurationError(f"That assessment asks for no renewal. {assessment.reason}")
+        if missing := sorted(set(candidate.trial.batches) - set(batches)):
+            raise ConfigurationError(
+                f"The new model is judged on the batches {missing}. Give its predictions on them."
+            )
+        measurement, unseen = (
+            self.holdout.measurement,
+            {key: each for key, each in self._taught.items() if key in batches},
+        )
+        built = {
+            key: labels_from_arrays(each.y_true, batches[key], measurement) for key, each in unseen.items()
+        }
+        rows = evidence_for(
+            candidate,
+            self.holdout,
+            {key: each.rows for key, each in unseen.items()},
+            list(assessment.segments.values()),
+        )
+        predictions = concatenate(
+            each.predictions for key, each in built.items() if key in candidate.trial.batches
+        )
+        check = check_promotion(candidate, predictions, self.as_served(rows.predictions), rows, self.policy)
+        if not check.wins:
+            self.hold(assessment, because="lost")
+        if not check.wins or not self.advance(
+            assessment, alert_rates=None if approved else check.alert_rates
+        ):
+            return False
+        base = renewed_base(candidate, self.holdout, self._renewed, parent=assessment.batch_id)
+        scored = replace(parse_predictions(holdout, measurement), segments=self.holdout.predictions.segments)
+        measured = replace(
+            measure_holdout(np.array(self.classes, object)[self.holdout.labels], scored, measurement),
+            entity_buckets=self.holdout.entity_buckets,
+        )
+        self._of_earlier_bases |= {batch_key(each.record.batch_id): each for each in self._batches()}
+        self._serve_base(as_renewed(measured, base), base)
+        for key, each in unseen.items():
+            self.learn(each.batch_id, each.y_true, batches[key], **each.options)
+        self._taught = {key: each for key, each in self._taught.items() if key in unseen}
+        return True
 
     def hold(
         self,
@@ -257,16 +399,22 @@ class Monitor:
     ) -> None:
         """Say that a correction for `assessment` was built but does not serve, and must not be built again.
 
-        One that is "waiting" for a person, or that "lost" to the serving model, is forgotten when its mix
-        has passed. One that a person "declined" is not. One that is "unconfirmed" waits for labels, and
-        when they bear it out a later assessment asks for it again, on the basis "labels".
+        Parameters
+        ----------
+        assessment
+            One from this monitor's `check`.
+        because
+            One that is "waiting" for a person, or that "lost" to the serving model, is forgotten when its mix
+            has passed. One that a person "declined" is not. One that is "unconfirmed" waits for labels, and
+            when they bear it out a later assessment asks for it again, on the basis "labels".
         """
         if because not in ("waiting", "unconfirmed", "lost", "declined"):
             raise ConfigurationError(
                 f"because is {because!r}; choose 'waiting', 'unconfirmed', 'lost' or 'declined'."
             )
         if because == "lost":
-            self._gate.move(self._propose(assessment), State.LOST, reason("adopted"))
+            name, candidate = self._propose(assessment)
+            self._gate.lose(name, reason("adopted"), confirms=candidate.confirms)
         elif because == "declined":
             self._gate.move(self._enlist(assessment), State.DECLINED, reason("declined", by="The caller"))
         elif because == "unconfirmed":
@@ -286,8 +434,22 @@ class Monitor:
     def _version(self) -> str:
         return self._gate.alias.version("serving") or _BASE
 
-    def _correction_of(self, version: str) -> Correction | None:
-        return self._corrections.get(version)
+    def _transform(self, version: str) -> Transform:
+        return (
+            self._corrections[version].transform
+            if version in self._corrections
+            else identity(len(self.classes))
+        )
+
+    def _seal(self, assessment: Assessment) -> bool:
+        self._sealed[assessment.batch_id] = self._adopted = assessment
+        self._sealed = dict(list(self._sealed.items())[-_MAX_SEALED:])
+        return True
+
+    def _place_in_history(self, key: str, time: datetime | None) -> Place:
+        self._unnamed_history += 1
+        known = (each.place for each in self._gate.store.labelled() if each.key == key)
+        return (time.timestamp(), 0) if time else next(known, (2 * BEFORE_ALL_TIMES, self._unnamed_history))
 
     def _expected(self, segment: Any) -> Any:
         if (segment is None) != (self.holdout.predictions.segments is None):
@@ -304,50 +466,34 @@ class Monitor:
         return [event for event in self._gate.store.read(self._view("", None)) if isinstance(event, Assessed)]
 
     def _enlist(self, assessment: Assessment) -> str:
-        candidate, version = self._propose(assessment), _BASE if assessment.returns_to_base else None
-        if assessment.confirms:
-            version = assessment.confirms.candidate.address
-        return self._gate.enlist(candidate, reason("adopted"), register=lambda: version).id
+        name, candidate = self._propose(assessment)
+        version = _BASE if candidate.is_base else candidate.confirms
+        return self._gate.enlist(name, reason("adopted"), register=lambda: version).id
 
-    def _propose(self, assessment: Assessment) -> str:
-        if assessment.correction_weights is None:
+    def _propose(self, assessment: Assessment) -> tuple[str, Candidate]:
+        if (candidate := assessment.candidate) is None:
             raise ConfigurationError(f"That assessment has no estimate to correct for. {assessment.reason}")
         if assessment.classes != self.classes:
             raise ConfigurationError(
                 "That assessment is of other classes. Pass one from this monitor's check."
             )
         self._proposed += 1
-        candidate, weights = (
-            str(self._proposed),
-            None if assessment.returns_to_base else floored_weights(assessment.correction_weights),
-        )
-        needed = {
-            self._version,
-            *self._gate.standing.candidates,
-            *(event.version for event in self._batches()),
-        }
-        needed.add(self._gate.alias.version("previous") or _BASE)
-        self._corrections = {
-            version: kept for version, kept in self._corrections.items() if version in needed
-        }
-        if assessment.anchor and weights is not None:
-            self._corrections[candidate] = Correction(
+        name, batches = str(self._proposed), self._batches()
+        needed = {self._version, self._gate.alias.version("previous"), *(each.version for each in batches)}
+        needed |= {each.address for each in self._gate.standing.candidates.values()}
+        for version in set(self._corrections) - needed:
+            del self._corrections[version]
+        if candidate.transform and candidate.reference:
+            self._corrections[name] = SavedCorrection(
                 classes=self.classes,
-                weights=tuple(weights.tolist()),
-                anchor=deepcopy(assessment.anchor),
+                transform=candidate.transform,
+                reference=deepcopy(candidate.reference),
                 segment=self.holdout.measurement.segment,
             )
         self._gate.propose(
-            candidate,
-            batch_id=assessment.batch_id,
-            over=self._version,
-            classes=self.classes,
-            weights=weights,
-            batch_time=assessment.batch_time,
-            basis=assessment.basis,
-            segments=assessment.changed_segments,
+            name, candidate, self.classes, self._view(assessment.batch_id, assessment.batch_time)
         )
-        return candidate
+        return name, candidate
 
 
 def _as_time(value: Any) -> datetime | None:

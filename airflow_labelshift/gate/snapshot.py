@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from airflow_labelshift.policy import AuditOutcome
 
-# A misfit must grow by this factor to be a worse problem, and not the same one's jitter.
+# A lack of fit must grow by this factor to be a worse problem, and not the same one's jitter.
 _WORSE = 2
 # Bounds the record, at more causes than a person reads.
 _MOST_CAUSES = 12
@@ -53,7 +53,7 @@ class Call(Struct, frozen=True, kw_only=True):
     task: str
     reason: str
     causes: tuple[str, ...] = ()
-    misfit: float | None = None
+    lack_of_fit: float | None = None
     level: int = 1
 
     def after(self, earlier: "Call | None") -> "Call":
@@ -61,13 +61,15 @@ class Call(Struct, frozen=True, kw_only=True):
         if earlier is None:
             return structs.replace(self, causes=self.causes[:_MOST_CAUSES])
         causes = tuple(dict.fromkeys((*earlier.causes, *self.causes)))[:_MOST_CAUSES]
-        has_grown = bool(self.misfit and earlier.misfit and self.misfit >= _WORSE * earlier.misfit)
+        has_grown = bool(
+            self.lack_of_fit and earlier.lack_of_fit and self.lack_of_fit >= _WORSE * earlier.lack_of_fit
+        )
         return structs.replace(
             self,
             batch_id=earlier.batch_id,
             since=earlier.since,
             causes=causes,
-            misfit=self.misfit if has_grown else earlier.misfit or self.misfit,
+            lack_of_fit=self.lack_of_fit if has_grown else earlier.lack_of_fit or self.lack_of_fit,
             level=earlier.level + (has_grown or (bool(earlier.causes) and causes != earlier.causes)),
         )
 

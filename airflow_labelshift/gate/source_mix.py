@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from airflow_labelshift.gate.events import Numbers
+from airflow_labelshift.decision.case import Numbers
 from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.stats.holdout import Holdout
 

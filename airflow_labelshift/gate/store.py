@@ -1,11 +1,12 @@
 """Where a gate keeps its events and finds its alias: the contracts, and their forms in one process."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from airflow_labelshift.decision.case import Labelled
+from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.gate.events import Assessed, Event, Role
-from airflow_labelshift.gate.labelled import Labelled, merged
 from airflow_labelshift.gate.lifecycle import worth_keeping
 from airflow_labelshift.gate.memory import Viewpoint
 
@@ -42,6 +43,14 @@ class Alias(Protocol):
         """With None, nobody owns it."""
 
 
+def merged(events: Iterable[Labelled], *, batches: int) -> list[Labelled]:
+    """Return the last event of each of the latest `batches`, oldest first. Old ones have no rows."""
+    latest = sorted({event.key: event for event in events}.values(), key=lambda event: event.place)
+    latest = latest[-max(batches, KEPT_BATCHES) :]
+    kept = [event for event in latest if event.rows][-KEPT_BATCHES:]
+    return [event if event in kept or not event.rows else replace(event, rows=None) for event in latest]
+
+
 @dataclass
 class ProcessStore:
     """Keeps each gate's latest batch, and the `batches` before it.
@@ -69,7 +78,7 @@ class ProcessStore:
                 known = self._assessed.setdefault((event.gate_id, event.alias), [])
                 others = (other for other in known if other.record.batch_id != event.record.batch_id)
                 ordered = sorted([*others, event], key=lambda each: each.place)
-                last = {each.tenure: each for each in ordered[: -self.batches - 1]}
+                last = {each.last_move: each for each in ordered[: -self.batches - 1]}
                 known[:] = [*list(last.values())[-self.batches :], *ordered[-self.batches - 1 :]]
             else:
                 self._events = worth_keeping([*self._events, event])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from airflow_labelshift.decision.choice import DECAYED
 from airflow_labelshift.gate.backtest import Backtest, PeriodResult
-from airflow_labelshift.gate.label_rules import DECAYED
 from airflow_labelshift.policy import Action
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.formats import (

@@ -6,12 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.comparison import Comparison
+from airflow_labelshift.decision.batch_ids import batch_key
+from airflow_labelshift.decision.case import Basis, BatchRecord, Labelled, Numbers
+from airflow_labelshift.decision.diagnosis import serving_mix
+from airflow_labelshift.decision.labels import fair
+from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers
-from airflow_labelshift.gate.findings import serving_mix
-from airflow_labelshift.gate.labelled import Labelled, batch_key, fair
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.arrays import finite, listed
@@ -149,7 +150,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     challenger_before: str | None = None
     candidate_uri: str | None = None
     build: Build | None = None
-    comparison: Comparison | None = None
+    comparison: PromotionCheck | None = None
     approval: Approval | None = None
     version: str | None = None
     outcome: Outcome | None = None
@@ -233,12 +234,15 @@ class Documents(Struct, frozen=True):
         }
 
 
-def describe(assessment: Assessment, holdout: Holdout) -> Documents:
-    test, memory = assessment.test, assessment.memory
-    reference: Literal["holdout", "anchor"] = "anchor" if assessment.is_anchored else "holdout"
-    truths = _true_shares(memory.labelled)
+def describe(assessment: Assessment) -> Documents:
+    test, history, holdout = assessment.test, assessment.case.history, assessment.case.holdout
+    reference: Literal["holdout", "anchor"] = (
+        "anchor" if assessment.diagnosis.is_against_reference else "holdout"
+    )
+    truths = _true_shares(history.labelled)
     batches = [
-        _past_batch(past, truths.get(batch_key(past.batch_id))) for past in (*memory.past, assessment.record)
+        _past_batch(past, truths.get(batch_key(past.batch_id)))
+        for past in (*history.batches, assessment.record)
     ]
     return Documents(
         describe_confusion(holdout),
@@ -248,7 +252,7 @@ def describe(assessment: Assessment, holdout: Holdout) -> Documents:
         else Test(reference),
         _decision(assessment, holdout),
         _fit(assessment),
-        History(holdout.classes, memory.serving.batch_id if memory.serving else None, batches),
+        History(holdout.classes, history.serving.reference.batch_id if history.serving else None, batches),
         segments=_segmented(assessment, holdout),
     )
 
@@ -258,7 +262,7 @@ def _segmented(assessment: Assessment, holdout: Holdout) -> Segmented | None:
         return None
     results, own = (
         most_moved_first(assessment.segments),
-        assessment.anchor.own_weights if assessment.anchor else {},
+        {str(name): each for name, each in assessment.segment_weights.items()},
     )
     return Segmented(
         holdout.measurement.segment, results, split.from_shares.tolist(), split.within_segments.tolist(), own
@@ -315,7 +319,7 @@ def _weights(assessment: Assessment, holdout: Holdout) -> Weights:
         },
         correction_weights=listed(assessment.correction_weights),
         source_prevalence=holdout.source_prevalence.tolist(),
-        serving_prevalence=serving_mix(holdout, assessment.memory).tolist(),
+        serving_prevalence=serving_mix(assessment.case).tolist(),
         method=estimate.method if estimate else None,
         confidence_level=assessment.policy.confidence_level,
         widening=assessment.widening,
@@ -327,8 +331,8 @@ def _weights(assessment: Assessment, holdout: Holdout) -> Weights:
 def _decision(assessment: Assessment, holdout: Holdout) -> Decision:
     test, fit, gain, downside = assessment.test, assessment.fit, assessment.gain, assessment.downside
     figures = {
-        "rows": assessment.rows,
-        "effective_rows": assessment.moments.effective_rows,
+        "rows": assessment.record.rows,
+        "effective_rows": assessment.case.summary.moments.effective_rows,
         "sigma_min": holdout.sigma_min,
         "separation": holdout.separation,
         "statistic": test.statistic if test else None,
@@ -360,6 +364,6 @@ def _decision(assessment: Assessment, holdout: Holdout) -> Decision:
         serving_version=assessment.memory.version,
         basis=assessment.basis,
         assumption=str(assessment.assumption) if assessment.assumption else None,
-        renews=assessment.renewal is not None,
+        renews=bool(assessment.candidate and assessment.candidate.renewal),
         estimated_from=assessment.estimated_from,
     )

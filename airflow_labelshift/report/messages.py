@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 from urllib.parse import quote
 
-from airflow_labelshift.correction.comparison import Comparison
+from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import (
     aligned,
@@ -86,7 +86,7 @@ def _tests(documents: Documents) -> str:
     return fits if documents.verdict.verdict == "other_shift" else f"{moved}, and {fits}"
 
 
-def approval_request(*, reason: str, comparison: Comparison | None, report: str | None) -> str:
+def approval_request(*, reason: str, comparison: PromotionCheck | None, report: str | None) -> str:
     """Return, in Markdown, why the gate acted, both models' figures, and a link to the `report`."""
     parts = [markdown_text(reason)]
     if comparison:

@@ -18,7 +18,7 @@ _MORE_HOLDOUT = "add labelled rows to the holdout, or use a model that tells the
 _TASKS = {
     "other_shift": "check this batch's data, and what feeds it, for a fault or a new class",
     "too_few_rows": "find out why this batch has so few rows, or use larger batches",
-    "rivalled": "have a sample of this batch labelled, which `labelshift sample` can draw",
+    "labels_could_tell": "have a sample of this batch labelled, which `labelshift sample` can draw",
     "newly_predicted": "find out why the model now predicts a class that it never predicted on the holdout",
     "unknown_segments": "check how the segments are spelled, or add rows of the new ones to the holdout",
     "unwatched_segment": "add rows of that segment to the holdout, or move the alias back to the base",

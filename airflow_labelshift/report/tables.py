@@ -5,7 +5,7 @@ from decimal import Decimal
 from math import sqrt
 from typing import Any
 
-from airflow_labelshift.correction.comparison import Comparison
+from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import METRIC_NAMES
@@ -126,7 +126,7 @@ class ComparisonTable:
     has_decisions: bool
 
 
-def comparison_table(comparison: Comparison) -> ComparisonTable:
+def comparison_table(comparison: PromotionCheck) -> ComparisonTable:
     """Tabulate the serving model, the candidate and a constant answer, in the figures that were compared."""
     figures, has_decisions = comparison.figures, "serving_accuracy" in comparison.figures
     titles = {"loss": METRIC_NAMES[comparison.metric].capitalize()}

@@ -23,7 +23,7 @@ def call_of(documents: Documents) -> Call | None:
             cause_in(decision) or str(decision.verdict),
             *(f"column {name}" for name in _columns(documents)),
         ),
-        misfit=decision.figures.get("misfit"),
+        lack_of_fit=decision.figures.get("misfit"),
     )
 
 

@@ -206,7 +206,7 @@ def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
     return MixtureFit(cells, observed, tables @ mix, statistic, degrees, pvalue, min(unexplained, 1.0), mix)
 
 
-def misfit_size(holdout: Holdout, summary: BatchSummary, fit: MixtureFit) -> float:
+def lack_of_fit(holdout: Holdout, summary: BatchSummary, fit: MixtureFit) -> float:
     """How far a row's calibrated probabilities lie from the mixture's, as a share of the model's log-loss.
 
     It is the Wasserstein distance, less a standard error at each probability. Rows that move between

@@ -137,12 +137,6 @@ class Holdout:
             return predictions.scores
         return normalise_rows(self.joint + self.source_prevalence / self.rows)[predictions.predicted]
 
-    def adjusted(self, predictions: Predictions, weights: Floats) -> Predictions:
-        """Return the base's `predictions` with their odds multiplied by `weights`: k, or n x k."""
-        scores = reweight_scores(self.scores_of(predictions), weights)
-        decided = self.measurement.decide(scores) if (weights != 1).any() else predictions.predicted
-        return replace(predictions, predicted=decided, scores=scores)
-
     @cached_property
     def checksum(self) -> str:
         return hashlib.sha256(self.to_bytes()).hexdigest()

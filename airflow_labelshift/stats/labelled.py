@@ -1,9 +1,8 @@
 """Rows whose labels came late: as they arrive, and as the bounded sample that is kept of them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,8 @@ from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.arrays import Floats, Indices, Mask
 from airflow_labelshift.stats.calibration import fit_offset
 from airflow_labelshift.stats.classes import as_column, encode_labels, has_label
-from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, reweight_scores
+from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, log_losses, reweight_scores
 from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
 from airflow_labelshift.stats.sample import ScoreSample, spaced_rows
 from airflow_labelshift.stats.segments.rows import Segments
@@ -103,8 +101,9 @@ class KeptRows:
     def at(self, bias: Floats) -> Floats:
         return reweight_scores(self.scores, np.exp(bias))
 
-    def mean_loss(self, by_label: Floats) -> float:
-        return float(self.weights @ by_label[np.arange(len(self.labels)), self.labels] / self.size)
+    def log_loss(self, bias: Floats) -> float:
+        right = self.at(bias)[np.arange(len(self.labels)), self.labels]
+        return float(self.weights @ log_losses(right) / self.size)
 
     def information(self, bias: Floats) -> Floats:
         """The curvature of the summed log-loss in the bias."""
@@ -150,35 +149,3 @@ def _with_bias(holdout: Holdout, scores: Floats, labels: Indices, weights: Float
     own, size = own_bias(holdout), weights.sum()
     factors = fit_offset(reweight_scores(scores, np.exp(own)), labels, weights / size, rows=size)
     return KeptRows(scores, labels, weights, own + np.log(factors))
-
-
-class Paired(NamedTuple):
-    """Two models on one batch. `before[i, y]` and `after[i, y]` are row i's losses, were its label y.
-
-    `chances` are those of each label, and `weights` sum to the independent rows that the batch is worth.
-    """
-
-    before: Floats
-    after: Floats
-    chances: Floats
-    labels: Indices
-    weights: Floats
-
-
-def paired_gain(batches: Sequence[Paired], shares: Floats) -> Gain:
-    """The loss saved, as a mean over batches with these `shares`.
-
-    Labels that happen to hold no row of a rare class all agree, and would seem sure. So the variance is at
-    least the one that `chances` imply.
-    """
-    figures = []
-    for before, after, chances, labels, weights in batches:
-        size, table, rows = weights.sum(), before - after, np.arange(len(labels))
-        saved = table[rows, labels]
-        mean = weights @ saved / size
-        implied = (chances * (table - (chances * table).sum(axis=1, keepdims=True)) ** 2).sum(axis=1)
-        variance = max(weights @ (saved - mean) ** 2 / max(size - 1, 0.5), weights @ implied / size)
-        figures.append((mean, variance / size, weights @ before[rows, labels] / size))
-    means, variances, losses = np.array(figures).T
-    shares = shares / shares.sum()
-    return Gain(float(shares @ means), float(np.sqrt(shares**2 @ variances)), float(shares @ losses))

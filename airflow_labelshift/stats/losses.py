@@ -1,13 +1,14 @@
-"""The loss of each labelled row, in each of the policy's metrics."""
+"""The one loss, in each of the policy's metrics, and the reweighting of scores."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices
-from airflow_labelshift.stats.predictions import Measurement
+from airflow_labelshift.stats.predictions import Predictions
 
 # Trees give exact zeros; unclipped, one such row would make every comparison infinite.
 SMALLEST_PROBABILITY = 1e-15
@@ -24,36 +25,59 @@ def reweight_scores(scores: Floats, weights: Floats) -> Floats:
 
 
 def floored_weights(weights: Floats) -> Floats:
-    """The weights that a model is built with."""
+    """Return the weights that a model is built with."""
     return np.asarray(np.maximum(weights, SMALLEST_WEIGHT * min(1.0, weights.max())))
 
 
-def cost_matrix(costs: Sequence[Sequence[float]] | None, n_classes: int) -> Floats:
-    """The policy's costs, checked against the number of classes; without any, each error costs 1."""
-    matrix = 1 - np.eye(n_classes) if costs is None else np.asarray(costs, dtype=np.float64)
-    if matrix.shape != (n_classes, n_classes):
-        raise ConfigurationError(
-            f"costs has {len(matrix)} rows, but the model has {n_classes} classes. "
-            "Give one row and one column for each class."
-        )
-    return matrix
+def log_losses(scores: Floats) -> Floats:
+    return -np.log(np.clip(scores, SMALLEST_PROBABILITY, 1))
 
 
-def label_losses(scores: Floats, measurement: Measurement, policy: Policy) -> Floats:
-    """``[i, y]`` is the loss of row i of n x k ``scores``, were its label y.
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """Scores a model's predictions in one metric.
 
-    The Brier score is scikit-learn's: summed over the classes, and halved for two.
+    `costs` is given for a metric of predicted classes: `costs[i, j]` is that of predicting j for class i.
+    With an `offset`, each class's odds are first multiplied by it, and the likeliest class is predicted.
     """
-    n_classes = scores.shape[1]
-    if policy.metric == "log_loss":
-        losses = np.clip(scores, SMALLEST_PROBABILITY, 1)
-        return np.asarray(np.negative(np.log(losses, out=losses), out=losses))
-    if policy.metric == "brier":
+
+    metric: str
+    costs: Floats | None = None
+    offset: Floats | None = None
+
+    @classmethod
+    def of(cls, policy: Policy, n_classes: int, *, offset: Floats | None = None) -> Self:
+        """Return the policy's loss, with its costs checked against the number of classes."""
+        costs = 1 - np.eye(n_classes) if policy.costs is None else np.array(policy.costs)
+        if len(costs) != n_classes:
+            raise ConfigurationError(
+                f"costs has {len(costs)} rows, but the model has {n_classes} classes. "
+                "Give one row and one column for each class."
+            )
+        return cls(policy.metric, costs if policy.judges_decisions else None, offset)
+
+    def by_label(self, predictions: Predictions) -> Floats:
+        """Return n x k losses: `[i, y]` is that of row i were its label y.
+
+        They are NaN if the metric needs probabilities and there are none. The Brier score is scikit-learn's:
+        summed over the classes, and halved for two.
+        """
+        scores, predicted = predictions.scores, predictions.predicted
+        if scores is not None and self.offset is not None:
+            scores = reweight_scores(scores, self.offset)
+            predicted = scores.argmax(axis=1)
+        if self.costs is not None:
+            return self.costs.T[predicted]
+        if scores is None:
+            return np.full((len(predicted), predictions.n_classes), np.nan)
+        if self.metric == "log_loss":
+            return log_losses(scores)
         squares = np.einsum("ij,ij->i", scores, scores)[:, None]
-        return np.asarray((squares - 2 * scores + 1) / (2 if n_classes == 2 else 1))
-    return cost_matrix(policy.costs, n_classes).T[measurement.decide(scores)]
+        return np.asarray((squares - 2 * scores + 1) / (2 if predictions.n_classes == 2 else 1))
 
+    def by_row(self, predictions: Predictions, labels: Indices) -> Floats:
+        """Return the loss of each row, whose true class is at the position in `labels`."""
+        return self.by_label(predictions)[np.arange(len(labels)), labels]
 
-def row_losses(scores: Floats, labels: Indices, measurement: Measurement, policy: Policy) -> Floats:
-    """The loss of each row, whose true class indices are ``labels``."""
-    return label_losses(scores, measurement, policy)[np.arange(len(labels)), labels]
+    def mean(self, predictions: Predictions, labels: Indices, weights: Floats | None = None) -> float:
+        return float(np.average(self.by_row(predictions, labels), weights=weights))

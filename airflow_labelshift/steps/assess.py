@@ -11,11 +11,12 @@ from msgspec import structs
 
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.decision.case import State
+from airflow_labelshift.decision.judge import Margin
+from airflow_labelshift.decision.proposers import Candidate, at_todays_mix
+from airflow_labelshift.decision.renewal import Renewable
 from airflow_labelshift.gate.assessment import Assessment
-from airflow_labelshift.gate.events import State
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.lessons import unfair_keys
-from airflow_labelshift.gate.renewal import with_renewal
 from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Documents, Origin, Progress, Provenance, describe
@@ -39,12 +40,12 @@ from airflow_labelshift.steps.scoring import summarize_batch
 from airflow_labelshift.steps.snapshot import note_batch
 from airflow_labelshift.tracking import runs
 from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.corrections import read_renewal
 from airflow_labelshift.tracking.documents import write_documents
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import HoldoutFile, load_holdout
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, class_keys
 from airflow_labelshift.tracking.recovery import RecordFile
-from airflow_labelshift.tracking.renewals import RenewalFile, read_renewal
 from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
@@ -88,22 +89,23 @@ def assess_batch(
         of_log = check_log(session, run, target, holdout, summary)
         entries, notes = take_in_labels(gate, holdout, labels, policy)
         notes += of_log
-        assessment = gate.assess(holdout, summary, policy, viewpoint(session, run, policy))
-        parent = read_renewal(session, run) if renew else None
-        if renew:
-            earlier = filter(None, (parent, *(each.proposal.renewal for each in gate.standing.renewals)))
-            assessment = with_renewal(
-                assessment, holdout, list(earlier), readable={each.key for each in entries}
-            )
+        renewable = (
+            Renewable({each.key: each.place for each in entries}, read_renewal(session, run))
+            if renew
+            else None
+        )
+        assessment = gate.assess(
+            holdout, summary, policy, viewpoint(session, run, policy), renewable=renewable
+        )
         outcome = Progress(challenger_before=gate.alias.version("challenger"))
         provenance = _provenance(run, policy, file, target, _notes(gate, assessment, file, holdout, notes))
         provenance = structs.replace(
             provenance, owner=assessment.memory.owner, waiting=_waiting(gate, assessment)
         )
-        documents = structs.replace(describe(assessment, holdout), outcome=outcome, provenance=provenance)
-        plan = _plan(assessment, holdout, entries, parent)
+        documents = structs.replace(describe(assessment), outcome=outcome, provenance=provenance)
+        plan = _plan(assessment, entries)
         if assessment.action == Action.RETRAIN:
-            check_before_promising(session, run, plan, holdout)
+            check_before_promising(session, run, plan.candidate, holdout)
         _store(session, run, assessment, documents, plan)
         # After the files, since this is what makes later runs count the batch.
         gate.enter(assessment)
@@ -117,38 +119,23 @@ def _waiting(gate: Gate, assessment: Assessment) -> str | None:
     """The challenger that will still wait for a person after this batch."""
     if assessment.memory.later or assessment.memory.owner:
         return None
-    ended = {hold.candidate.id for hold in (*assessment.lapsed, *assessment.refuted)}
+    ended = {hold.id for hold in (*assessment.lapsed, *assessment.refuted)}
     waiting = (each.address for each in gate.standing.within(State.CHALLENGER) if each.id not in ended)
     return next(waiting, None)
 
 
-def _plan(
-    assessment: Assessment, holdout: Holdout, entries: Sequence[Entry], parent: RenewalFile | None
-) -> Plan:
-    renewal, is_from_labels = assessment.renewal, bool(assessment.trial)
-    earlier = [entry for entry in entries if renewal and entry.place <= renewal.until]
-    skipped = (unfair_keys(assessment, holdout) if renewal else set()) | set(parent.skipped if parent else ())
-    if skipped:  # Batches that are too old to have been checked were likely labelled in the same way.
-        checked = {batch.key for batch in assessment.memory.labelled}
-        skipped |= {
-            entry.key
-            for entry in earlier
-            if entry.key not in checked and not (parent and entry.place <= parent.until)
-        }
-    taught = [entry for entry in earlier if entry.key not in skipped]
+def _plan(assessment: Assessment, entries: Sequence[Entry]) -> Plan:
+    """A batch with no estimate has no correction, and any task that is run for one offers the base."""
+    base = Candidate(
+        basis="scores", trial=at_todays_mix(assessment.diagnosis, Margin()), transform=assessment.case.base
+    )
+    candidate = assessment.candidate or base
     return Plan(
-        anchor=assessment.anchor,
-        returns_to_base=assessment.returns_to_base,
-        basis=assessment.basis,
-        confirms=assessment.confirms.candidate.address if assessment.confirms else None,
-        renewal=renewal,
-        training=tuple(spelling for entry in taught for spelling in entry.spellings),
-        skipped=tuple(sorted(skipped)),
-        trial=dict(assessment.trial),
-        gain=assessment.gain if is_from_labels else None,
-        at_source=assessment.returns_to_base and not assessment.tells_the_mix,
-        segment=holdout.measurement.segment if assessment.segments else None,
-        changed_segments=assessment.changed_segments,
+        candidate=candidate,
+        training=tuple(
+            name for entry in entries if entry.key in candidate.training for name in entry.spellings
+        ),
+        segment=assessment.case.holdout.measurement.segment if assessment.segments else None,
     )
 
 
@@ -163,7 +150,9 @@ def _notes(
         )
     if isinstance(gate.store, MlflowStore) and (deleted := gate.store.deleted):
         notes.append(because("note_deleted", runs=len(deleted), run_id=deleted[0]))
-    for batch in [each for each in memory.labelled if each.count > (1 + _LATE_ROWS) * each.record.rows][-1:]:
+    for batch in [
+        each for each in memory.history.labelled if each.count > (1 + _LATE_ROWS) * each.record.rows
+    ][-1:]:
         notes.append(
             because(
                 "note_repeated", batch_id=batch.record.batch_id, labels=batch.count, rows=batch.record.rows
@@ -212,7 +201,7 @@ def _store(session: Session, run: BatchRun, assessment: Assessment, documents: D
         run.run_id,
         **{name: document for name, document in structs.asdict(documents).items() if document},
         record=RecordFile(assessment.record, assessment.memory.version),
-        summary=assessment.moments,
+        summary=assessment.diagnosis.summary.moments,
         anchor=plan,
     )
     publish_report(session, run.run_id, documents)

@@ -9,9 +9,9 @@ from typing import Any
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.data.writing import Destination
+from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
+from airflow_labelshift.decision.labels import MIN_LABELS
 from airflow_labelshift.errors import TrackingError
-from airflow_labelshift.gate.audit import MIN_LABELS
-from airflow_labelshift.gate.labelled import as_instant, batch_key, id_text
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Weights

@@ -1,4 +1,4 @@
-"""Build a corrected model from the base, and judge it against the one that serves."""
+"""Build a corrected model from the base, and score models on the holdout."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.correction import transforms
 from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.comparison import BySegment, Comparison, compare
 from airflow_labelshift.correction.holdout_checks import check_column_order, overlap_warning
+from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
+from airflow_labelshift.data.late import LabelledFrame, join_frames
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models.scorer import Scorer, Training
-from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Measurement, Predictions
-from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
 from airflow_labelshift.steps.scoring import Features, read_features, score_frame
-from airflow_labelshift.steps.unadjusting import Weighting
+from airflow_labelshift.steps.unadjusting import Adjusted
 from airflow_labelshift.tracking.corrections import correction_in
 
 log = logging.getLogger(__name__)
@@ -49,33 +48,28 @@ class Refit:
 def build_candidate(
     base: Scorer,
     directory: Path,
-    weights: Floats,
+    transform: Transform,
     *,
     holdout: Holdout,
     rows: Readable,
     refit: Refit | None = None,
     extend: Callable[[Training], Training] | None = None,
-    by_segment: OwnWeights | None = None,
 ) -> Build:
-    """Save the base refitted with ``weights``, or else adjusted by them.
+    """Save the base refitted for `transform`, or adjusted by it if there is no `refit` or none can make it.
 
-    ``rows`` are the holdout's, and ``extend`` may add to the training rows.
+    `rows` are the holdout's, and `extend` may add to the training rows.
     """
     check_column_order(holdout)
-    measurement, by_segment = holdout.measurement, by_segment or {}
-    transform: transforms.Transform = transforms.ClassWeights.of(weights)
-    if by_segment:
-        each = {key: transforms.ClassWeights.of(own) for key, own in by_segment.items()}
-        transform = transforms.BySegment(transform, each)
+    measurement = holdout.measurement
     found = _features(rows, base, measurement)
-    if refit is None:
+    if refit is None or transform.training_weights(holdout.labels[:1]) is None:
         return _adjust(base, directory, transform, holdout, None if found is None else found.frame)
     if found is None:
         raise DataError(_NEEDS_FEATURES.format(rows.description))
     if refit.train_fn is None:
         base.check_refittable(
             allow_version_mismatch=refit.allow_version_mismatch,
-            with_weights=bool(np.ptp(weights) or by_segment),
+            with_weights=not transform.is_identity,
         )
     own = [] if refit.sample_weight is None else [refit.sample_weight]
     frame, labels, segments = read_features(refit.train, base, measurement, extra=own)
@@ -103,6 +97,40 @@ def build_candidate(
     return replace(build, warnings=(*build.warnings, overlap)) if overlap else build
 
 
+def refit_with_labels(
+    base: Scorer,
+    folder: Path,
+    frames: Sequence[LabelledFrame],
+    source: Floats,
+    *,
+    holdout: Holdout,
+    rows: Readable,
+    refit: Refit,
+) -> Build:
+    """Save the base refitted on its training rows and `frames`. `source` is the mix it first served."""
+
+    def extend(training: Training) -> Training:
+        own = (
+            np.ones(len(training.labels))
+            if training.own_weights is None
+            else np.asarray(training.own_weights, float)
+        )
+        # Rows of `train` may have been sampled or weighted by class, and the new ones must be too.
+        sampling = np.bincount(training.labels, own, len(source)) / len(own) / source
+        weights = [frame.weights / frame.weights.mean() * sampling[frame.labels] for frame in frames]
+        later = (frame.features.reindex(columns=training.features.columns) for frame in frames)
+        return replace(
+            training,
+            features=join_frames([training.features, *later]),
+            labels=np.concatenate([training.labels, *(frame.labels for frame in frames)]),
+            own_weights=np.concatenate([own, *weights]),
+        )
+
+    return build_candidate(
+        base, folder, identity(len(source)), holdout=holdout, rows=rows, refit=refit, extend=extend
+    )
+
+
 def _features(
     rows: Readable, model: Scorer, measurement: Measurement, extra: Sequence[str] = ()
 ) -> Features | None:
@@ -125,7 +153,7 @@ def _step(frame: pd.DataFrame) -> int:
 def _adjust(
     base: Scorer,
     directory: Path,
-    transform: transforms.Transform,
+    transform: Transform,
     holdout: Holdout,
     frame: pd.DataFrame | None,
 ) -> Build:
@@ -139,63 +167,43 @@ def _adjust(
     return build if base.classes else replace(build, warnings=(*build.warnings, unchecked))
 
 
-def _by_weights(model: Scorer, holdout: Holdout, rows: Readable, *, exactly: bool) -> Predictions:
-    """A version's predictions on the holdout, from the base's and the weights in its own files."""
+def predict_holdout(
+    base: Scorer, serving: Scorer, candidate: Scorer, holdout: Holdout, rows: Readable
+) -> tuple[Labels, Predictions, Predictions]:
+    """Return the holdout's `rows` with the predictions of the base, the serving model and the candidate."""
+    check_column_order(holdout)
+    # One read serves all the models: a query may return its rows in another order each time.
+    extra = [name for name in candidate.columns or () if name not in candidate.optional_columns]
+    extra = [name for name in extra if serving.columns is not None and name not in serving.columns]
+    if (found := _features(rows, serving, holdout.measurement, extra)) is None:
+        before, after = (
+            _as_logged(each, holdout, rows, exactly=each is candidate) for each in (serving, candidate)
+        )
+        return Labels(holdout.labels, holdout.predictions, np.ones(holdout.rows), holdout.rows), before, after
+    frame, labels, segments = found
+    counts = np.bincount(labels, minlength=len(holdout.classes))
+    if (counts != holdout.class_rows).any():
+        raise DataError(
+            f"The holdout had {holdout.class_rows.tolist()} rows per class when it was measured, and has "
+            f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
+        )
+    scored = {
+        each: replace(score_frame(each, frame, holdout.measurement), segments=segments)
+        for each in {base, serving, candidate}
+    }
+    return (
+        Labels(labels, scored[base], np.ones(holdout.rows), holdout.rows),
+        scored[serving],
+        scored[candidate],
+    )
+
+
+def _as_logged(model: Scorer, holdout: Holdout, rows: Readable, *, exactly: bool) -> Predictions:
+    """Return a version's predictions on the holdout, from the base's and the transform in its own files."""
     if (own := correction_in(model.directory)) is None:
         return holdout.predictions
     if holdout.predictions.scores is None or (exactly and own.method != "adjust"):
         raise DataError(_NEEDS_FEATURES.format(rows.description))
-    return Weighting("that is judged", own.classes, own.weights, own.cut, own.anchor.own_weights).applied(
+    return Adjusted("that is judged", own.classes, own.transform, own.cut).applied(
         holdout.predictions, holdout.measurement
-    )
-
-
-def judge_candidate(
-    candidate: Scorer,
-    serving: Scorer,
-    *,
-    holdout: Holdout,
-    rows: Readable,
-    policy: Policy,
-    prevalence: Floats,
-    covariance: Floats | None = None,
-    weights: Floats | None = None,
-    ideal: Floats | None = None,
-    by_segment: BySegment | None = None,
-) -> Comparison:
-    """Compare two models on the holdout's ``rows``, reweighted to ``prevalence``.
-
-    With ``ideal``, ``serving`` is the base and is judged with its odds multiplied by those weights.
-    """
-    check_column_order(holdout)
-    # One read serves both models: a query may return its rows in another order each time.
-    extra = [name for name in candidate.columns or () if name not in candidate.optional_columns]
-    extra = [name for name in extra if serving.columns is not None and name not in serving.columns]
-    if (found := _features(rows, serving, holdout.measurement, extra)) is None:
-        labels = holdout.labels
-        before = _by_weights(serving, holdout, rows, exactly=False)
-        after = _by_weights(candidate, holdout, rows, exactly=True)
-    else:
-        frame, labels, segments = found
-        counts = np.bincount(labels, minlength=len(holdout.classes))
-        if (counts != holdout.class_rows).any():
-            raise DataError(
-                f"The holdout had {holdout.class_rows.tolist()} rows per class when it was measured, and has "
-                f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
-            )
-        before, after = (score_frame(model, frame, holdout.measurement) for model in (serving, candidate))
-        before = replace(before, segments=segments)
-    if ideal is not None:
-        own = (by_segment and by_segment.weights) or {}
-        before = holdout.adjusted(before, weights_by_row(before.segments, ideal, own))
-    return compare(
-        holdout,
-        labels,
-        before,
-        after,
-        policy=policy,
-        prevalence=prevalence,
-        covariance=covariance,
-        weights=weights,
-        by_segment=by_segment,
     )

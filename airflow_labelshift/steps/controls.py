@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
+from airflow_labelshift.decision.case import WAITING, State
 from airflow_labelshift.errors import ConfigurationError, TrackingError
-from airflow_labelshift.gate.events import State
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.lifecycle import WAITING, Candidate
+from airflow_labelshift.gate.lifecycle import Status
 from airflow_labelshift.gate.snapshot import Acknowledgement
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Provenance
@@ -206,7 +206,7 @@ def _open_as_owner(answer: Answer) -> tuple[BatchRun, Gate, str]:
     return run, gate, serving
 
 
-def _challenger(answer: Answer, gate: Gate, version: str | None) -> Candidate:
+def _challenger(answer: Answer, gate: Gate, version: str | None) -> Status:
     name, address = answer.status.gate_id, gate.alias.version("challenger")
     waiting = [each for each in gate.standing.within(*WAITING) if each.address == address]
     if not waiting:
@@ -230,7 +230,7 @@ def _withdraw(answer: Answer, run: BatchRun, gate: Gate, serving: str) -> None:
             _record(answer, run, gate, gate.move(waiting.id, State.WITHDRAWN, why, by=answer.by))
 
 
-def _record(answer: Answer, run: BatchRun, gate: Gate, candidate: Candidate) -> None:
+def _record(answer: Answer, run: BatchRun, gate: Gate, candidate: Status) -> None:
     """Bring the snapshot up to date, and the reports that asked for this answer."""
     session = answer.session
     note_challenger(session, run, gate)

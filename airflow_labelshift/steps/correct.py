@@ -4,13 +4,12 @@ import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
-from airflow_labelshift.correction.build import Build, class_weights
+from airflow_labelshift.correction.build import Build
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.decision.renewal import as_renewed
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.gate.memory import Correction
+from airflow_labelshift.gate.memory import SavedCorrection
 from airflow_labelshift.report.documents import Origin, Progress, Weights
 from airflow_labelshift.steps.candidates import Refit, build_candidate
 from airflow_labelshift.steps.loading import loaded
@@ -25,11 +24,10 @@ from airflow_labelshift.steps.record import (
 )
 from airflow_labelshift.steps.renew import build_renewal
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import write_correction
+from airflow_labelshift.tracking.corrections import read_renewal, write_correction
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.model_files import download_model, log_model
-from airflow_labelshift.tracking.renewals import as_renewed, read_renewal
 from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
 
@@ -48,23 +46,17 @@ def correct_model(
     if is_sealed(session, run.run_id):
         return read_progress(session, run)
     plan = read_plan(session, run)
-    if plan.renewal:
+    if plan.candidate.renewal:
         return restart(
             session, run, *build_renewal(session, run, plan, holdout=holdout, refit=refit, labels=labels)
         )
-    if (correction := asked_correction(session, run)) is None or plan.confirms:
+    if (correction := _asked_correction(session, run, plan)) is None:
         return _propose_version(session, run, plan)
     measured = as_renewed(load_holdout(session, run.run_id)[0], read_renewal(session, run))
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
-        folder, weights = Path(scratch, "model"), np.array(correction.weights)
+        folder = Path(scratch, "model")
         build = build_candidate(
-            base,
-            folder,
-            weights,
-            holdout=measured,
-            rows=holdout,
-            refit=refit,
-            by_segment=correction.anchor.own_weights,
+            base, folder, correction.transform, holdout=measured, rows=holdout, refit=refit
         )
         for warning in filter(None, (*build.warnings, build.fault)):
             log.warning("%s", warning)
@@ -81,12 +73,12 @@ def adopt_model(session: Session, run: BatchRun, *, candidate_uri: str) -> Progr
     if is_sealed(session, run.run_id) or progress.candidate_uri == candidate_uri:
         return progress
     plan = read_plan(session, run)
-    if plan.renewal:
+    if plan.candidate.renewal:
         raise ConfigurationError(
             "The gate asks for a renewal, which ReweightedRetrainOperator builds. To judge a model that your "
             "own task retrains, pass renew=True to this task, and not to ShiftTestOperator."
         )
-    if (correction := asked_correction(session, run)) is None or plan.confirms:
+    if (correction := _asked_correction(session, run, plan)) is None:
         return _propose_version(session, run, plan)
     with TemporaryDirectory() as scratch:
         folder = download_model(session, candidate_uri, Path(scratch, "model"))
@@ -94,25 +86,24 @@ def adopt_model(session: Session, run: BatchRun, *, candidate_uri: str) -> Progr
         return _propose(session, run, folder, correction, build)
 
 
-def asked_correction(session: Session, run: BatchRun) -> Correction | None:
-    """What the run's verdict asks for, with the very weights that a model gets. None for the base."""
-    plan = read_plan(session, run)
-    anchor = plan.anchor
-    found = read_document(session, run.run_id, "weights", Weights)
-    if anchor is None or found.correction_weights is None:
+def _asked_correction(session: Session, run: BatchRun, plan: Plan) -> SavedCorrection | None:
+    """Return the new correction that the run asks for, or None if it asks for a version that exists."""
+    candidate = plan.candidate
+    if candidate.transform is None or candidate.reference is None or candidate.confirms:
         return None
-    weights = class_weights(dict(zip(found.classes, found.correction_weights, strict=True)), found.classes)
-    source = tuple(found.source_prevalence)
-    return Correction(
+    found = read_document(session, run.run_id, "weights", Weights)
+    return SavedCorrection(
         classes=found.classes,
-        weights=tuple(weights.tolist()),
-        anchor=anchor,
-        source_prevalence=source,
+        transform=candidate.transform,
+        reference=candidate.reference,
+        source_prevalence=tuple(found.source_prevalence),
         segment=plan.segment,
     )
 
 
-def _propose(session: Session, run: BatchRun, folder: Path, correction: Correction, build: Build) -> Progress:
+def _propose(
+    session: Session, run: BatchRun, folder: Path, correction: SavedCorrection, build: Build
+) -> Progress:
     write_correction(folder, upgraded(session, run), correction, build)
     uri = log_model(session, run, folder)
     log_values(session, run.run_id, metrics={"effective_sample_size": build.effective_sample_size})
@@ -121,6 +112,7 @@ def _propose(session: Session, run: BatchRun, folder: Path, correction: Correcti
 
 
 def _propose_version(session: Session, run: BatchRun, plan: Plan) -> Progress:
-    uri = f"models:/{run.watch.name}/{plan.confirms}" if plan.confirms else run.base_uri
+    confirms = plan.candidate.confirms
+    uri = f"models:/{run.watch.name}/{confirms}" if confirms else run.base_uri
     log.info("The candidate is %s, which exists already.", uri)
-    return restart(session, run, uri, Build(method="base" if plan.returns_to_base else "challenger"))
+    return restart(session, run, uri, Build(method="challenger" if confirms else "base"))

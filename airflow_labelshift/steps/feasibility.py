@@ -2,11 +2,11 @@
 
 import logging
 
+from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models.scorer import ONLY_LABELS, Scorer
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.loading import loaded
-from airflow_labelshift.steps.record import Plan
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.session import Session
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def check_at_the_start(run: BatchRun, base: Scorer, holdout: Holdout) -> None:
-    """Only a warning in the worker's own environment, where a gate has always been free just to watch."""
+    """In the worker's own environment it only warns, so that a gate is free just to watch."""
     try:
         _check(run, base, holdout)
     except ModelError as error:
@@ -23,14 +23,14 @@ def check_at_the_start(run: BatchRun, base: Scorer, holdout: Holdout) -> None:
         log.warning("This gate will fail when a batch calls for a correction. %s", error)
 
 
-def check_before_promising(session: Session, run: BatchRun, plan: Plan, holdout: Holdout) -> None:
-    """Refuse a plan that asks for a new model which cannot be built, before any verdict is recorded."""
-    is_new = plan.renewal is not None or (plan.anchor is not None and not plan.confirms)
+def check_before_promising(session: Session, run: BatchRun, candidate: Candidate, holdout: Holdout) -> None:
+    """Refuse a new model that cannot be built, before any verdict is recorded."""
+    is_new = candidate.renewal or candidate.reference
     if not is_new or run.correction is None or (run.correction == "adjust" and holdout.measurement.scored):
         return
     with loaded(session, run.base_uri, run.environment) as base:
         try:
-            _check(run, base, holdout, with_weights=plan.renewal is None)
+            _check(run, base, holdout, with_weights=candidate.renewal is None)
         except ModelError as error:
             raise ModelError(f"The batch calls for a correction, but none can be made. {error}") from None
 

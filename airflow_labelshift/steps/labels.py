@@ -17,12 +17,14 @@ from airflow_labelshift.correction.holdout_checks import hash_rows
 from airflow_labelshift.data.late import LabelledFrame, LateSource, Survey, Tally, add_to_tally, total
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.values import only_format
+from airflow_labelshift.decision.batch_ids import as_instant, batch_key
+from airflow_labelshift.decision.case import Labelled, Place
+from airflow_labelshift.decision.judge import served
+from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.errors import DataError, NoFilesError
 from airflow_labelshift.gate.audit import Audit, require_no_more_rows
-from airflow_labelshift.gate.events import Place
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.intake import AUDIT_ALPHA, stand_in, take_in
-from airflow_labelshift.gate.labelled import KEPT_BATCHES, Labelled, as_instant, batch_key
 from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import AuditOutcome, Policy
@@ -30,7 +32,6 @@ from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Predictions
-from airflow_labelshift.stats.segments.rows import weights_by_row
 from airflow_labelshift.steps.loading import loaded, scorer_for
 from airflow_labelshift.steps.predictors import (
     features_of,
@@ -43,14 +44,13 @@ from airflow_labelshift.steps.record import publish_report, upgraded
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.steps.snapshot import note_audit
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import read_correction
+from airflow_labelshift.tracking.corrections import read_correction, read_renewal
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.label_book import StoredScores
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, class_keys, tag_filter
 from airflow_labelshift.tracking.recovery import RecordFile
-from airflow_labelshift.tracking.renewals import read_renewal
 from airflow_labelshift.tracking.runs import get_run, log_values, search_runs
 from airflow_labelshift.tracking.session import Session, if_exists
 
@@ -313,8 +313,8 @@ class Auditor:
                 assessed = rows if is_ours else self._score(frame, own.base_uri, scores)
                 if is_whole_batch:
                     require_no_more_rows(assessed, file.record)
-                served, version = self._as_served(own, file.serving_version, assessed, frame, scores)
-                event, audit = take_in(holdout, assessed, file.record, served=served, **options)
+                as_served, version = self._as_served(own, file.serving_version, assessed, frame, scores)
+                event, audit = take_in(holdout, assessed, file.record, served=as_served, **options)
                 audit = structs.replace(audit, source=self.late.readable.description, serving_version=version)
                 scores.save()
                 _record(self.session, own, audit)
@@ -337,11 +337,8 @@ class Auditor:
             return self._score(frame, uri, scores), version
         if (correction := read_correction(self.session, own, version)) is None:
             return base, own.base
-        anchor = correction.anchor_under(self.holdout)
-        weights = weights_by_row(
-            base.predictions.segments, anchor.prevalence / self.holdout.source_prevalence, anchor.own_weights
-        )
-        return replace(base, predictions=self.holdout.adjusted(base.predictions, weights)), version
+        transform = correction.under(self.holdout).transform
+        return replace(base, predictions=served(self.holdout, transform, base.predictions)), version
 
     def _can_score(self, uri: str) -> bool:
         name, _, version = uri.removeprefix("models:/").rpartition("/")

@@ -18,7 +18,7 @@ from airflow_labelshift.stats.fit import MixtureFit, fit_mixture
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.summary import BatchSummary
 from airflow_labelshift.steps.scoring import summarize_batch
-from airflow_labelshift.steps.unadjusting import VersionedLog, Weighting, as_version, version_column
+from airflow_labelshift.steps.unadjusting import Adjusted, VersionedLog, as_version, version_column
 from airflow_labelshift.tracking import corrections, registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.model_files import download_model
@@ -64,7 +64,7 @@ def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> 
                 "column with each row's."
             )
         return logged
-    look_up = cache(partial(_weighting, session, run))
+    look_up = cache(partial(_adjusted, session, run))
     if version_column(logged) is None and look_up(as_version(logged.model_version)) is None:
         return logged
     return VersionedLog(
@@ -91,14 +91,12 @@ def check_log(
         return notes
     serving = corrections.read_correction(session, run, run.model_version)
     stated = None if version_column(logged) else as_version(logged.model_version)
-    suspects: dict[str, Weighting | None] = {run.base_version: None}
+    suspects: dict[str, Adjusted | None] = {run.base_version: None}
     if serving:
-        suspects[run.model_version] = Weighting(
-            run.model_version, serving.classes, serving.weights, by_segment=serving.anchor.own_weights
-        )
-    for version, weighting in suspects.items():
-        if version != stated and _explains(weighting, version, target, holdout, declared):
-            made_by = "the base" if weighting is None else "the correction that serves"
+        suspects[run.model_version] = Adjusted(run.model_version, serving.classes, serving.transform)
+    for version, adjusted in suspects.items():
+        if version != stated and _explains(adjusted, version, target, holdout, declared):
+            made_by = "the base" if adjusted is None else "the correction that serves"
             raise DataError(
                 f"The logged scores are declared with model_version={logged.model_version!r}, but are "
                 f"plainly those of version {version}, {made_by}: as declared no class mix explains them, "
@@ -108,11 +106,11 @@ def check_log(
 
 
 def _explains(
-    weighting: Weighting | None, version: str, target: Readable, holdout: Holdout, declared: MixtureFit
+    adjusted: Adjusted | None, version: str, target: Readable, holdout: Holdout, declared: MixtureFit
 ) -> bool:
     assert target.logged is not None
     arguments: dict[str, Any] = {**_arguments(target.logged), "model_version": version, "prediction": None}
-    source = target.with_logged(VersionedLog(**arguments, look_up=lambda _: weighting, is_exact=False))
+    source = target.with_logged(VersionedLog(**arguments, look_up=lambda _: adjusted, is_exact=False))
     try:
         fit = _fit(holdout, summarize_batch(source, None, holdout.measurement))
     except LabelShiftError:
@@ -128,7 +126,7 @@ def _arguments(logged: LoggedPredictions) -> dict[str, Any]:
     return {field.name: getattr(logged, field.name) for field in fields(LoggedPredictions)}
 
 
-def _weighting(session: Session, run: BatchRun, version: str) -> Weighting | None:
+def _adjusted(session: Session, run: BatchRun, version: str) -> Adjusted | None:
     # Unless the base is registered elsewhere, and its number there is a correction's here.
     if version == run.base_version and (run.base == version or version != run.model_version):
         return None
@@ -136,7 +134,7 @@ def _weighting(session: Session, run: BatchRun, version: str) -> Weighting | Non
     if is_ours and own is None:
         return None
     if is_ours and own is not None and own.method == "adjust":
-        return Weighting(version, own.classes, own.weights, own.cut, own.anchor.own_weights)
+        return Adjusted(version, own.classes, own.transform, own.cut)
     cause = (
         "It was refitted, so no weights lead from its scores back to the base's. Have serving log the base's "
         f"scores too, declared with model_version={run.base_version}, or use correction='adjust'"

@@ -2,21 +2,18 @@
 
 import logging
 
-import numpy as np
 from msgspec import structs
 
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.decision.case import State
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.gate.events import State
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.lifecycle import Candidate
-from airflow_labelshift.policy import Policy
+from airflow_labelshift.gate.lifecycle import Status
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Approval, Outcome, Progress
 from airflow_labelshift.report.needs import Commands
-from airflow_labelshift.steps.comparing import compare_candidate
-from airflow_labelshift.steps.correct import asked_correction
+from airflow_labelshift.steps.comparing import check_candidate
 from airflow_labelshift.steps.record import (
     open_gate,
     publish_report,
@@ -61,34 +58,17 @@ def challenge(
         )
     run = upgraded(session, run)
     gate, policy = open_gate(session, run), read_provenance(session, run).policy
-    measured, correction = under_source(session, run, gate), asked_correction(session, run)
-    is_new, plan = progress.comparison is None, read_plan(session, run)
-    comparison = progress.comparison or compare_candidate(
-        session,
-        run,
-        uri,
-        gate,
-        measured,
-        rows=holdout,
-        labels=labels,
-        plan=plan,
-        policy=policy,
-        correction=correction,
-        build=progress.build,
+    measured, plan, view = (
+        under_source(session, run, gate),
+        read_plan(session, run),
+        viewpoint(session, run, policy),
+    )
+    asked, is_new = plan.candidate, progress.comparison is None
+    comparison = progress.comparison or check_candidate(
+        session, run, gate, progress, plan, holdout=measured, rows=holdout, labels=labels, policy=policy
     )
     if is_new or run.run_id not in gate.standing.candidates:
-        weights = np.array(correction.weights) if correction else None
-        gate.propose(
-            run.run_id,
-            batch_id=run.batch_id,
-            over=run.model_version,
-            classes=measured.classes,
-            weights=weights,
-            batch_time=run.time,
-            basis=plan.basis,
-            renewal=plan.renewal,
-            segments=plan.changed_segments,
-        )
+        gate.propose(run.run_id, asked, measured.classes, view)
         log_values(
             session,
             run.run_id,
@@ -97,35 +77,28 @@ def challenge(
         progress = write_progress(session, run, progress, comparison=comparison)
 
     def register() -> str:
-        if plan.confirms or (correction is None and not plan.renewal and run.base == run.base_version):
-            return plan.confirms or run.base
+        if asked.confirms or (asked.is_base and run.base == run.base_version):
+            return asked.confirms or run.base
         what = (
-            f"corrected at batch {run.batch_id}" if correction else "renewed" if plan.renewal else "unchanged"
+            "renewed"
+            if asked.renewal
+            else "unchanged"
+            if asked.is_base
+            else f"corrected at batch {run.batch_id}"
         )
         description = f"{run.base_uri}, {what}. {comparison.reason}"
-        return corrections.register(session, run, uri, description=description, is_base=bool(plan.renewal))
+        return corrections.register(session, run, uri, description=description, is_base=bool(asked.renewal))
 
     why = because("compared", comparison=comparison.reason)
     if not comparison.wins:
-        candidate = _lose(gate, run.run_id, why, confirms=plan.confirms)
+        candidate = gate.lose(run.run_id, why, confirms=asked.confirms)
     elif run.is_dry:
         candidate = gate.move(run.run_id, State.WITHDRAWN, because("dry_run"))
-    elif obstacle := gate.obstacle(
-        run.run_id, measured, viewpoint(session, run, policy), challenger_before=progress.challenger_before
-    ):
+    elif obstacle := gate.obstacle(run.run_id, measured, view, challenger_before=progress.challenger_before):
         candidate = gate.move(run.run_id, State.WITHDRAWN, obstacle)
     else:
         candidate = gate.enlist(run.run_id, why, register=register)
     return conclude(session, run, gate, progress, candidate)
-
-
-def _lose(gate: Gate, candidate: str, why: Reason, *, confirms: str | None) -> Candidate:
-    """A version that waited for this comparison loses with it."""
-    lost = gate.move(candidate, State.LOST, why)
-    for waiting in gate.standing.within(State.UNCONFIRMED):
-        if waiting.address == confirms:
-            gate.move(waiting.id, State.WITHDRAWN, why)
-    return lost
 
 
 def promote_model(session: Session, run: BatchRun, *, promote: bool | str) -> Progress:
@@ -139,35 +112,24 @@ def promote_model(session: Session, run: BatchRun, *, promote: bool | str) -> Pr
         gate, approval = open_gate(session, run), progress.approval if promote == "approval" else None
         candidate, held_back = gate.standing.candidates.get(run.run_id), None
         by = (approval.by or "An approver") if approval else None
+        why = because("compared", comparison=progress.comparison and progress.comparison.reason)
         if candidate and approval and approval.decision == "rejected":
             candidate = gate.move(run.run_id, State.DECLINED, because("declined", by=by), by=by)
-        elif (
-            candidate
-            and promote == "confirmed"
-            and candidate.proposal.basis == "scores"
-            and not candidate.is_return
-        ):
-            candidate = gate.move(run.run_id, State.UNCONFIRMED, because("needs_labels"))
-        elif candidate and not (approval and approval.decision == "expired"):
-            policy = read_provenance(session, run).policy
-            held_back = None if approval else _left_to_a_person(gate, candidate, progress, policy)
-            if held_back is None:
-                why = because("compared", comparison=progress.comparison and progress.comparison.reason)
-                candidate = gate.promote(run.run_id, why, over=run.model_version, by=by)
+        elif candidate and approval and approval.decision == "approved":
+            candidate = gate.promote(run.run_id, why, over=run.model_version, by=by)
+        elif candidate and not approval:
+            candidate, held_back = gate.advance(
+                run.run_id,
+                why,
+                over=run.model_version,
+                policy=read_provenance(session, run).policy,
+                alert_rates=progress.comparison.alert_rates if progress.comparison else None,
+                waits_for_labels=promote == "confirmed",
+            )
         progress = conclude(session, run, gate, progress, candidate, held_back=held_back)
     publish_report(session, run.run_id)
     log.info("%s", progress.reason)
     return progress
-
-
-def _left_to_a_person(gate: Gate, candidate: Candidate, progress: Progress, policy: Policy) -> Reason | None:
-    """A winner that brings too many alerts, and a renewal of a base whose last one a person undid."""
-    if candidate.state != State.CHALLENGER:
-        return None
-    if progress.comparison and progress.comparison.exceeds(policy.max_alert_rate):
-        return because("over_cap", most=policy.max_alert_rate)
-    is_undone = any(each.state == State.ROLLED_BACK for each in gate.standing.renewals)
-    return because("renewal_rolled_back") if is_undone and candidate.proposal.renewal else None
 
 
 def awaits_decision(run: BatchRun, progress: Progress) -> bool:
@@ -189,7 +151,7 @@ def conclude(
     run: BatchRun,
     gate: Gate,
     progress: Progress,
-    candidate: Candidate | None,
+    candidate: Status | None,
     *,
     held_back: Reason | None = None,
 ) -> Progress:

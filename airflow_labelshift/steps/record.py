@@ -8,25 +8,26 @@ from typing import Any
 from msgspec import Struct, structs
 
 from airflow_labelshift.correction.build import Build
+from airflow_labelshift.decision.case import BatchRecord
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import as_renewed
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.gate.events import Basis, BatchRecord, Numbers, Renewal
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.memory import Anchor, Viewpoint
+from airflow_labelshift.gate.memory import Viewpoint
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.report.documents import Documents, Failure, Progress, Provenance, Segmented
 from airflow_labelshift.report.page import describe_run, render_report
-from airflow_labelshift.stats.gain import Gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import read_correction, with_base
-from airflow_labelshift.tracking.documents import read_document, write_documents, write_files
+from airflow_labelshift.tracking.corrections import read_correction, read_renewal, with_base
+from airflow_labelshift.tracking.documents import from_values, read_document, write_documents, write_files
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import load_holdout
+from airflow_labelshift.tracking.migration import migrated_plan
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.recovery import earlier_source, recover
 from airflow_labelshift.tracking.registry import DryAlias, RegistryAlias
-from airflow_labelshift.tracking.renewals import as_renewed, read_renewal
 from airflow_labelshift.tracking.runs import (
     DESCRIPTION,
     failure_in,
@@ -43,29 +44,26 @@ _SOON = timedelta(days=32)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """`anchor.json`: the candidate that a batch asks for, and the labelled batches that judge it.
+    """`anchor.json`: the candidate that a batch asks for.
 
-    It is a correction with this `anchor`, the base, the waiting version that labels bear out, or a renewal
-    that trains on the batches which the source spells as in `training`. With `at_source` the estimate
-    says nothing, and a return to the base is judged at the source mix.
+    `training` are the batches that a renewal trains on, as the source of labels spells them. `segment` is the
+    column of the batch's segments, if it has any.
     """
 
-    anchor: Anchor | None = None
-    returns_to_base: bool = False
-    basis: Basis = "scores"
-    confirms: str | None = None
-    renewal: Renewal | None = None
+    candidate: Candidate
     training: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
-    trial: dict[str, float] = {}
-    gain: Gain | None = None
-    at_source: bool = False
     segment: str | None = None
-    changed_segments: dict[str, Numbers] = {}
 
 
 def read_plan(session: Session, run: BatchRun) -> Plan:
-    return read_document(session, run.run_id, "anchor", Plan)
+    plan = read_document(session, run.run_id, "anchor", dict)
+    if "candidate" not in plan:
+        weights, policy = (
+            read_document(session, run.run_id, "weights", dict),
+            read_provenance(session, run).policy,
+        )
+        plan = migrated_plan(plan, weights, min_gain=policy.min_gain)
+    return from_values(plan, Plan)
 
 
 def upgraded(session: Session, run: BatchRun) -> BatchRun:

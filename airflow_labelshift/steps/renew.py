@@ -4,39 +4,40 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import numpy as np
 from msgspec import structs
 
 from airflow_labelshift.correction.build import Build
 from airflow_labelshift.data import Readable
-from airflow_labelshift.data.late import LateSource, join_frames
+from airflow_labelshift.data.late import LateSource
+from airflow_labelshift.decision.batch_ids import as_instant, batch_key
+from airflow_labelshift.decision.case import Place, Renewal, State
+from airflow_labelshift.decision.labels import fair
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import LEAST_ROWS, first_prevalence, renewed_base, unseen_trial
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.gate.events import Place, Renewal, State
-from airflow_labelshift.gate.labelled import as_instant, batch_key, fair
 from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES
-from airflow_labelshift.gate.renewal import LEAST_ROWS, unseen_trial
-from airflow_labelshift.models.scorer import Training
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Progress
-from airflow_labelshift.steps.candidates import Refit, build_candidate
+from airflow_labelshift.steps.candidates import Refit, refit_with_labels
 from airflow_labelshift.steps.labels import Entry, select_labelled, take_in_labels
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import (
     Plan,
     is_sealed,
     open_gate,
+    read_plan,
     read_progress,
     read_provenance,
     restart,
     under_source,
+    viewpoint,
     write_progress,
 )
 from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.corrections import read_renewal, write_renewal
 from airflow_labelshift.tracking.documents import write_documents
 from airflow_labelshift.tracking.model_files import download_model, log_model
-from airflow_labelshift.tracking.renewals import first_prevalence, read_renewal, write_renewal
 from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
@@ -52,51 +53,28 @@ def build_renewal(
     labels: LateSource | None,
 ) -> tuple[str, Build]:
     """Refit the base on its training rows and the labelled ones, and log the result."""
-    if refit is None or labels is None or labels.readable.logged or plan.renewal is None:
+    if refit is None or labels is None or labels.readable.logged:
         raise ConfigurationError(
             "A renewal trains on `train` and on labelled rows with their features. Follow "
             "ShiftTestOperator(renew=True) with ReweightedRetrainOperator(labels=...), whose labels are not "
             "LoggedPredictions."
         )
     measured, parent = under_source(session, run, open_gate(session, run)), read_renewal(session, run)
-    k = len(measured.classes)
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
-
-        def extend(training: Training) -> Training:
-            selection = select_labelled(labels, base, measured)
-            frames = labels.read(
-                selection, measured.measurement, {each: each for each in plan.training}
-            ).values()
-            if not frames:
-                raise DataError(
-                    f"{labels.readable.description} no longer has the labels that were taken in. Clear the "
-                    "gate from its test."
-                )
-            own = (
-                np.ones(len(training.labels))
-                if training.own_weights is None
-                else np.asarray(training.own_weights, float)
-            )
-            # Rows of `train` may have been sampled or weighted by class, and the new ones must be too.
-            sampling = np.bincount(training.labels, own, k) / len(own) / first_prevalence(measured, parent)
-            weights = [frame.weights / frame.weights.mean() * sampling[frame.labels] for frame in frames]
-            columns = training.features.columns
-            return replace(
-                training,
-                features=join_frames(
-                    [training.features, *(frame.features.reindex(columns=columns) for frame in frames)]
-                ),
-                labels=np.concatenate([training.labels, *(frame.labels for frame in frames)]),
-                own_weights=np.concatenate([own, *weights]),
-            )
-
-        folder = Path(scratch, "model")
-        build = build_candidate(
-            base, folder, np.ones(k), holdout=measured, rows=holdout, refit=refit, extend=extend
+        names, folder = {each: each for each in plan.training}, Path(scratch, "model")
+        frames = list(
+            labels.read(select_labelled(labels, base, measured), measured.measurement, names).values()
         )
+        if not frames:
+            raise DataError(
+                f"{labels.readable.description} no longer has the labels that were taken in. Clear the gate "
+                "from its test."
+            )
+        source = first_prevalence(measured, parent)
+        build = refit_with_labels(base, folder, frames, source, holdout=measured, rows=holdout, refit=refit)
         for warning in build.warnings:
             log.warning("%s", warning)
-        write_renewal(folder, run, plan.renewal, measured, parent, plan.skipped)
+        write_renewal(folder, renewed_base(plan.candidate, measured, parent, parent=run.base_uri))
         return log_model(session, run, folder), replace(build, weights=None)
 
 
@@ -118,25 +96,33 @@ def offer_renewal(
         under_source(session, run, gate),
         Build(method="external", source=session.endpoint.redact(candidate_uri)),
     )
-    entries, _ = take_in_labels(gate, measured, labels, read_provenance(session, run).policy)
+    policy = read_provenance(session, run).policy
+    entries, _ = take_in_labels(gate, measured, labels, policy)
     batches = [batch for batch in fair(gate.store.labelled()) if batch.place < (run.time.timestamp(), 0)]
     waiting = [
         each for each in gate.standing.renewals if each.state == State.BUILT and each.id != run.run_id
     ][-1:]
     older = waiting[0].proposal.renewal if waiting else None
     offered = Renewal(until=_until(entries, trained_until), rows=sum(batch.count for batch in batches))
-    ready = next((each for each in (offered, older) if each and unseen_trial(batches, each.until)), None)
+
+    def candidate_of(renewal: Renewal) -> Candidate:
+        unseen = [batch for batch in batches if batch.place > renewal.until and batch.spellings]
+        return Candidate(basis="labels", trial=unseen_trial(unseen, policy), renewal=renewal)
+
+    ready = next((each for each in (offered, older) if each and candidate_of(each).trial.batches), None)
     # One that has begun to gather unseen labels keeps its place, or daily retraining would never be judged.
     if ready or older is None or older.until >= offered.until:
         with TemporaryDirectory() as scratch:
             folder = download_model(session, candidate_uri, Path(scratch, "model"))
-            write_renewal(folder, run, offered, measured, read_renewal(session, run))
+            write_renewal(
+                folder,
+                renewed_base(
+                    candidate_of(offered), measured, read_renewal(session, run), parent=run.base_uri
+                ),
+            )
             logged = structs.replace(offered, uri=log_model(session, run, folder))
         if ready is not offered:
-            names: dict[str, Any] = {"batch_id": run.batch_id, "over": run.model_version}
-            gate.propose(
-                f"{run.run_id} offered", **names, classes=(), weights=None, basis="labels", renewal=logged
-            )
+            gate.propose(f"{run.run_id} offered", candidate_of(logged), (), viewpoint(session, run, policy))
         ready = logged if ready is offered else ready
         for each in waiting:
             if each.id != f"{run.run_id} offered" or ready is logged:
@@ -145,11 +131,8 @@ def offer_renewal(
         return write_progress(
             session, run, progress, outcome="untried", reason=str(because("untried", least=LEAST_ROWS))
         )
-    write_documents(
-        session,
-        run.run_id,
-        anchor=Plan(basis="labels", renewal=ready, trial=unseen_trial(batches, ready.until)),
-    )
+    plan = structs.replace(read_plan(session, run), candidate=candidate_of(ready))
+    write_documents(session, run.run_id, anchor=plan)
     return restart(session, run, ready.uri, build if ready is not older else Build(method="external"))
 
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 from airflow_labelshift.data.source import Readable, Selection, fold, show_names
 from airflow_labelshift.data.stream import scan, stack, to_frame
 from airflow_labelshift.data.writing import Destination
+from airflow_labelshift.decision.batch_ids import batch_key
+from airflow_labelshift.decision.case import BatchRecord
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.gate.events import BatchRecord
-from airflow_labelshift.gate.labelled import batch_key
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Verdict
 from airflow_labelshift.reasons import Reason, because

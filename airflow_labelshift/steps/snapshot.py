@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec import structs
 
+from airflow_labelshift.decision import causes
+from airflow_labelshift.decision.case import WAITING, State
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.gate.events import State
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.holds import barrier
-from airflow_labelshift.gate.lifecycle import WAITING, Candidate, Standing
+from airflow_labelshift.gate.lifecycle import Standing, Status
 from airflow_labelshift.gate.snapshot import (
     Call,
     Challenger,
@@ -24,7 +24,6 @@ from airflow_labelshift.gate.snapshot import (
     News,
     Snapshot,
 )
-from airflow_labelshift.policy import Action
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import batch_name, is_reliable, plain
 from airflow_labelshift.report.headline import lasting_reason
@@ -70,11 +69,11 @@ def note_batch(
     session: Session, run: BatchRun, gate: Gate, assessment: Assessment, documents: Documents
 ) -> None:
     """Record the batch as the gate's latest, unless it is a backfill that needs no investigation."""
-    memory, obstacle = assessment.memory, barrier(assessment.memory)
-    if memory.later and not (obstacle and obstacle[0] == Action.INVESTIGATE):
+    memory = assessment.memory
+    if memory.later and not isinstance(memory.history.barrier, causes.Misdated):
         return
     latest, call, standing = _latest(run, documents), call_of(documents), gate.standing
-    findings = {cause_in(documents.verdict), "decayed" if assessment.decay_told else None}
+    findings = {cause_in(documents.verdict), "decayed" if assessment.record.decay_told else None}
 
     def noted(known: Snapshot) -> Snapshot:
         if known.latest and known.latest.base not in ("", latest.base):
@@ -154,7 +153,7 @@ def _with_candidates(
     return structs.replace(known, challenger=challenger, news=known.news | news, news_until=until)
 
 
-def _kind_of_news(candidate: Candidate) -> str | None:
+def _kind_of_news(candidate: Status) -> str | None:
     code = candidate.last.why.code if candidate.last else None
     if candidate.state == State.PROMOTED and code not in ("recovered", "undone", "rolled_back"):
         return "returned" if candidate.is_return else "promoted"

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
+from airflow_labelshift.decision.case import State
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingError
 from airflow_labelshift.gate.events import (
     OUTSIDER,
@@ -19,7 +20,6 @@ from airflow_labelshift.gate.events import (
     CandidateMoved,
     Event,
     Reset,
-    State,
 )
 from airflow_labelshift.gate.snapshot import Challenger, Snapshot
 from airflow_labelshift.report.formats import class_name, moment

@@ -1,4 +1,4 @@
-"""Between the base's predictions and an adjusted version's, by that version's known weights."""
+"""Between the base's predictions and an adjusted version's, by that version's known transform."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
+from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, order_by_name, show
-from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import Measurement, Predictions, count_decimals, round_scores
-from airflow_labelshift.stats.segments.rows import OwnWeights, weights_by_row
 
 _VERSION = re.compile(r"\s*v?(\d+)(\.0*)?\s*")
 # Rounding moves a few rows across a cut.
@@ -25,18 +24,17 @@ _ROUNDED_VALUES = 10
 
 
 @dataclass(frozen=True)
-class Weighting:
-    """What a version does to the base's odds. It predicts the class in ``cut`` from that score up."""
+class Adjusted:
+    """What a version does to the base's scores. It predicts the class in ``cut`` from that score up."""
 
     version: str
     classes: tuple[Label, ...]
-    weights: tuple[float, ...]
+    transform: Transform
     cut: tuple[Label, float] | None = None
-    by_segment: OwnWeights = field(default_factory=dict)
 
     def applied(self, base: Predictions, measurement: Measurement) -> Predictions:
         assert base.scores is not None
-        scores = reweight_scores(base.scores, self._weights(base, measurement))
+        scores = self._in_order(base, measurement).apply(base.scores, base.segments)
         return replace(base, predicted=self._decide(scores, measurement), scores=scores)
 
     def removed(self, served: Predictions, measurement: Measurement, *, has_labels: bool) -> Predictions:
@@ -48,25 +46,25 @@ class Weighting:
             )
         if has_labels:
             self._check_rule(served, measurement)
-        scores = reweight_scores(served.scores, 1 / self._weights(served, measurement))
+        scores = self._in_order(served, measurement).undo(served.scores, served.segments)
         # A forest's 0.5 must come back as exactly that, to fall on the same side of a cut.
         nearest = scores.round(6)
         scores = np.where((np.abs(scores - nearest) < 1e-12) & (nearest % 1 > 0), nearest, scores)
         decided = self._decide(scores, measurement) if has_labels else measurement.decide(scores)
         return replace(served, predicted=decided, scores=scores)
 
-    def _weights(self, rows: Predictions, measurement: Measurement) -> Floats:
+    def _in_order(self, rows: Predictions, measurement: Measurement) -> Transform:
         if (order := order_by_name(self.classes, measurement.classes)) is None:
             raise ConfigurationError(
                 f"Version {self.version} was made for the classes {show(self.classes)}, but the holdout has "
                 f"{show(measurement.classes)}. Use the labels as they were."
             )
-        if self.by_segment and rows.segments is None:
+        if self.transform.by_segment and rows.segments is None:
             raise DataError(
                 f"Version {self.version} has weights for each segment, and these logged rows have no "
                 "segment. Log that column too, and pass it as segment."
             )
-        return weights_by_row(rows.segments, np.array(self.weights), self.by_segment)[..., order]
+        return self.transform.reordered(order)
 
     def _decide(self, scores: Floats, measurement: Measurement) -> Indices:
         if self.cut is None or measurement.threshold is not None:
@@ -91,20 +89,20 @@ class VersionedLog(LoggedPredictions):
     ``everything`` names all the versions that might occur. Unless it ``is_exact``, rounded scores will do.
     """
 
-    look_up: Callable[[str], Weighting | None] = field(kw_only=True)
+    look_up: Callable[[str], Adjusted | None] = field(kw_only=True)
     everything: Callable[[], Iterable[str]] = field(kw_only=True, default=tuple)
     is_exact: bool = field(kw_only=True, default=True)
 
     def for_shipping(self) -> "VersionedLog":
         """The same with no tie to MLflow, which Spark's executors cannot ask."""
-        known: dict[str, Weighting | LabelShiftError | None] = {}
+        known: dict[str, Adjusted | LabelShiftError | None] = {}
         for version in self.everything() if version_column(self) else [as_version(self.model_version)]:
             try:
                 known[version] = self.look_up(version)
             except LabelShiftError as error:
                 known[version] = error
 
-        def look_up(version: str) -> Weighting | None:
+        def look_up(version: str) -> Adjusted | None:
             found = known.get(
                 version, DataError(f"The log names version {version}, which is not registered.")
             )
@@ -143,13 +141,13 @@ def as_the_bases(
         codes, versions = pd.factorize(frame[column], use_na_sentinel=False)
     base = served
     for code, version in enumerate(versions):
-        if (weighting := logged.look_up(as_version(version))) is None:
+        if (adjusted := logged.look_up(as_version(version))) is None:
             continue
         rows = np.flatnonzero(codes == code)
         part = served.take(rows)
         if logged.is_exact:
-            _check_precision(part, weighting)
-        part = weighting.removed(part, measurement, has_labels=logged.prediction is not None)
+            _check_precision(part, adjusted)
+        part = adjusted.removed(part, measurement, has_labels=logged.prediction is not None)
         base = served.take(np.arange(len(served))) if base is served else base
         assert base.scores is not None
         base.predicted[rows], base.scores[rows] = part.predicted, part.scores
@@ -158,13 +156,16 @@ def as_the_bases(
     return round_scores(base, measurement, max(decimals - 1, 2)) if decimals else base
 
 
-def _check_precision(served: Predictions, weighting: Weighting) -> None:
+def _check_precision(served: Predictions, adjusted: Adjusted) -> None:
     if served.scores is None or not (decimals := count_decimals(served.scores)):
         return
-    ratio = max(max(each) / min(each) for each in (weighting.weights, *weighting.by_segment.values()))
+    ratio = max(
+        max(each.weights) / min(each.weights)
+        for each in (adjusted.transform, *adjusted.transform.by_segment.values())
+    )
     needed = int(np.ceil(np.log10(ratio / _WIDEST_STEP)))
     if decimals < needed and len(np.unique(served.scores)) > _ROUNDED_VALUES:
         raise DataError(
-            f"The scores of version {weighting.version} were logged with {decimals} decimals, too few to "
+            f"The scores of version {adjusted.version} were logged with {decimals} decimals, too few to "
             f"take its weights out of them. Log at least {needed}, or the base's scores."
         )

@@ -1,4 +1,4 @@
-"""Corrected versions. One is known by its own files, whatever name it is registered under."""
+"""Corrected and renewed versions. One is known by its own files, whatever name it is registered under."""
 
 import re
 import shutil
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from airflow_labelshift.correction.build import Build
+from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.decision.renewal import RenewedBase
 from airflow_labelshift.errors import TrackingError
-from airflow_labelshift.gate.memory import Correction
+from airflow_labelshift.gate.memory import SavedCorrection
 from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun
@@ -22,10 +24,11 @@ from airflow_labelshift.tracking.runs import plain_tags
 from airflow_labelshift.tracking.session import Session, if_exists
 
 FILE = f"{FOLDER}/correction.json"
+_RENEWAL_FILE = f"{FOLDER}/renewal.json"
 UNKNOWN_ID = "unknown"
 
 
-class CorrectionFile(Correction, frozen=True, kw_only=True):
+class CorrectionFile(SavedCorrection, frozen=True, kw_only=True):
     """`correction.json`. The base was `base_version` of the registered model `model_name`.
 
     `method` and `cut` are those of its `Build`. The first release stored neither.
@@ -45,12 +48,32 @@ class _Outcome(Struct):
     build: Build | None = None
 
 
-def write_correction(folder: Path, run: BatchRun, correction: Correction, build: Build) -> None:
-    shutil.rmtree(folder / FOLDER, ignore_errors=True)
-    (folder / FOLDER).mkdir()
+def write_correction(folder: Path, run: BatchRun, correction: SavedCorrection, build: Build) -> None:
     base = {"model_name": run.base_name, "base_version": run.base_version, "base_id": run.base_id}
     own = {"gate_id": run.gate_id, "method": build.method, "cut": build.cut}
-    (folder / FILE).write_bytes(encode({**structs.asdict(correction), **base, **own}))
+    fields = to_builtins(correction, enc_hook=lambda array: array.tolist())
+    # The weights are spelled out too, for programs that read the file.
+    for key, each in correction.transform.by_segment.items():
+        fields["anchor"]["segments"][key]["weights"] = each.weights
+    _write(folder, FILE, {**fields, "weights": correction.transform.weights, **base, **own})
+
+
+def write_renewal(folder: Path, renewed: RenewedBase) -> None:
+    _write(folder, _RENEWAL_FILE, renewed)
+
+
+def _write(folder: Path, name: str, record: Any) -> None:
+    """A model is a correction or a renewal, so the file of the one that it was made from goes."""
+    shutil.rmtree(folder / FOLDER, ignore_errors=True)
+    (folder / FOLDER).mkdir()
+    (folder / name).write_bytes(encode(record))
+
+
+def read_renewal(session: Session, run: BatchRun) -> RenewedBase | None:
+    """Return how the run's base came about, or None if it is no renewal."""
+    (content,) = read_model_files(session, run.base_uri, _RENEWAL_FILE)
+    where, remedy = f"{_RENEWAL_FILE} of {run.base_uri}", "Restore it, or serve another version."
+    return decode(content, RenewedBase, where=where, remedy=remedy) if content else None
 
 
 def correction_in(folder: Path) -> CorrectionFile | None:
@@ -66,7 +89,7 @@ def with_base(session: Session, run: BatchRun) -> BatchRun:
     return replace(run, base_name=name, base_version=version, base_id=model_id)
 
 
-def read_correction(session: Session, run: BatchRun, version: str) -> Correction | None:
+def read_correction(session: Session, run: BatchRun, version: str) -> SavedCorrection | None:
     """None for the base, and for a version that was deleted."""
     if version == run.base or not version.isdigit() or not _exists(session, run.watch.name, version):
         return None
@@ -139,11 +162,12 @@ def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, Co
     own = decode(content, CorrectionFile, where=f"{FILE} of {name!r} version {version}", remedy=remedy)
     *base, under = _trace(session, _home_of_base(session, own, name, version), own.base_version)
     if under is not None:  # Format 1 took a copied correction for a base, and corrected it again.
-        weights = np.array(own.weights) * np.array(under.weights)[order_by_name(under.classes, own.classes)]
+        first = under.transform.reordered(order_by_name(under.classes, own.classes) or [])
+        both = ClassWeights.of(np.multiply(own.transform.weights, first.weights))
         own = structs.replace(
-            own, weights=tuple(weights.tolist()), source_prevalence=_source(under), method="compound"
+            own, transform=both, source_prevalence=under.source_prevalence, method="compound"
         )
-    return base[0], base[1], base[2], structs.replace(own, source_prevalence=_source(own))
+    return base[0], base[1], base[2], own
 
 
 def _home_of_base(session: Session, correction: CorrectionFile, name: str, version: str) -> str:
@@ -166,14 +190,6 @@ def _home_of_base(session: Session, correction: CorrectionFile, name: str, versi
         "or renamed. The gate measures with that base and starts every correction from it. Register the "
         "original model, or a newly trained one, and point the watched alias at it."
     )
-
-
-def _source(correction: Correction) -> tuple[float, ...] | None:
-    """Format 1 did not store the source mix, but its weights lead from there to the anchor's."""
-    if correction.source_prevalence or min(correction.weights) <= 0:
-        return correction.source_prevalence
-    source = correction.anchor.prevalence / correction.weights
-    return tuple((source / source.sum()).tolist())
 
 
 def _registered_as(session: Session, name: str, version: str) -> str | None:

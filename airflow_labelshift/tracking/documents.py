@@ -10,13 +10,15 @@ import msgspec
 import numpy as np
 from mlflow.exceptions import MlflowException
 
+from airflow_labelshift.correction.transforms import Transform, transform_from_dict
 from airflow_labelshift.errors import TrackingError
+from airflow_labelshift.tracking.migration import migrated
 from airflow_labelshift.tracking.session import Session
 
 T = TypeVar("T")
 
 FOLDER = "labelshift"
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 RUN_REMEDY = (
     "Restore it, or delete that run in MLflow to leave its batch out of the history; clearing its "
     "DAG run then assesses the batch again."
@@ -38,14 +40,25 @@ def decode(content: bytes | str | None, kind: type[T], *, where: str, remedy: st
         raise TrackingError(f"{where} is missing. {remedy}")
     try:
         version = msgspec.json.decode(content, type=_Header).schema_version
-        if version <= SCHEMA_VERSION:
-            return msgspec.json.decode(content, type=kind, dec_hook=lambda _, found: np.array(found, float))
-    except msgspec.DecodeError as error:
+        if version < SCHEMA_VERSION:
+            return from_values(migrated(msgspec.json.decode(content)), kind)
+        if version == SCHEMA_VERSION:
+            return msgspec.json.decode(content, type=kind, dec_hook=_custom_type)
+    except (msgspec.DecodeError, KeyError) as error:
         raise TrackingError(f"{where} is damaged ({error}). {remedy}") from error
     raise TrackingError(
         f"{where} has schema_version {version}, but this release reads up to {SCHEMA_VERSION}. "
         "Upgrade airflow-labelshift on this worker."
     )
+
+
+def from_values(values: Any, kind: type[T]) -> T:
+    """Return the record that JSON values of the present format describe."""
+    return msgspec.json.decode(msgspec.json.encode(values), type=kind, dec_hook=_custom_type)
+
+
+def _custom_type(kind: type, found: Any) -> Any:
+    return transform_from_dict(found) if kind is Transform else np.array(found, float)
 
 
 def write_documents(session: Session, run_id: str, **documents: Any) -> None:

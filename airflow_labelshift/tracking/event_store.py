@@ -12,17 +12,18 @@ from itertools import islice
 from mlflow.entities import Run
 from msgspec import structs
 
+from airflow_labelshift.decision.case import Labelled, State
 from airflow_labelshift.errors import TrackingError
-from airflow_labelshift.gate.events import Assessed, CandidateMoved, Event, State, is_deed
-from airflow_labelshift.gate.labelled import Labelled, merged
-from airflow_labelshift.gate.lifecycle import Candidate, standing_of, worth_keeping
+from airflow_labelshift.gate.events import Assessed, CandidateMoved, Event, is_change
+from airflow_labelshift.gate.lifecycle import Status, standing_of, worth_keeping
 from airflow_labelshift.gate.memory import Viewpoint
+from airflow_labelshift.gate.store import merged
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.label_book import LabelBook, read_book, write_book
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
-from airflow_labelshift.tracking.recovery import format_1_batch
+from airflow_labelshift.tracking.recovery import assessed_in_files
 from airflow_labelshift.tracking.runs import Events, as_tags, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, if_exists
 
@@ -70,8 +71,8 @@ class MlflowStore:
         }
         if batches:
             tags |= _as_tags(Tag.ASSESSED, batches) | {Tag.HISTORY_KEY: self.run.history_key}
-        if any(map(is_deed, events)):
-            tags[Tag.DEEDS] = "true"
+        if any(map(is_change, events)):
+            tags[Tag.CHANGES] = "true"
         metrics = {BATCH_TIMESTAMP: batches[0].place[0] if batches else None}
         log_values(self.session, self.run.run_id, metrics=metrics, tags=tags)
 
@@ -117,7 +118,7 @@ class MlflowStore:
                 deleted[tags[Tag.BATCH_ID]] = run.info.run_id
                 continue
             if Tag.ASSESSED not in tags:
-                tags |= _as_tags(Tag.ASSESSED, [format_1_batch(self.session, run, self.run.watch.handle)])
+                tags |= _as_tags(Tag.ASSESSED, [assessed_in_files(self.session, run, self.run.watch.handle)])
                 log_values(
                     self.session,
                     run.info.run_id,
@@ -129,7 +130,7 @@ class MlflowStore:
                 break
         return events, [run_id for batch, run_id in deleted.items() if batch not in redone]
 
-    def _index(self, event: CandidateMoved, candidate: Candidate) -> None:
+    def _index(self, event: CandidateMoved, candidate: Status) -> None:
         """Write the tags that people and their programs read. Memory never reads them back."""
         name, state = self.run.watch.name, event.state
         if candidate.is_return and state in _RETURN_TAGS:

@@ -15,8 +15,9 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from airflow_labelshift.decision.case import Labelled
+from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.gate.labelled import KEPT_BATCHES, Labelled
 from airflow_labelshift.stats.arrays import Indices, pack, unpack
 from airflow_labelshift.stats.predictions import Predictions, concatenate
 from airflow_labelshift.tracking.batch_run import BatchRun

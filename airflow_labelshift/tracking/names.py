@@ -47,7 +47,7 @@ class Tag(StrEnum):
     # Where a gate stands.
     SNAPSHOT = "labelshift.snapshot"
     LATEST = "labelshift.latest"
-    DEEDS = "labelshift.deeds"
+    CHANGES = "labelshift.deeds"
     # Digests to search by, since MLflow's filters cannot quote arbitrary text.
     RUN_KEY = "labelshift.key.run"
     GATE_KEY = "labelshift.key.gate"

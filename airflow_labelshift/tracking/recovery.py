@@ -7,28 +7,23 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from mlflow.entities import Run
 from msgspec import Struct
 
+from airflow_labelshift.correction.transforms import ClassWeights, Transform
+from airflow_labelshift.decision.case import BatchRecord, Numbers, State
 from airflow_labelshift.errors import TrackingError
-from airflow_labelshift.gate.events import (
-    OUTSIDER,
-    AliasMoved,
-    Assessed,
-    BatchRecord,
-    CandidateMoved,
-    Event,
-    Numbers,
-    Proposed,
-    State,
-)
+from airflow_labelshift.gate.events import OUTSIDER, AliasMoved, Assessed, CandidateMoved, Event, Proposed
 from airflow_labelshift.gate.source_mix import Lead
 from airflow_labelshift.reasons import because
 from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.losses import floored_weights
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun
 from airflow_labelshift.tracking.corrections import UNKNOWN_ID, is_copy, read_correction, with_base
-from airflow_labelshift.tracking.documents import read_document
+from airflow_labelshift.tracking.documents import from_values, read_document
+from airflow_labelshift.tracking.migration import format_1_batch
 from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.runs import search_runs
 from airflow_labelshift.tracking.session import Session
@@ -57,18 +52,20 @@ class _WeightsFile(Struct):
     correction_weights: Numbers | None
 
 
-def format_1_batch(session: Session, run: Run, alias: str) -> Assessed:
-    run_id, tags = run.info.run_id, run.data.tags
-    file = read_document(session, run_id, "record", RecordFile)
-    return Assessed(
-        alias=alias,
-        gate_id=tags[Tag.GATE_ID],
-        record=file.record,
-        classes=read_document(session, run_id, "weights", _WeightsFile).classes,
-        version=file.serving_version,
-        # No later batch has this tenure, so a promotion ends the history before it.
-        tenure=-1 if tags.get(Tag.OUTCOME) == "promoted" else 0,
-        place=(run.data.metrics[BATCH_TIMESTAMP], 0),
+def assessed_in_files(session: Session, run: Run, alias: str) -> Assessed:
+    """Return the event of a run that has its batch only in its files."""
+    tags, (record, weights) = (
+        run.data.tags,
+        (read_document(session, run.info.run_id, name, dict) for name in ("record", "weights")),
+    )
+    fields = format_1_batch(
+        record,
+        weights,
+        was_promoted=tags.get(Tag.OUTCOME) == "promoted",
+        timestamp=run.data.metrics[BATCH_TIMESTAMP],
+    )
+    return from_values(
+        {"event": "Assessed", "alias": alias, "gate_id": tags[Tag.GATE_ID], **fields}, Assessed
     )
 
 
@@ -114,7 +111,7 @@ def recover(session: Session, run: BatchRun) -> list[Event]:
     serving, events = alias.version("serving") or run.model_version, list[Event]()
     shared: dict[str, Any] = {"alias": alias.name, "gate_id": run.gate_id, "at": datetime.now(UTC)}
     cause: dict[str, Any] = {"by": OUTSIDER, "why": because("recovered")}
-    for candidate, batch_id, state, version, classes, weights in _candidates(
+    for candidate, batch_id, state, version, classes, transform in _candidates(
         session, run, serving, alias.version("challenger")
     ):
         events.append(
@@ -124,7 +121,7 @@ def recover(session: Session, run: BatchRun) -> list[Event]:
                 batch_id=batch_id,
                 over=serving,
                 classes=classes,
-                weights=weights,
+                transform=transform,
             )
         )
         events += [
@@ -137,7 +134,7 @@ def recover(session: Session, run: BatchRun) -> list[Event]:
 
 def _candidates(
     session: Session, run: BatchRun, serving: str, challenger: str | None
-) -> Iterator[tuple[str, str, State, str | None, tuple[Label, ...], Numbers | None]]:
+) -> Iterator[tuple[str, str, State, str | None, tuple[Label, ...], Transform | None]]:
     listed = (str(found.version) for found in registry.list_versions(session, run.watch.name))
     newer = (
         registry.get_version(session, run.watch.name, number)
@@ -174,7 +171,7 @@ def _candidates(
         )
         if state and (correction := read_correction(session, run, number)):
             batch_id = registry.tag_of(found, Tag.BATCH_ID) or ""
-            yield found.run_id or number, batch_id, state, number, correction.classes, correction.weights
+            yield found.run_id or number, batch_id, state, number, correction.classes, correction.transform
     returned = registry.tag_of(ours[serving], Tag.RETURN) if serving in ours else None
     if returned:  # If it is `done` and this version serves again, a person undid the return.
         yield (
@@ -192,7 +189,12 @@ def _candidates(
         if tags[Tag.MODEL_VERSION] == serving and Tag.LAPSED not in tags:
             with suppress(TrackingError):
                 file = read_document(session, run_id, "weights", _WeightsFile)
-                yield run_id, tags[Tag.BATCH_ID], State.LOST, None, file.classes, file.correction_weights
+                weights = (
+                    ClassWeights.of(floored_weights(np.array(file.correction_weights)))
+                    if file.correction_weights
+                    else None
+                )
+                yield run_id, tags[Tag.BATCH_ID], State.LOST, None, file.classes, weights
 
 
 def _runs_that_ended(session: Session, run: BatchRun, outcome: str) -> dict[str, dict[str, str]]:

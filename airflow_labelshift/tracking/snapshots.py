@@ -116,7 +116,7 @@ def recent_runs(session: Session, experiment_id: str, gate_key: str) -> list[Run
 
 def runs_with_changes(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
     """Return the runs that recorded a move of the alias or an answer, however old, and even if deleted."""
-    clauses = tag_filter(Tag.GATE_KEY, gate_key), tag_filter(Tag.DEEDS, "true")
+    clauses = tag_filter(Tag.GATE_KEY, gate_key), tag_filter(Tag.CHANGES, "true")
     return list(search_runs(session, experiment_id, *clauses, page_size=_PAGE, with_deleted=True))
 
 

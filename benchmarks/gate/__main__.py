@@ -10,7 +10,7 @@ from benchmarks.common import data_parser, show
 from benchmarks.gate import ablation, batches, columns, peers, replays, schedules, streams
 from benchmarks.gate.draws import FILES, load
 from benchmarks.gate.faults import broken_populations
-from benchmarks.gate.switches import SWITCHES
+from benchmarks.gate.switches import LABEL_FREE
 
 
 def trials(experiment, populations, count, seed):
@@ -139,7 +139,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--trials", type=int, default=30, help="eventful years for each file; the rest scale")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--without", nargs="*", choices=SWITCHES, default=SWITCHES, help="for the part rules")
+    parser.add_argument(
+        "--without", nargs="*", choices=LABEL_FREE, default=LABEL_FREE, help="for the part rules"
+    )
     options = parser.parse_args()
     populations = [load(options.data, name) for name in FILES]
     for name in options.only:

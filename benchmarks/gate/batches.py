@@ -6,10 +6,9 @@ import numpy as np
 
 from airflow_labelshift.gate.monitor import Monitor
 from airflow_labelshift.policy import Action, Policy, Verdict
-from airflow_labelshift.stats.losses import reweight_scores, row_losses
-from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import merge_summaries, summarize
 from benchmarks.gate.draws import Population, generator
+from benchmarks.gate.replays import log_loss
 from benchmarks.gate.switches import without
 
 POLICIES = {"gate": Policy(), "paper": Policy.paper()}
@@ -44,7 +43,7 @@ def small_holdouts(population: Population, trial: int, seed: int) -> dict:
     summaries = [_summary(population, rng, 2_000, mix) for _ in range(2)]
     for rows in (SMALL_HOLDOUT, 1_000, 4_000):
         holdout = population.holdout(rng, rows)
-        for name, off in (("", ()), (", no rival", ("rival",))):
+        for name, off in (("", ()), (", unguarded", ("covariate shift",))):
             monitor = Monitor.from_holdout(holdout)
             with without(*off):
                 actions = [monitor.check_summary(summary).action for summary in summaries]
@@ -95,11 +94,7 @@ def feature_faults(sound: Population, faults: dict[str, Population], seed: int) 
 
 
 def harm(sound: Population, weights: np.ndarray) -> float:
-    base, corrected = (
-        row_losses(scores, sound.labels, Measurement(range(len(weights))), Policy()).mean()
-        for scores in (sound.scores, reweight_scores(sound.scores, weights))
-    )
-    return corrected / base - 1
+    return log_loss(sound.labels, sound.scores, weights) / log_loss(sound.labels, sound.scores) - 1
 
 
 def _summary(population: Population, rng, rows: int, mix):

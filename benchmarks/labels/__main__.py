@@ -5,7 +5,8 @@ import pandas as pd
 from benchmarks.common import data_parser, show
 from benchmarks.gate.draws import FILES, load
 from benchmarks.gate.replays import streams
-from benchmarks.labels import renewal, replays, simulated
+from benchmarks.gate.switches import LABEL_RULES
+from benchmarks.labels import ablation, renewal, replays, simulated
 
 SETTINGS = {"1 late": (1, None), "3 late": (3, None), "1 late, 200 a batch": (1, 200)}
 
@@ -57,7 +58,12 @@ def simulations(options):
         show(f"{len(years)} simulated years: {kind}", table, digits=3)
 
 
-PARTS = {part.__name__: part for part in (corrections, confirmed, renewals, simulations)}
+def rules(options):
+    found = ablation.table(list(streams(options.data)), options.without, options.labels)
+    show("Without each rule on labels", pd.DataFrame(dict(found)).T, digits=1)
+
+
+PARTS = {part.__name__: part for part in (corrections, confirmed, renewals, simulations, rules)}
 
 
 def main():
@@ -65,6 +71,12 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--trials", type=int, default=2, help="simulated years for each file")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--without", nargs="*", choices=LABEL_RULES, default=LABEL_RULES, help="for the part rules"
+    )
+    parser.add_argument(
+        "--labels", nargs="+", choices=ablation.SETTINGS, default=ablation.SETTINGS, help="the same"
+    )
     options = parser.parse_args()
     for name in options.only:
         PARTS[name](options)

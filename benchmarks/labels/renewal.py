@@ -1,21 +1,16 @@
 """`renew=True` on raw streams, with labels one batch late, beside refitting on every run.
 
-The gate's own rules say when a renewal is due and whether it wins; only MLflow is left out.
+It is the backtest, which decides as the DAG does.
 """
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from airflow_labelshift import Monitor
-from airflow_labelshift.correction.comparison import compare_on_labels
-from airflow_labelshift.gate.renewal import with_renewal
-from airflow_labelshift.stats.holdout import holdout_from_arrays
-from airflow_labelshift.stats.labelled import labels_from_arrays
-from airflow_labelshift.stats.losses import reweight_scores
-from airflow_labelshift.stats.predictions import Measurement
-from airflow_labelshift.tracking.renewals import RenewalFile, as_renewed
-from benchmarks.gate.replays import log_loss, serving_weights
+from airflow_labelshift import Monitor, Policy
+from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.stats.predictions import parse_predictions
+from benchmarks.gate.replays import log_loss
 from benchmarks.gate.streams import Stream, features, split, trees
 
 # Rows of a period, at most, so that several hundred refits take minutes.
@@ -52,62 +47,19 @@ def figures(stream, data, seed):
 
     never = sum(log_loss(*scored(0, rows)) for rows in batches)
     always = sum(log_loss(*scored(max(now - 1, 0), rows)) for now, rows in enumerate(batches))
-    gate, renewals = _gate(scored, holdout, batches)
+    measured = Monitor(*scored(0, holdout), classes=range(len(model(0).classes_))).holdout
+
+    def predictions(count, rows):
+        return parse_predictions(scored(count, rows)[1], measured.measurement)
+
+    def retrain(training):
+        return lambda at: predictions(max(training) + 1, holdout if at is None else batches[at])
+
+    periods = [Period("", scored(0, rows)[0], predictions(0, rows)) for rows in batches]
+    result = replay(measured, periods, policy=Policy(), labelling=Labelling(), retrain=retrain)
     return {
         "refitting always": 100 * (always / never - 1),
-        "renew=True": 100 * (gate / never - 1),
-        "renewals": renewals,
+        "renew=True": 100 * (sum(each.loss["gate"] for each in result.periods) / never - 1),
+        "renewals": sum(each.renewal and each.promoted for each in result.periods),
         "batches": len(batches),
     }
-
-
-def _gate(scored, holdout, batches):
-    measurement = Measurement(tuple(range(scored(0, holdout)[1].shape[1])))
-    first = holdout_from_arrays(*scored(0, holdout), measurement)
-    monitor, base, attempts, loss, renewals = Monitor.from_holdout(first), 0, [], 0.0, 0
-    for now, rows in enumerate(batches):
-        labels, scores = scored(base, rows)
-        loss += log_loss(labels, scores, serving_weights(monitor))
-        if now:
-            monitor.learn(now - 1, *scored(base, batches[now - 1]), batch_time=now - 1)
-        assessment = with_renewal(
-            monitor.check(scores, batch_id=now, batch_time=now),
-            monitor.holdout,
-            attempts,
-            readable=set(map(str, range(now))),
-        )
-        if assessment.renewal is None:
-            if assessment.action == "retrain":
-                monitor.adopt(assessment)
-            continue
-        attempts.append(assessment.renewal)
-        count = int(assessment.renewal.until[0]) + 1
-        if _wins(
-            monitor,
-            assessment,
-            [[scored(each, batches[int(key)]) for each in (base, count)] for key in assessment.trial],
-        ):
-            inherited = {"first_prevalence": tuple(first.source_prevalence), "offset": tuple(first.offset)}
-            file = RenewalFile(until=(0, 0), rows=0, parent="", classes=first.classes, **inherited)
-            monitor = Monitor.from_holdout(
-                as_renewed(holdout_from_arrays(*scored(count, holdout), measurement), file)
-            )
-            base, renewals = count, renewals + 1
-            for unseen in range(count, now):
-                monitor.learn(unseen, *scored(base, batches[unseen]), batch_time=unseen)
-    return loss, renewals
-
-
-def _wins(monitor, assessment, pairs):
-    holdout = monitor.holdout
-    judged = [
-        (
-            labels_from_arrays(
-                labels, reweight_scores(before, serving_weights(monitor)), holdout.measurement
-            ),
-            labels_from_arrays(*after, holdout.measurement).predictions,
-        )
-        for (labels, before), after in pairs
-    ]
-    shares = np.array(list(assessment.trial.values()))
-    return compare_on_labels(holdout, judged, shares, policy=monitor.policy, surely=True).wins

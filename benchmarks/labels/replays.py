@@ -4,14 +4,12 @@ With a delay of 1, a batch's labels are known when the next is assessed. A corre
 after the one that asked for it.
 """
 
-from contextlib import ExitStack
-from unittest.mock import patch
-
 import numpy as np
 import pandas as pd
 
 from airflow_labelshift import Policy
-from airflow_labelshift.gate import findings, label_rules, rules
+from airflow_labelshift.decision.guards import GUARDS
+from airflow_labelshift.decision.rules import Rule, without
 from airflow_labelshift.stats.calibration import fit_offset
 from benchmarks.gate.replays import log_loss, serving_weights
 
@@ -23,13 +21,13 @@ def with_labels(replay, delay, most):
     """A batch's rows are in random order, so the first `most` are a random sample."""
     monitor, k = replay.monitor(), replay.holdout[1].shape[1]
     known = [(labels[:most], scores[:most]) for labels, scores in replay.batches]
-    rivals, losses, estimates, actions = {"last share": 1.0, "recalibrating": 1.0}, [], [], []
+    peers, losses, estimates, actions = {"last share": 1.0, "recalibrating": 1.0}, [], [], []
     for now, (labels, scores) in enumerate(replay.batches):
-        weights = {"never": 1.0, "gate": serving_weights(monitor), **rivals}
+        weights = {"never": 1.0, "gate": serving_weights(monitor), **peers}
         losses.append({name: log_loss(labels, scores, each) for name, each in weights.items()})
         if now >= delay:
             monitor.learn(now - delay, *known[now - delay])
-        assessment = monitor.check(scores, batch_id=now)
+        assessment = monitor.check_summary(replay.summaries[now], batch_id=now)
         actions.append(assessment.action)
         if assessment.action == "retrain":
             monitor.adopt(assessment)
@@ -38,7 +36,7 @@ def with_labels(replay, delay, most):
                 np.bincount(known[now - delay][0], minlength=k),
                 monitor.holdout.source_prevalence,
             )
-            rivals = {
+            peers = {
                 "last share": (counts + source) / source,
                 "recalibrating": _recalibration(known[: now - delay + 1]),
             }
@@ -85,19 +83,16 @@ def overall(table):
 
 def confirmed(replay, *, safeguards, waits=True, labels=200):
     """The change in log-loss, in percent, when labels only judge label-free corrections and teach none."""
-    monitor = replay.monitor(None if safeguards else Policy(quarantine=0, immediate_gain=0, min_separation=0))
+    monitor = replay.monitor(None if safeguards else Policy(min_separation=0))
     gate = never = 0.0
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(label_rules, "_floored", lambda bias, _: 0 * bias))
-        if not safeguards:
-            stack.enter_context(patch.object(findings, "_POOR_FIT", 0))
-            stack.enter_context(patch.object(rules, "first_objection", lambda *_: None))
+    label_free = [rule for rule, *_ in GUARDS if rule not in (Rule.LEFT_TO_LABELS, Rule.OVERRULED)]
+    with without(Rule.LEARNT_WEIGHTS, *(() if safeguards else label_free)):
         for now, (truth, scores) in enumerate(replay.batches):
             gate, never = (
                 gate + log_loss(truth, scores, serving_weights(monitor)),
                 never + log_loss(truth, scores),
             )
-            assessment = monitor.check(scores, batch_id=now)
+            assessment = monitor.check_summary(replay.summaries[now], batch_id=now)
             if (
                 assessment.action == "retrain"
                 and waits

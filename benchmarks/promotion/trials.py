@@ -6,12 +6,10 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from airflow_labelshift import Policy, fit_weighted
-from airflow_labelshift.correction.build import class_weights
-from airflow_labelshift.correction.comparison import compare
+from airflow_labelshift import Monitor, Policy, fit_weighted
 from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.models.wrapper import PriorAdjustedClassifier
-from airflow_labelshift.stats.estimate import estimate_from_summary
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from airflow_labelshift.stats.summary import summarize
@@ -47,25 +45,20 @@ def run_shifts(
         holdout = measure_holdout(
             pool.y[held], as_predictions(Measurement(classes), scores=pool_scores[held]), Measurement(classes)
         )
-        estimate = estimate_from_summary(
-            holdout, summarize(as_predictions(Measurement(classes), scores=pool_scores[batch]))
-        )
-        weights = class_weights(dict(enumerate(estimate.weights)), classes)
+        scores = as_predictions(Measurement(classes), scores=pool_scores[batch])
+        asked = Monitor.from_holdout(holdout).check_summary(summarize(scores)).candidate
+        if asked is None:
+            continue
+        weights = np.array(asked.transform.weights)
 
         candidates = {
             "retrain": fit_weighted(base, train.X, train.y, dict(enumerate(weights))),
             "adjust": PriorAdjustedClassifier(base, {"transform": ClassWeights.of(weights).to_dict()}),
         }
         for correction, candidate in candidates.items():
-            comparison = compare(
-                holdout,
-                holdout.labels,
-                holdout.predictions,
-                as_predictions(holdout.measurement, scores=candidate.predict_proba(pool.X[held])),
-                prevalence=estimate.prevalence,
-                covariance=estimate.covariance,
-                policy=Policy(),
-                weights=weights,
+            built = as_predictions(holdout.measurement, scores=candidate.predict_proba(pool.X[held]))
+            comparison = check_promotion(
+                asked, built, holdout.predictions, evidence_for(asked, holdout, ()), Policy()
             )
             logs = log_scores(candidate, truth)
             yield {

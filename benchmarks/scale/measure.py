@@ -8,10 +8,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from airflow_labelshift import Policy
 from airflow_labelshift.data import open_files
-from airflow_labelshift.gate.decision import assess
-from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.gate.monitor import Monitor
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
@@ -32,7 +30,7 @@ def main(folder: Path, batch: Path, order: list[str]) -> None:
     def step() -> None:
         holdout = replace(Holdout.from_bytes(stored), columns=measured.columns)
         summary = summarize_batch(open_files(batch), model, holdout.measurement, columns=holdout.columns)
-        assess(holdout, summary, policy=Policy(), memory=Memory(), batch_id="batch", batch_time=None)
+        Monitor.from_holdout(holdout).check_summary(summary)
 
     seconds: dict[str, list[float]] = {"bare": [], "step": []}
     for name in order:

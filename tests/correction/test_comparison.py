@@ -5,8 +5,12 @@ import pytest
 from scipy.special import expit, logit
 from sklearn.metrics import brier_score_loss, log_loss, precision_score, recall_score
 
-from airflow_labelshift.correction.comparison import compare
 from airflow_labelshift.correction.holdout_checks import overlap_warning
+from airflow_labelshift.correction.transforms import ClassWeights, identity
+from airflow_labelshift.decision.case import ReferenceBatch
+from airflow_labelshift.decision.judge import Margin, Trial
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
+from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
@@ -17,6 +21,7 @@ ASKED = logit(0.3) - logit(0.1)
 LABELS = np.repeat([0, 1], [9000, 1000])
 # Unit normals 2 apart: these are the true log odds at the source mix.
 LOG_ODDS = 2 * (np.random.default_rng(0).normal(size=len(LABELS)) + 2 * LABELS) - 2 + logit(0.1)
+DEFAULT = Policy()
 ROW_WEIGHTS = (TARGET / SOURCE)[LABELS]
 
 
@@ -26,10 +31,15 @@ def model(move=0.0, *, threshold=None, hard=False):
     return as_predictions(Measurement((0, 1), threshold=threshold), **output)
 
 
-def judge(base, candidate, *, serving=None, threshold=None, entity=None, **options):
+def judge(base, built, *, serving=None, threshold=None, entity=None, policy=DEFAULT, is_base=False, **mix):
     holdout = measure_holdout(LABELS, base, Measurement((0, 1), threshold=threshold), entity=entity)
-    defaults = {"prevalence": TARGET, "policy": Policy(), "weights": TARGET / SOURCE}
-    return compare(holdout, LABELS, serving or base, candidate, **defaults | options)
+    asked = Candidate(
+        basis="scores",
+        trial=Trial(margin=Margin(), **{"prevalence": TARGET} | mix),
+        transform=identity(2) if is_base else ClassWeights.of(TARGET / SOURCE),
+        reference=None if is_base else ReferenceBatch(moments=holdout.reference, batch_id="batch"),
+    )
+    return check_promotion(asked, built, serving or base, evidence_for(asked, holdout, ()), policy)
 
 
 def test_the_figures_are_scikit_learns_on_the_reweighted_holdout():
@@ -62,7 +72,7 @@ def test_the_offset_undoes_the_bases_sampling():
 
 @pytest.mark.parametrize("metric", ["log_loss", "brier", "error_rate"])
 def test_recalibration_alone_is_no_gain(metric):
-    comparison = judge(model(3.0), model(), prevalence=SOURCE, weights=None, policy=Policy(metric=metric))
+    comparison = judge(model(3.0), model(), prevalence=SOURCE, is_base=True, policy=Policy(metric=metric))
     assert not comparison.wins
     assert comparison.figures["gain"] < 0
 
@@ -80,8 +90,8 @@ def test_odds_that_did_not_move_as_asked_never_win(move, cause):
 
 
 def test_a_return_to_the_base_wins_when_the_mix_is_back():
-    assert judge(model(), model(), serving=model(ASKED), prevalence=SOURCE, weights=None).wins
-    assert not judge(model(), model(), serving=model(ASKED), weights=None).wins
+    assert judge(model(), model(), serving=model(ASKED), prevalence=SOURCE, is_base=True).wins
+    assert not judge(model(), model(), serving=model(ASKED), is_base=True).wins
 
 
 @pytest.mark.parametrize(

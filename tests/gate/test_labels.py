@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, recall_score
 
 from airflow_labelshift import LabelShiftError, Monitor, Policy
-from airflow_labelshift.gate.labelled import KEPT_BATCHES
+from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.stats.losses import reweight_scores
 from tests.support.watching import SHIFTED, SOURCE, Watched, answer
 
@@ -252,7 +252,7 @@ def test_an_unconfirmed_correction_is_asked_for_again_only_when_enough_labels_be
     confirmed = stream.step(stream.draw(SHIFTED))
 
     assert (confirmed.action, confirmed.basis) == ("retrain", "labels")
-    assert stream.monitor.serving_prevalence == pytest.approx(first.anchor.prevalence)
+    assert stream.monitor.serving_prevalence == pytest.approx(first.estimate.prevalence)
 
 
 def test_labels_without_a_row_of_a_rare_class_do_not_condemn_its_correction():

@@ -1,8 +1,7 @@
 """What a monitor remembers from batch to batch."""
 
-import json
-
 import pytest
+from msgspec import json
 
 from airflow_labelshift import LabelShiftError, Policy
 from tests.support.watching import SHIFTED, SOURCE, Watched, answer
@@ -164,7 +163,7 @@ def test_a_backfill_from_before_the_remembered_batches_is_judged_against_what_se
 def test_a_record_goes_to_json_and_back():
     record = Watched().check(SOURCE, batch_time="2026-01-01").record
 
-    assert record.from_dict(json.loads(json.dumps(record.to_dict()))) == record
+    assert json.decode(json.encode(record), type=type(record)) == record
 
 
 def test_a_class_that_the_holdout_barely_has_is_not_corrected_for():

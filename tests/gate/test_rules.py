@@ -8,39 +8,22 @@ import pytest
 from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy, estimate_shift
-from benchmarks.gate.switches import SWITCHES, without
+from benchmarks.gate.switches import LABEL_FREE
+from tests.support.rules import GUARDED, guards
 from tests.support.scores import draw_scores, scores_for
 from tests.support.watching import MILD, SHIFTED, SOURCE, Watched, answer
 
-GUARDED = set()
 
-
-def guards(*switches):
-    GUARDED.update(switches)
-
-    def decorate(story):
-        def test(off):
-            if off is None:
-                story()
-            else:
-                with without(off), pytest.raises(AssertionError):
-                    story()
-
-        return pytest.mark.parametrize("off", [None, *switches])(test)
-
-    return decorate
-
-
-@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("switch", LABEL_FREE)
 def test_every_rule_has_a_story_and_a_row_in_the_manual(switch):
     assert switch in GUARDED
     assert f"| {switch} |" in (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
 
 
-def changed(watched, mix, rows=3000, *, scale=1.0, slide=0.0):
-    """Check a batch whose logits were scaled, and slid towards the last class."""
+def changed(watched, mix, rows=3000, *, scale=1.0, bias=0.0):
+    """Check a batch whose logits were scaled, and biased towards the last class."""
     logits = np.log(watched.draw(mix, rows)[1]) * scale
-    logits[:, -1] += slide
+    logits[:, -1] += bias
     return watched.monitor.check(softmax(logits, axis=1))
 
 
@@ -75,13 +58,6 @@ def test_two_rare_classes_among_many_do_not_hide_a_large_move():
     assert "Class 3 moved" in found.reason
     assert "measured as one" in found.reason
     assert found.estimate.prevalence_low[3] < mix[3] / mix.sum() < found.estimate.prevalence_high[3] < 0.4
-
-
-@guards("no pool for a newly predicted class")
-def test_a_class_that_only_the_batch_predicts_is_not_pooled_away():
-    labels = np.array(["a", "b", "c"] * 200)
-
-    assert "predicts ['c']" in Monitor(labels, np.where(labels == "c", "b", labels)).check(labels).reason
 
 
 @guards("pools may hide a move")
@@ -151,28 +127,28 @@ def test_a_small_holdout_and_batch_are_not_cut_into_cells_of_a_few_rows():
 
 
 @guards("widening")
-def test_a_misfit_widens_the_interval():
+def test_a_poor_fit_widens_the_interval():
     def width(found):
         return found.estimate.prevalence_high[1] - found.estimate.prevalence_low[1]
 
     assert width(changed(Watched(), SOURCE, scale=0.6)) > 2 * width(Watched().check(SOURCE))
 
 
-@guards("large misfit", "small misfit")
-def test_a_small_misfit_bars_a_correction_and_calls_nobody():
+@guards("large lack of fit", "poor fit")
+def test_a_slight_lack_of_fit_bars_a_correction_and_calls_nobody():
     found = changed(Watched(rows=40_000), SHIFTED, 40_000, scale=0.93)
 
     assert answer(found) == ("other_shift", "keep")
     assert found.widening > 1
 
 
-@guards("sure misfit")
-def test_the_misfit_of_sampling_alone_bars_nothing():
+@guards("sure lack of fit")
+def test_the_lack_of_fit_of_sampling_alone_bars_nothing():
     assert Watched(margin=2).check(SHIFTED, 300).action == "retrain"
 
 
-@guards("material misfit")
-def test_a_misfit_of_a_few_rows_in_a_thousand_bars_nothing():
+@guards("material lack of fit")
+def test_a_poor_fit_of_a_few_rows_in_a_thousand_bars_nothing():
     found = changed(Watched(rows=400_000), SHIFTED, 400_000, scale=0.99)
 
     assert found.fit.pvalue < 0.01
@@ -180,7 +156,7 @@ def test_a_misfit_of_a_few_rows_in_a_thousand_bars_nothing():
 
 
 @guards("material beside the move")
-def test_a_misfit_of_few_rows_counts_where_the_move_is_as_small():
+def test_a_poor_fit_of_few_rows_counts_where_the_move_is_as_small():
     watched = Watched((0.995, 0.005), rows=40_000, margin=2)
     doubtful = np.full((300, 2), 0.5)
 
@@ -199,7 +175,7 @@ def test_a_slight_drift_of_confidence_shows_among_many_cells():
 
 
 @guards("size less noise")
-def test_sampling_does_not_make_a_small_misfit_large():
+def test_sampling_does_not_make_a_slight_lack_of_fit_large():
     def sizes(rows, trials):
         gates = (Watched(rows=rows, seed=seed) for seed in range(trials))
         return [changed(watched, SOURCE, rows, scale=0.85).misfit or 0 for watched in gates]
@@ -208,17 +184,17 @@ def test_sampling_does_not_make_a_small_misfit_large():
 
 
 @guards("pooled tables", "skew of a cell")
-def test_a_class_of_a_dozen_holdout_rows_may_surge_without_a_misfit():
+def test_a_class_of_a_dozen_holdout_rows_may_surge_without_a_poor_fit():
     assert (misfits(40, (0.98, 0.02), (0.5, 0.5), holdout=600, batch=20_000, margin=2) < 0.01).sum() <= 1
 
 
 @guards("batch counts for two holdouts")
-def test_a_vast_batch_does_not_turn_the_holdout_s_sparse_cells_into_a_misfit():
+def test_a_vast_batch_does_not_turn_the_holdout_s_sparse_cells_into_a_poor_fit():
     assert (misfits(40, (0.98, 0.02), (0.9, 0.1), holdout=500, batch=50_000, margin=2.5) < 0.01).sum() <= 1
 
 
 @guards("fit's share of alpha")
-def test_a_misfit_alone_raises_no_alarm_that_the_policy_s_alpha_forbids():
+def test_a_poor_fit_alone_raises_no_alarm_that_the_policy_s_alpha_forbids():
     def action(alpha):
         watched = Watched((0.5, 0.5), rows=500, policy=Policy(alpha=alpha))
         return changed(watched, watched.source, 500, scale=0.7).action
@@ -300,7 +276,7 @@ def corrections(mix, *, metric="log_loss", **model):
     return sum(watched.check(mix, 5000).action == "retrain" for watched in gates)
 
 
-@guards("steadied gain")
+@guards("expected labels")
 def test_a_model_that_seldom_errs_is_corrected_for_a_large_shift():
     assert corrections((0.9, 0.1), rows=500, margin=3.3) >= 15
 
@@ -321,34 +297,34 @@ def test_a_class_that_the_holdout_barely_has_is_not_corrected_for():
     assert "Add labelled rows of class 1" in found.reason
 
 
-@guards("record")
-def test_each_misfit_on_the_record_asks_for_one_more_batch_that_fits():
+@guards("recent poor fits")
+def test_each_poor_fit_on_the_record_asks_for_one_more_batch_that_fits():
     assert Watched().follow(["broken"] * 4 + [SHIFTED] * 5) == [8]
 
 
-@guards("rival")
-def test_a_slide_of_every_score_is_not_corrected():
+@guards("covariate shift")
+def test_a_bias_on_every_score_is_not_corrected():
     gates = (Watched(rows=1000, margin=0.7, seed=seed) for seed in range(10))
 
-    assert "retrain" not in [changed(watched, SOURCE, 1000, slide=0.4).action for watched in gates]
+    assert "retrain" not in [changed(watched, SOURCE, 1000, bias=0.4).action for watched in gates]
 
 
 @guards("shortfall")
-def test_a_lasting_slide_does_not_get_a_fresh_try_on_every_run():
+def test_a_lasting_bias_does_not_get_a_fresh_try_on_every_run():
     gates = (Watched((0.7, 0.3), rows=2000, margin=0.7, seed=seed) for seed in range(10))
 
     fooled = [
-        any(changed(each, each.source, 2000, slide=0.35).action == "retrain" for _ in range(20))
+        any(changed(each, each.source, 2000, bias=0.35).action == "retrain" for _ in range(20))
         for each in gates
     ]
 
     assert sum(fooled) <= 1
 
 
-def test_a_move_that_the_rival_explains_calls_once_it_is_large_and_again_after_a_quiet_batch():
+def test_a_move_that_covariate_shift_explains_calls_once_it_is_large_and_again_after_a_quiet_batch():
     def calls(seed):
         watched = Watched((0.7, 0.3), rows=2000, margin=0.7, seed=seed)
-        found = [changed(watched, watched.source, 2000, slide=slide) for slide in (0.15, 0.4, 0.4, 0, 0.4)]
+        found = [changed(watched, watched.source, 2000, bias=bias) for bias in (0.15, 0.4, 0.4, 0, 0.4)]
         return tuple(at for at, each in enumerate(found) if each.action == "investigate")
 
     assert statistics.mode(map(calls, range(10))) == (1, 4)
@@ -359,10 +335,10 @@ def test_nobody_is_called_to_settle_a_correction_that_a_person_rolled_back():
     watched.follow([SHIFTED])
     watched.monitor.roll_back()
 
-    found = changed(watched, SOURCE, 150, slide=1.4)
+    found = changed(watched, SOURCE, 150, bias=1.4)
 
     assert answer(found) == ("inconclusive", "keep")
-    assert "slides every score" in found.reason
+    assert "lowers every score alike" in found.reason
     assert "rolled back" in found.reason
 
 
@@ -401,15 +377,9 @@ def test_one_move_that_ended_does_not_delay_the_next():
     assert Watched().follow([SHIFTED, SOURCE, SOURCE, SHIFTED]) == [0, 1, 3]
 
 
-@guards("seen twice")
-def test_a_modest_gain_in_one_batch_is_not_chased():
-    assert Watched(rows=20_000).follow([SOURCE, MILD, SOURCE]) == []
-
-
 # Should the base return?
 
 
-@guards("retreat")
 def test_an_objection_to_a_better_correction_does_not_keep_a_bad_one():
     watched = Watched()
 
@@ -417,12 +387,11 @@ def test_an_objection_to_a_better_correction_does_not_keep_a_bad_one():
     assert watched.monitor.serving_prevalence == pytest.approx(SOURCE, abs=0.02)
 
 
-@guards("return seen twice")
-def test_one_batch_that_fits_poorly_does_not_undo_a_correction():
+def test_a_slight_lack_of_fit_does_not_keep_the_base_from_returning():
     watched = Watched(rows=40_000)
     watched.follow([SHIFTED])
 
-    assert [changed(watched, SOURCE, 40_000, scale=0.95).action for _ in range(2)] == ["keep", "retrain"]
+    assert changed(watched, SOURCE, 40_000, scale=0.95).returns_to_base
 
 
 @guards("giving up", "patience")

@@ -1,12 +1,13 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.correction.comparison import BySegment, compare
+from airflow_labelshift.decision.diagnosis import diagnose
+from airflow_labelshift.decision.judge import served
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
+from airflow_labelshift.decision.proposers import for_the_estimate
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.gate.backtest import wins
+from airflow_labelshift.gate.backtest import check_adjustment
 from airflow_labelshift.stats.predictions import Measurement
 from tests.support.fraud import LABEL
 from tests.support.regions import RATES, check, monitor_of, moved, regions
@@ -114,18 +115,16 @@ def test_where_weights_cannot_differ_one_region_is_not_mended_at_the_others_cost
 def test_a_candidate_that_wins_overall_loses_if_it_harms_a_region():
     monitor = monitor_of(weights_by_segment=False)
     holdout, found = monitor.holdout, check(monitor, regions(1, north=0.7))
-    results, mix = list(found.segments.values()), found.estimate.prevalence
-    candidate = holdout.adjusted(holdout.predictions, mix / holdout.source_prevalence)
+    for_all = for_the_estimate(diagnose(found.case))
+    built = served(holdout, for_all.transform, holdout.predictions)
 
-    def judged(by_segment):
-        rows = (holdout.labels, holdout.predictions, candidate)
-        return compare(holdout, *rows, policy=Policy(), prevalence=mix, by_segment=by_segment)
+    def judged(segments):
+        rows = evidence_for(for_all, holdout, (), segments)
+        return check_promotion(for_all, built, holdout.predictions, rows, Policy())
 
-    together = [replace(each, is_apart=False) for each in results]
-    assert judged(None).wins
-    assert judged(BySegment(together, None)).wins
-    assert not judged(BySegment(together, {})).wins
-    assert "to the loss in the segment" in judged(BySegment(together, {})).reason
+    assert judged(()).wins
+    assert not judged(list(found.segments.values())).wins
+    assert "to the loss in the segment" in judged(list(found.segments.values())).reason
 
 
 def test_new_vanished_tiny_and_missing_segments_get_plain_answers():
@@ -173,7 +172,7 @@ def test_one_region_does_not_speak_for_those_that_hardly_came(others):
 def test_a_few_known_rows_do_not_earn_a_correction_for_many_unknown_ones():
     found = check(monitor_of(), regions(1, sizes={"new": 70_000}, new=0.15, **FIVEFOLD))
 
-    assert (answer(found), found.finding) == (("inconclusive", "investigate"), "unknown_segments")
+    assert (answer(found), found.record.finding) == (("inconclusive", "investigate"), "unknown_segments")
 
 
 def test_a_new_region_is_spared_a_correction_that_would_harm_it():
@@ -195,7 +194,7 @@ def test_common_weights_give_way_to_the_base_once_that_is_better_overall(still_s
     found = check(monitor, regions(3, **{name: FIVEFOLD[name] for name in still_shifted}))
 
     assert (found.action == "retrain" and found.returns_to_base) == returns
-    assert not returns or wins(monitor, found)
+    assert not returns or check_adjustment(monitor, found).wins
 
 
 def test_own_weights_that_the_holdout_can_no_longer_judge_call_once():
@@ -205,7 +204,7 @@ def test_own_weights_that_the_holdout_can_no_longer_judge_call_once():
 
     first, second = (check(monitor, regions(seed)) for seed in (3, 4))
 
-    assert (first.action, first.finding, answer(second)) == ("investigate", "unwatched_segment", KEEP)
+    assert (first.action, first.record.finding, answer(second)) == ("investigate", "unwatched_segment", KEEP)
 
 
 def test_the_label_is_no_segment():
@@ -236,9 +235,8 @@ def test_no_segment_is_called_moved_in_a_quiet_year():
     assert not any(moved(check(monitor, in_shops(regions(seed, 1000)))) for seed in range(1, 53))
 
 
-def test_a_modest_move_of_a_region_must_be_seen_twice():
-    monitor = monitor_of(regions(0, 8000))
-    assert [check(monitor, regions(seed, 8000, north=0.2)).action for seed in (1, 2)] == ["keep", "retrain"]
+def test_a_modest_move_of_a_region_is_corrected():
+    assert check(monitor_of(regions(0, 8000)), regions(1, 8000, north=0.2)).action == "retrain"
 
 
 def test_a_waiting_candidate_is_not_built_again_and_a_new_one_does_its_work_too():
@@ -317,7 +315,7 @@ def test_labels_confirm_a_regions_candidate_and_the_audit_has_each_region():
     shares = {name: each.prevalence[1] for name, each in audit.segments.items()}
     assert shares == pytest.approx(rows.groupby("region")[LABEL].mean().to_dict())
     assert (found.action, found.basis, list(found.segment_weights)) == ("retrain", "labels", ["north"])
-    assert found.confirms
+    assert found.candidate.confirms
 
 
 def test_the_published_recipe_reports_segments_and_stays_as_it_is():
@@ -344,5 +342,5 @@ def test_a_flag_that_the_batch_spells_as_numbers_gets_a_plain_answer_with_the_ba
 
     found = check(monitor, rows.assign(region=(rows["region"] == "north") * 1))
 
-    assert (found.verdict, found.finding) == ("inconclusive", "unknown_segments")
+    assert (found.verdict, found.record.finding) == ("inconclusive", "unknown_segments")
     assert {name: each.rows for name, each in found.segments.items()} == {0: 6000, 1: 2000}

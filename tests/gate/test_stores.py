@@ -8,15 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_labelshift import Action, Verdict
-from airflow_labelshift.gate.events import (
-    AliasMoved,
-    Assessed,
-    BatchRecord,
-    CandidateMoved,
-    Proposed,
-    SourceFixed,
-    State,
-)
+from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.decision.case import BatchRecord, State
+from airflow_labelshift.gate.events import AliasMoved, Assessed, CandidateMoved, Proposed, SourceFixed
 from airflow_labelshift.gate.lifecycle import MOVES, standing_of, worth_keeping
 from airflow_labelshift.gate.memory import Viewpoint, remember
 from airflow_labelshift.gate.store import ProcessStore
@@ -66,17 +60,26 @@ def assessed(day, *, classes=("a", "b"), verdict=Verdict.STABLE):
     mean = tuple(np.random.default_rng(day).dirichlet(np.ones(len(classes))).tolist())
     record = BatchRecord(str(day), time_of(day), verdict, Action.KEEP, 10, 10.0, mean=mean, variance=mean)
     return Assessed(
-        **WHO, record=record, classes=classes, version="1", tenure=0, place=(time_of(day).timestamp(), 0)
+        **WHO, record=record, classes=classes, version="1", last_move=0, place=(time_of(day).timestamp(), 0)
     )
 
 
 def memory_on(store_on, day, *, classes=("a", "b"), batches=3):
     view = Viewpoint(batch_id=str(day), batch_time=time_of(day), version="1", batches=batches)
-    return remember(store_on(day).read(view), view, **WHO, classes=classes)
+    return remember(
+        store_on(day).read(view), view, **WHO, classes=classes, base="1", correction_of=lambda _: None
+    )
 
 
 def life(name, *states):
-    yield Proposed(**WHO, candidate=name, batch_id=name, over="1", classes=("a", "b"), weights=(0.5, 1 / 3))
+    yield Proposed(
+        **WHO,
+        candidate=name,
+        batch_id=name,
+        over="1",
+        classes=("a", "b"),
+        transform=ClassWeights((0.5, 1 / 3)),
+    )
     yield from (CandidateMoved(**WHO, **CAUSE, candidate=name, state=state) for state in states)
 
 
@@ -99,7 +102,7 @@ def test_a_batch_sees_its_neighbours_in_time_and_counts_once(store_on):
 
     memory = memory_on(store_on, 5)
 
-    assert memory.history == (
+    assert memory.history.since_move == (
         assessed(2).record,
         assessed(3).record,
         assessed(4, verdict=Verdict.OTHER_SHIFT).record,
@@ -111,13 +114,13 @@ def test_a_thousand_classes_are_kept_whole_and_a_shorter_event_replaces_them(sto
     many = tuple(f"class {number}" for number in range(1024))
     store_on(1).append([assessed(1, classes=many)])
     assert (
-        memory_on(store_on, 2, classes=many[::-1]).history[0].mean
+        memory_on(store_on, 2, classes=many[::-1]).history.since_move[0].mean
         == assessed(1, classes=many).record.mean[::-1]
     )
 
     store_on(1).append([assessed(1)])
 
-    assert memory_on(store_on, 2).history == (assessed(1).record,)
+    assert memory_on(store_on, 2).history.since_move == (assessed(1).record,)
 
 
 def test_a_refusal_outlasts_any_number_of_later_events_while_the_store_stays_bounded(store_on):
@@ -125,7 +128,7 @@ def test_a_refusal_outlasts_any_number_of_later_events_while_the_store_stays_bou
     for day in range(1, 40):
         store_on(day).append(numbered(life(str(day), State.WITHDRAWN), 3 + 2 * day))
 
-    assert [hold.candidate.id for hold in memory_on(store_on, 40).holds] == ["refused"]
+    assert [hold.id for hold in memory_on(store_on, 40).history.holds] == ["refused"]
     assert len(store_on(40).read()) < 40
 
 
@@ -135,7 +138,7 @@ def test_runs_that_write_without_seeing_each_other_lose_nothing(store_on, monkey
             patch.setattr(type(store_on(day)), "read", lambda self: [])
             store_on(day).append(numbered(life(name, State.LOST)))
 
-    assert sorted(hold.candidate.id for hold in memory_on(store_on, 5).holds) == ["a", "b", "c"]
+    assert sorted(hold.id for hold in memory_on(store_on, 5).history.holds) == ["a", "b", "c"]
 
 
 def test_dropping_old_events_never_changes_what_holds():

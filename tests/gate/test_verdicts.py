@@ -71,17 +71,17 @@ def test_a_model_that_cannot_tell_is_inconclusive_without_nan(policy, predicted,
 
     assert answer(assessment) == ("inconclusive", "investigate")
     assert named in assessment.reason
-    json.dumps(to_builtins(describe(assessment, monitor.holdout), enc_hook=float), allow_nan=False)
+    json.dumps(to_builtins(describe(assessment), enc_hook=float), allow_nan=False)
 
 
-def test_a_class_predicted_only_in_the_batch_is_named_and_gets_no_weight():
+def test_a_class_predicted_only_in_the_batch_is_named_and_calls_a_person():
     labels = np.array(["a", "b", "c"] * 200)
 
     assessment = Monitor(labels, np.where(labels == "c", "b", labels)).check(labels)
 
     assert assessment.test.pvalue < 1e-6
-    assert "in the batch it predicts ['c']" in assessment.reason
-    assert assessment.estimate is None
+    assert '"predicted c" where the best mix has 0%' in assessment.reason
+    assert answer(assessment) == ("other_shift", "investigate")
 
 
 def test_a_correction_for_a_batch_of_one_class_keeps_every_class():
@@ -123,14 +123,11 @@ def test_a_rebalanced_holdout_is_stable_at_the_stated_mix():
     assert Monitor(*holdout).check(batch).verdict == "label_shift"
 
 
-def test_a_small_gain_waits_for_a_second_batch_unless_the_horizon_is_one():
-    watched = Watched()
+def test_a_modest_gain_is_corrected_on_the_first_batch():
+    found = Watched().check(MILD, 10_000)
 
-    assert [answer(watched.check(MILD, 10_000)) for _ in range(2)] == [
-        ("negligible", "keep"),
-        ("label_shift", "retrain"),
-    ]
-    assert Watched(policy=Policy(horizon=1)).check(MILD, 10_000).verdict == "label_shift"
+    assert answer(found) == ("label_shift", "retrain")
+    assert 0.01 < found.gain.share < 0.15
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A run's report, log and approval text once labels have come."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -9,15 +10,13 @@ from msgspec.structs import fields, replace
 from sklearn.metrics import recall_score, roc_auc_score
 
 from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.comparison import by_weights
+from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.gate.labelled import KEPT_BATCHES
 from airflow_labelshift.reasons import WORDS, Reason
 from airflow_labelshift.report.documents import Documents, Progress
 from airflow_labelshift.report.formats import span
 from airflow_labelshift.report.messages import approval_request, summary_lines
 from airflow_labelshift.report.page import render_report
-from airflow_labelshift.stats.gain import Gain
 from tests.support import reports
 from tests.support.pages import assert_inert, elements, words
 
@@ -164,7 +163,10 @@ def test_a_users_own_model_does_not_answer_a_call_for_a_person():
 
 def test_a_comparison_by_weights_shows_only_the_loss():
     documents = reports.mended_by_labels()
-    comparison = by_weights(documents.outcome.comparison, Gain(0.1, 0.01, 0.8))
+    figures = {"serving_loss": 0.8, "candidate_loss": 0.7}
+    comparison = dataclasses.replace(
+        documents.outcome.comparison, reason="The weights gain.", figures=figures
+    )
 
     page = render_report(replace(documents, outcome=replace(documents.outcome, comparison=comparison)))
     request = approval_request(reason="Due.", comparison=comparison, report=None)

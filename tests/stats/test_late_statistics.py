@@ -7,9 +7,10 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import Monitor, Policy
+from airflow_labelshift.decision.performance import measure_performance
 from airflow_labelshift.stats.blend import Record, blend
-from airflow_labelshift.stats.labelled import Labels, Paired, keep_rows, own_bias, paired_gain
-from airflow_labelshift.stats.performance import measure_performance
+from airflow_labelshift.stats.gain import gain_on_labels
+from airflow_labelshift.stats.labelled import Labels, keep_rows, own_bias
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support.scores import draw_scores
 from tests.support.watching import SHIFTED, Watched
@@ -25,7 +26,7 @@ def test_weighted_figures_of_many_classes_are_scikit_learns():
     labels, scores = draw_scores(rng, (0.5, 0.3, 0.2), 500, margin=1)
     weights, predicted = rng.uniform(1, 9, 500), scores.argmax(axis=1)
 
-    found = measure_performance(labelled(labels, scores, weights), Measurement(range(3)), Policy())
+    found = measure_performance(labelled(labels, scores, weights), policy=Policy(), positive=None)
 
     options = {"sample_weight": weights, "average": "macro"}
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, scores, multi_class="ovr", **options))
@@ -36,7 +37,7 @@ def test_weighted_figures_of_many_classes_are_scikit_learns():
 def test_calibration_error_is_the_mean_gap_between_probability_and_frequency():
     scores, labels = np.repeat([[0.75, 0.25], [0.15, 0.85]], 4, axis=0), np.array([0, 0, 1, 1, 0, 1, 1, 1])
 
-    found = measure_performance(labelled(labels, scores), Measurement((0, 1)), Policy())
+    found = measure_performance(labelled(labels, scores), policy=Policy(), positive=1)
 
     assert found["calibration_error"] == pytest.approx((0.25 + 0.10) / 2)
 
@@ -67,10 +68,7 @@ def test_a_class_that_a_batch_lacks_gets_a_finite_bias():
 def test_a_paired_gain_has_the_t_tests_statistic():
     before, after = np.random.default_rng(0).exponential(size=(2, 80))
 
-    gain = paired_gain(
-        [Paired(before[:, None], after[:, None], np.ones((80, 1)), np.zeros(80, int), np.ones(80))],
-        np.ones(1),
-    )
+    gain = gain_on_labels(before[:, None], after[:, None], np.zeros(80, int), np.ones((80, 1)), np.ones(80))
 
     assert gain.value / gain.standard_error == pytest.approx(ttest_rel(before, after).statistic)
 

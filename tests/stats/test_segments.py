@@ -6,7 +6,7 @@ from airflow_labelshift import Monitor
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.segment_keys import segment_key
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
-from airflow_labelshift.stats.segments.gains import gains_on_labels
+from airflow_labelshift.stats.segments.harms import harms_on_labels
 from airflow_labelshift.stats.segments.profile import shrink
 from airflow_labelshift.stats.segments.rows import as_segments, segment_name
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
@@ -137,6 +137,6 @@ def test_harm_must_be_sure_and_more_than_slight():
         segments.codes
     ]
 
-    gains = gains_on_labels(segments, np.ones(20_005), np.ones(20_005), 1 + added + noise, worth=20_005)
+    harms = harms_on_labels(segments, np.ones(20_005), np.ones(20_005), 1 + added + noise, worth=20_005)
 
-    assert gains.harms() == {"sure": pytest.approx(0.05, abs=0.001)}
+    assert harms == {"sure": pytest.approx(0.05, abs=0.001)}

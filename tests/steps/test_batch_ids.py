@@ -7,7 +7,7 @@ import pytest
 
 from airflow_labelshift import LabelShiftError
 from airflow_labelshift.data import late
-from airflow_labelshift.gate.labelled import batch_key
+from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.steps.audit import find_batch
 from airflow_labelshift.tracking.session import connect
 from tests.support.fraud import LABEL

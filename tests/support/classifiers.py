@@ -9,11 +9,16 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from airflow_labelshift.correction.build import class_weights
+from airflow_labelshift.correction.transforms import ClassWeights
 from airflow_labelshift.data import open_files
+from airflow_labelshift.decision.case import ReferenceBatch
+from airflow_labelshift.decision.judge import Margin, Trial
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
+from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.predictions import Measurement
-from airflow_labelshift.steps.candidates import Refit, build_candidate, judge_candidate
+from airflow_labelshift.steps.candidates import Refit, build_candidate, predict_holdout
 from airflow_labelshift.steps.scoring import score_holdout
 
 NUMERIC = ["a", "b"]
@@ -91,15 +96,25 @@ class Bench:
     def adjust(self, weights, **options):
         path = self.path()
         built = build_candidate(
-            self.base, path, class_weights(weights, self.holdout.classes), **self.shared, **options
+            self.base,
+            path,
+            ClassWeights.of(class_weights(weights, self.holdout.classes)),
+            **self.shared,
+            **options,
         )
         return LocalScorer(path), built
 
     def judge(self, candidate, weights):
         weights = class_weights(weights, self.holdout.classes)
-        mix = self.holdout.mix_of(weights)
-        return judge_candidate(
-            candidate, self.base, policy=Policy(), prevalence=mix, weights=weights, **self.shared
+        asked = Candidate(
+            basis="scores",
+            trial=Trial(margin=Margin(), prevalence=self.holdout.mix_of(weights)),
+            transform=ClassWeights.of(weights),
+            reference=ReferenceBatch(moments=self.holdout.reference, batch_id="batch"),
+        )
+        rows, before, after = predict_holdout(self.base, self.base, candidate, **self.shared)
+        return check_promotion(
+            asked, after, before, evidence_for(asked, self.holdout, (), holdout_rows=rows), Policy()
         )
 
     def moved(self, candidate):

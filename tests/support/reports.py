@@ -8,10 +8,8 @@ from msgspec.structs import replace
 from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.correction.comparison import compare, compare_on_labels
-from airflow_labelshift.gate.backtest import Period, replay
+from airflow_labelshift.gate.backtest import Period, check_adjustment, replay
 from airflow_labelshift.report.documents import Progress, describe
-from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import as_predictions
 
 VERDICTS = ("stable", "negligible", "label_shift", "other_shift", "inconclusive")
@@ -44,7 +42,7 @@ class Gate:
         self.last = self.monitor.check(scores, batch_id=f"day {self.day}", batch_time=time)
         if adopt:
             self.monitor.adopt(self.last)
-        return replace(describe(self.last, self.monitor.holdout), outcome=Progress())
+        return replace(describe(self.last), outcome=Progress())
 
     def live(self, mix, *, truth=None, rows=3000, labelled=slice(None)):
         """The next batch's documents, and the audit of its labels. `truth` remakes those from the drawn."""
@@ -53,25 +51,13 @@ class Gate:
         labels, scores = (labels if truth is None else truth(labels, self.rng))[order], scores[order]
         self.day += 1
         self.last = self.monitor.check(scores, batch_id=f"day {self.day}")
-        self.labels, self.scores = labels, scores
         kept = labelled(scores) if callable(labelled) else labelled
         audit = self.monitor.learn(f"day {self.day}", np.array(self.classes)[labels[kept]], scores[kept])
-        return replace(describe(self.last, self.monitor.holdout), outcome=Progress()), audit
+        return replace(describe(self.last), outcome=Progress()), audit
 
     def comparison(self):
         """The base against its correction for the last batch."""
-        holdout, weights = self.monitor.holdout, self.last.correction_weights
-        scores = softmax(np.log(holdout.predictions.scores * weights), axis=1)
-        return compare(
-            holdout,
-            holdout.labels,
-            holdout.predictions,
-            as_predictions(holdout.measurement, scores=scores),
-            prevalence=self.last.anchor.prevalence,
-            covariance=self.last.anchor.covariance,
-            policy=self.monitor.policy,
-            weights=weights,
-        )
+        return check_adjustment(self.monitor, self.last)
 
 
 @cache
@@ -134,12 +120,7 @@ def mended_by_labels(classes=("genuine", "fraud")):
         documents, audit = gate.live([0.8, 0.2], truth=more_positives)
         if gate.last.action == "retrain":
             break
-    holdout = gate.monitor.holdout
-    base = as_predictions(holdout.measurement, scores=gate.scores)
-    rows = Labels(gate.labels, base, np.ones(len(base)), len(base))
-    batches = [(rows, holdout.adjusted(base, gate.last.correction_weights))]
-    comparison = compare_on_labels(holdout, batches, np.ones(1), policy=Policy(), surely=False)
-    outcome = Progress(comparison=comparison, outcome="promoted", version="2")
+    outcome = Progress(comparison=gate.comparison(), outcome="promoted", version="2")
     return replace(documents, outcome=outcome, audit=audit)
 
 

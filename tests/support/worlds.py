@@ -12,10 +12,10 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import Policy
-from airflow_labelshift.correction.comparison import compare
-from airflow_labelshift.gate.events import State
+from airflow_labelshift.decision.case import State
+from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.memory import Correction, Viewpoint
+from airflow_labelshift.gate.memory import SavedCorrection, Viewpoint
 from airflow_labelshift.gate.source_mix import Lead
 from airflow_labelshift.gate.store import ProcessAlias, ProcessStore
 from airflow_labelshift.reasons import because
@@ -92,7 +92,7 @@ class Answer:
 class Version:
     model: LogisticRegression
     base: "Version | None" = None
-    correction: Correction | None = None
+    correction: SavedCorrection | None = None
 
     @property
     def root(self):
@@ -100,11 +100,15 @@ class Version:
 
     @property
     def added_log_odds(self):
-        return float(np.diff(np.log(self.correction.weights))[0]) if self.correction else 0.0
+        return float(np.diff(np.log(self.correction.transform.weights))[0]) if self.correction else 0.0
 
     def scores(self, rows):
         scores = self.model.predict_proba(rows[FEATURES])
-        return reweight_scores(scores, np.array(self.correction.weights)) if self.correction else scores
+        return (
+            reweight_scores(scores, np.array(self.correction.transform.weights))
+            if self.correction
+            else scores
+        )
 
 
 @dataclass
@@ -171,16 +175,10 @@ class ProcessWorld:
         gate.enter(assessment)
         self.since_renaming[self.watched, day] = assessment.record
         outcome = (
-            self._correct(gate, assessment, holdout, rows, promote)
-            if assessment.action == "retrain"
-            else None
+            self._correct(gate, assessment, view, rows, promote) if assessment.action == "retrain" else None
         )
         memory = assessment.memory
-        believed = (
-            logit(memory.serving.prevalence[1]) - logit(holdout.source_prevalence[1])
-            if memory.serving
-            else 0.0
-        )
+        believed = float(np.diff(np.log(assessment.case.serving.weights))[0])
         answer = Answer(assessment.verdict, assessment.action, outcome, memory.version, believed)
         self.results[self.watched, day] = (
             answer,
@@ -190,30 +188,31 @@ class ProcessWorld:
         )
         return answer
 
-    def _correct(self, gate, assessment, holdout, rows, promote):
-        base, anchor, over = self.serving.root, assessment.anchor, self.alias.version("serving")
-        weights = assessment.correction_weights if anchor else None
-        built = (
-            Version(base.model, base, Correction(classes=(0, 1), weights=tuple(weights), anchor=anchor))
-            if anchor
-            else base
+    def _correct(self, gate, assessment, view, rows, promote):
+        base, asked, over, holdout = (
+            self.serving.root,
+            assessment.candidate,
+            view.version,
+            assessment.case.holdout,
         )
-        mix = (
-            {"prevalence": anchor.prevalence, "covariance": anchor.covariance}
-            if anchor
-            else {"prevalence": assessment.estimate.prevalence}
-        )
-        models = (parse_predictions(version.scores(rows), BINARY) for version in (self.serving, built))
-        wins = compare(holdout, holdout.labels, *models, policy=POLICY, weights=weights, **mix).wins
+        built = base
+        if not asked.is_base:
+            built = Version(
+                base.model,
+                base,
+                SavedCorrection(classes=(0, 1), transform=asked.transform, reference=asked.reference),
+            )
+        models = (parse_predictions(version.scores(rows), BINARY) for version in (built, self.serving))
+        wins = check_promotion(asked, *models, evidence_for(asked, holdout, ()), POLICY).wins
         name, why = f"{self.watched} {assessment.batch_id}", because("adopted")
-        gate.propose(name, batch_id=assessment.batch_id, over=over, classes=(0, 1), weights=weights)
+        gate.propose(name, asked, (0, 1), view)
         if not wins:
             return gate.move(name, State.LOST, why).state
         if built is base and gate.base != "elsewhere":
             candidate = gate.enlist(name, why, register=lambda: gate.base)
         else:
             candidate = gate.enlist(
-                name, why, register=lambda: self._add(built if anchor else Version(base.model, base))
+                name, why, register=lambda: self._add(Version(base.model, base) if asked.is_base else built)
             )
         return (gate.promote(name, why, over=over) if promote else candidate).state
 

@@ -66,6 +66,13 @@ class SegmentResult:
         return str(self.grounds)
 
     @property
+    def covariance(self) -> Floats:
+        """Of `prevalence`, as its interval implies. The shares sum to one, so their errors sum to zero."""
+        k, errors = len(self.prevalence), (self.prevalence_high - self.prevalence_low) / (2 * ndtri(0.975))
+        centring = np.eye(k) - 1 / k
+        return np.asarray(centring * errors**2 @ centring * k / (k - 1))
+
+    @property
     def move(self) -> float:
         """The largest change in the square root of a share, so that a rare class's doubling counts."""
         return float(np.abs(np.sqrt(self.prevalence) - np.sqrt(self.serving_prevalence)).max())

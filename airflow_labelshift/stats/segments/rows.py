@@ -1,6 +1,6 @@
 """Which segment each row is in."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,13 +9,10 @@ import numpy as np
 
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.segment_keys import MISSING, segment_key
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import Label, as_column, factorise, is_missing, show
 
 MAX_SEGMENTS = 1000
-
-OwnWeights = Mapping[str, Sequence[float]]
-"""The class weights of the segments that have their own, by key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,13 +76,6 @@ def join_segments(parts: Sequence[Segments]) -> Segments:
 def positions(wanted: Sequence[str], keys: Sequence[str]) -> Indices:
     places = {segment_key(key): at for at, key in enumerate(keys)}  # Earlier releases stored "True" for "1".
     return np.array([places.get(key, -1) for key in wanted], np.intp)
-
-
-def weights_by_row(segments: Segments | None, common: Floats, own: OwnWeights) -> Floats:
-    """n x k weights, or just `common` where no segment has its own."""
-    if segments is None or not own:
-        return common
-    return np.array([*own.values(), common])[segments.among(list(own))]
 
 
 def _refuse_too_many(names: Sequence[Label]) -> None:

@@ -1,0 +1,1 @@
+"""The decision for one batch: diagnose, propose, judge, guard and choose. Every function here is pure."""
