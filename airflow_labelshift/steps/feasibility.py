@@ -36,6 +36,7 @@ def check_before_promising(session: Session, run: BatchRun, candidate: Candidate
 
 
 def _check(run: BatchRun, base: Scorer, holdout: Holdout, *, with_weights: bool = True) -> None:
+    base.check_uncorrected()
     if run.correction == "retrain":
         base.check_refittable(allow_version_mismatch=run.allow_version_mismatch, with_weights=with_weights)
     elif run.correction == "adjust" and not holdout.measurement.scored and not _has_scores(base):

@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow_labelshift.data import Readable
 from airflow_labelshift.errors import DataError, ModelError, TrackingError
+from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
@@ -54,20 +55,23 @@ def measure_model(
 
 def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measurement: Measurement) -> Holdout:
     fingerprint = source.fingerprint()
-    key = fingerprint and digest(
-        fingerprint, repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment
-    )
+    settings = [repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment]
+    key = fingerprint and digest(fingerprint, *settings, *([run.correction] if measurement.segment else []))
     holdout, last = latest_holdout(session, run) or (None, None)
     if holdout and last and key and key == last.key:
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
-            is_input = _is_model_input(session, run, measurement.segment)
-            measurement = replace(measurement, weights_by_segment=is_input)
+            can_differ = _logged_can_differ(session, run, measurement.segment)
+            measurement = replace(measurement, weights_by_segment=can_differ)
         with scorer_for(session, run, source) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:
                 check_at_the_start(run, base, holdout)
+                can_differ = _can_differ_by(measurement.segment, base, run)
+                holdout = replace(
+                    holdout, measurement=replace(holdout.measurement, weights_by_segment=can_differ)
+                )
     file = HoldoutFile(
         run_id=run.run_id,
         sha256=holdout.checksum,
@@ -86,11 +90,16 @@ def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measureme
     return holdout
 
 
-def _is_model_input(session: Session, run: BatchRun, column: str) -> bool:
-    """Whether `column` is one of the base's inputs. False if the base cannot be loaded here."""
+def _can_differ_by(column: str | None, base: Scorer, run: BatchRun) -> bool:
+    """Whether a correction of the base can differ by `column`. Intercepts are the same for all rows."""
+    return base.position_of(column) is not None and (run.correction != "adjust" or base.takes_any_transform)
+
+
+def _logged_can_differ(session: Session, run: BatchRun, column: str) -> bool:
+    """The same for logged scores. False if the base cannot be loaded here."""
     try:
         with loaded(session, run.base_uri, run.environment) as base:
-            return base.position_of(column) is not None
+            return _can_differ_by(column, base, run)
     except ModelError as error:
         log.warning("The segments will get no weights of their own. %s", error)
         return False

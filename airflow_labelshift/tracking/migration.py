@@ -11,6 +11,7 @@ import numpy as np
 from airflow_labelshift.correction.transforms import ClassWeights, with_segments
 from airflow_labelshift.decision.judge import NOT_SURELY_WORSE, Margin
 from airflow_labelshift.reasons import Reason
+from airflow_labelshift.segment_keys import segment_key
 from airflow_labelshift.stats.losses import floored_weights
 
 Json = dict[str, Any]
@@ -42,6 +43,8 @@ def migrated(values: Any) -> Any:
     found = {name: migrated(each) for name, each in values.items()}
     if found.keys() == {"code", "figures"}:
         return _reason(found["code"], found["figures"])
+    if isinstance(found.get("segments"), dict):  # A flag was "True" or "1", by the type of its column.
+        found["segments"] = {segment_key(key): each for key, each in found["segments"].items()}
     if "record" in found or "verdict" in found:  # Elsewhere a key may be a user's class or segment.
         found = {_FIELDS.get(name, name): each for name, each in found.items()}
         found |= {"finding": _CODES["rivalled"]} if found.get("finding") == "rivalled" else {}
@@ -59,7 +62,7 @@ def migrated(values: Any) -> Any:
 
 def migrated_plan(plan: Json, weights: Json, *, min_gain: float) -> Json:
     """Return a run's `anchor.json` in the present format, given its `weights.json`."""
-    anchor, renewal, confirms = plan.get("anchor"), plan.get("renewal"), plan.get("confirms")
+    anchor, renewal, confirms = migrated(plan.get("anchor")), plan.get("renewal"), plan.get("confirms")
     candidate = {
         "basis": plan.get("basis", "scores"),
         "renewal": renewal,
@@ -69,7 +72,7 @@ def migrated_plan(plan: Json, weights: Json, *, min_gain: float) -> Json:
     if anchor and weights["correction_weights"]:
         floored = floored_weights(np.array(weights["correction_weights"])).tolist()
         candidate |= {"transform": _correction(floored, anchor, None)["transform"], "reference": anchor}
-        candidate["changed_segments"] = list(plan.get("changed_segments", ()))
+        candidate["changed_segments"] = [segment_key(key) for key in plan.get("changed_segments", ())]
         trial = {
             "prevalence": anchor["prevalence"],
             "covariance": anchor["covariance"],
