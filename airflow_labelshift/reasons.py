@@ -71,6 +71,13 @@ WORDS = {
     "the serving model stays.",
     "thin_class": "{move}, but at that mix the holdout is worth only {worth:.0f} rows, and {least} are "
     "needed to tell it from another change. Add labelled rows of class {label!r}.",
+    "unseen_source": "Class {label!r} is {source:percent} of the holdout, but the model's probabilities are "
+    "those of {calibrated:percent}, and the first batches did not have the holdout's mix. If the holdout was "
+    "rebalanced, a correction would do harm, so the serving model stays. Set source_prevalence to the mix "
+    "that the model was deployed for.",
+    "changed_column": "The scores have moved, but a change in the inputs could be the cause.{columns} The "
+    "serving model stays. Mend the input or label a sample. If such a change is usual, leave that column out "
+    "of check_columns.",
     "covariate_shift": _COVARIATE_SHIFT,
     "labels_could_tell": _COVARIATE_SHIFT,
     "moved_in_pools": "{move}. Pooled classes hold {share:percent} of the rows, too many for weights to be "
@@ -166,6 +173,8 @@ WORDS = {
     "a join that repeats them.",
     "renewal_rolled_back": "A person rolled back the last renewal, so version {version} stays the "
     "challenger. {how}",
+    "after_refusal": "A person refused an earlier candidate, so version {version} stays the challenger. "
+    "{how}",
     "labels_gone": "The labels on which it was to be judged are no longer in the source.",
     "borne_out": "Labels bear out {name}: on them, promoting it saves {saving}",
     "renewal_due": "Enough labels are new to train afresh, and the result is judged on the {rows:,} latest.",
@@ -200,6 +209,7 @@ WORDS = {
     "hold_declined": "{name} was made for this mix and was turned down, so it is not built again",
     "hold_rolled_back": "a person rolled back {name}, which was made for this mix, so it is not promoted "
     "again",
+    "refused": "a person refused {name}, which was much the same. If the labels change that, reset the gate",
     "version": "version {version}",
     "of_batch": "the correction for batch {batch_id}",
     "the_return": "the return to the base",

@@ -43,6 +43,8 @@ class BatchRecord:
         The code of what the scores showed, so that a person is told of it only once.
     fit_margin
         Where covariate shift could not be ruled out: label shift's lead over it, less the lead needed.
+    is_source_seen
+        Whether the gate's first batches had the holdout's mix. None until one has told.
     rest, segments
         The record of the segments that were judged together, and one for each that was judged apart, with
         its key as the `batch_id`.
@@ -65,6 +67,7 @@ class BatchRecord:
     fits: bool = True
     finding: str | None = None
     fit_margin: float = 0.0
+    is_source_seen: bool | None = None
     rest: "BatchRecord | None" = None
     segments: "tuple[BatchRecord, ...]" = ()
 

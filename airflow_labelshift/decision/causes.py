@@ -108,6 +108,20 @@ class PoorFit(Cause, frozen=True):
     verdict = Verdict.OTHER_SHIFT
 
 
+class UnseenSource(Cause, frozen=True):
+    """The holdout has the share `source` of a class, and the base's probabilities have `calibrated`."""
+
+    calls = "once"
+    label: Label
+    source: float
+    calibrated: float
+
+
+class ChangedColumn(Cause, frozen=True):
+    verdict, calls = Verdict.OTHER_SHIFT, "once a move"
+    columns: Reason | None
+
+
 class ThinClass(Weakness, frozen=True):
     label: Label
     worth: float
@@ -181,6 +195,13 @@ class Misdated(Obstacle, frozen=True):
 class Held(Obstacle, frozen=True):
     name: Reason
     state: str
+
+
+class Refused(Obstacle, frozen=True):
+    """Labels speak for much the same correction as the one that a person refused."""
+
+    calls = "once"
+    name: Reason
 
 
 class NotAnInput(Obstacle, frozen=True):

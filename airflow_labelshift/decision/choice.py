@@ -7,7 +7,7 @@ from functools import cached_property
 from airflow_labelshift.decision import causes
 from airflow_labelshift.decision.case import REFUSED, Basis, BatchRecord, Case, History, Hold, State
 from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for, diagnose
-from airflow_labelshift.decision.guards import covers, objection_to, obstacle_to, present_move
+from airflow_labelshift.decision.guards import covers, is_source_seen, objection_to, obstacle_to, present_move
 from airflow_labelshift.decision.judge import Comparison
 from airflow_labelshift.decision.labels import MIN_LABELS, resembles
 from airflow_labelshift.decision.proposers import PROPOSERS, Candidate, Proposal, for_the_estimate
@@ -99,7 +99,8 @@ class Result:
         moments, estimate = (
             (moments, estimate) if moments else (diagnosis.summary.moments, diagnosis.estimate)
         )
-        told = decision if decision.cause.calls == "once" and decision.segment is None else self.by_scores
+        stop = decision.obstacle or decision.cause
+        is_told_once = stop.calls.startswith("once") and decision.segment is None
         return BatchRecord(
             batch_id=diagnosis.case.batch_id,
             batch_time=diagnosis.case.batch_time,
@@ -116,7 +117,8 @@ class Result:
             basis=decision.basis,
             decay_told=isinstance(decision.cause, causes.Decayed) or was_decay_told(diagnosis),
             fits=diagnosis.lack_of_fit is None,
-            finding=None if told.obstacle else told.cause.code,
+            finding=stop.code if is_told_once else None if self.by_scores.obstacle else cause.code,
+            is_source_seen=is_source_seen(diagnosis.case),
             fit_margin=cause.lead - cause.least if isinstance(cause, causes.CovariateShift) else 0.0,
         )
 
@@ -263,7 +265,7 @@ def _decay(diagnosis: Diagnosis) -> causes.Cause | None:
 
 def _needless_call(decision: Decision) -> causes.Cause | None:
     case, labels = decision.diagnosis.case, decision.diagnosis.labels.current
-    if decision.obstacle:
+    if decision.obstacle or isinstance(decision.cause, causes.UnseenSource):
         return None
     is_weak = isinstance(decision.cause, causes.Weakness) and not isinstance(
         decision.cause, causes.NewlyPredicted

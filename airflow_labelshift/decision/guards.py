@@ -5,16 +5,18 @@ what was at stake, and nobody is called about a correction that would gain nothi
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise, takewhile
 
 import numpy as np
 
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision import causes
-from airflow_labelshift.decision.case import BatchRecord, Hold, State
-from airflow_labelshift.decision.diagnosis import Diagnosis
-from airflow_labelshift.decision.judge import Margin, Trial
-from airflow_labelshift.decision.proposers import Proposal, compare_with, labels_know_better
+from airflow_labelshift.decision.case import REFUSED, BatchRecord, Case, Hold, State
+from airflow_labelshift.decision.columns import ColumnChange, name_columns
+from airflow_labelshift.decision.diagnosis import Diagnosis, serving_mix
+from airflow_labelshift.decision.judge import EvalSet, Margin, Trial, forecast
+from airflow_labelshift.decision.proposers import Proposal, compare_with, labels_know_better, rows_of
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Verdict
 from airflow_labelshift.stats.covariate import lead_over_covariate_shift
@@ -37,6 +39,80 @@ _REGRET_MARGIN = 9
 # A hold covers a mix where its candidate would leave under this share of the gain, so that jitter cannot get
 # round a refusal; but never where it would leave this share of the loss, however far off what serves is.
 _SAME_MIX_OF_GAIN, _SAME_MIX_OF_LOSS = 0.25, 0.05
+# A batch has one of two mixes if it is within this share of the distance between them.
+_NEAR = 0.25
+# A correction for twice the true move gains nothing, so changed inputs may be behind less than half of it.
+_MOST_OF_A_MOVE = 0.5
+
+
+def is_source_seen(case: Case) -> bool | None:
+    """Tell whether a batch had the holdout's mix before one had the mix that the base is calibrated for.
+
+    Where the two differ, the training rows or the holdout were rebalanced, and only batches show which.
+    """
+    holdout, history = case.holdout, case.history
+    if holdout.offset is None:
+        return None
+    source, calibrated = np.sqrt([holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)])
+    near = _NEAR * np.linalg.norm(source - calibrated)
+    seen = [(each.is_source_seen, each.effective_rows and each.prevalence) for each in history.batches]
+    for known, mix in [*seen, *((None, each.prevalence) for each in history.labelled if each.rows)]:
+        if known is not None:
+            return known
+        for answer, mark in ((True, source), (False, calibrated)):
+            if mix and np.linalg.norm(np.sqrt(np.maximum(mix, 0)) - mark) <= near:
+                return answer
+    return None
+
+
+def is_source_in_doubt(case: Case) -> bool:
+    """Tell whether nothing but the holdout's own shares says which mix the base was deployed for."""
+    holdout = case.holdout
+    is_stated = holdout.stated_prevalence is not None and not holdout.is_source_inherited
+    is_segment = case.has_moved is not None  # The whole batch answers for its segments.
+    is_known = is_stated or is_segment or holdout.is_of_renewal or holdout.offset is None
+    return Rule.UNSEEN_SOURCE.is_on and not is_known and not is_source_seen(case)
+
+
+def unseen_source(case: Case, transform: Transform, rows: EvalSet) -> causes.Cause | None:
+    """Object to a correction that gains if the holdout has the deployed mix, and loses if it does not."""
+    holdout = case.holdout
+    if transform.is_identity or not is_source_in_doubt(case):
+        return None
+    for other in (case.serving, case.base):
+        plain, raw = (
+            forecast(transform, other, each, case.policy).gain.value
+            for each in (rows, replace(rows, keeps_offset=True))
+        )
+        if raw < 0 < plain:
+            assert holdout.offset is not None
+            source, calibrated = holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)
+            at = holdout.measurement.positive if len(source) == 2 else np.abs(source - calibrated).argmax()
+            return causes.UnseenSource(holdout.classes[at], float(source[at]), float(calibrated[at]))
+    return None
+
+
+def changed_column(case: Case, columns: Sequence[ColumnChange] | None) -> causes.Cause | None:
+    """Object if changed inputs could be behind the move. A broken row moves its own score by 1 at most."""
+    holdout, batch = case.holdout, case.summary.moments
+    suspects = [each for each in columns or () if each.name != holdout.measurement.segment]
+    if not suspects or not Rule.CHANGED_COLUMN.is_on:
+        return None
+    predictions = (holdout if batch.has_scores else holdout.hard()).predictions
+    usual = holdout.row_weights(serving_mix(case)) @ predictions.scores_or_one_hot()
+    move = np.abs(batch.mean - usual).sum() / 2
+    is_enough = sum(each.distance for each in suspects) >= _MOST_OF_A_MOVE * move
+    return causes.ChangedColumn(name_columns(suspects)) if is_enough else None
+
+
+def _unseen_source(proposal: Proposal) -> causes.Cause | None:
+    diagnosis, candidate = proposal.diagnosis, proposal.candidate
+    assert candidate.transform is not None
+    return unseen_source(diagnosis.case, candidate.transform, rows_of(diagnosis, candidate.trial))
+
+
+def _changed_column(proposal: Proposal) -> causes.Cause | None:
+    return changed_column(proposal.diagnosis.case, proposal.diagnosis.columns)
 
 
 def _poor_fit(proposal: Proposal) -> causes.Cause | None:
@@ -134,6 +210,8 @@ def _overruled(proposal: Proposal) -> causes.Cause | None:
 GUARDS: tuple[
     tuple[Rule, tuple[type[causes.Grounds], ...], Callable[[Proposal], causes.Cause | None]], ...
 ] = (
+    (Rule.UNSEEN_SOURCE, (causes.Grounds,), _unseen_source),
+    (Rule.CHANGED_COLUMN, (causes.MixMoved,), _changed_column),
     (Rule.POOR_FIT, (causes.MixMoved,), _poor_fit),
     (Rule.THIN_CLASS, (causes.MixMoved,), _thin_class),
     (Rule.MUCH_POOLED, (causes.MixMoved,), _much_pooled),
@@ -159,6 +237,8 @@ def obstacle_to(proposal: Proposal) -> causes.Obstacle | None:
         return history.barrier
     assert candidate.transform is not None
     for hold in () if candidate.confirms else reversed(history.holds):
+        if candidate.basis == "labels" and _was_refused(hold, proposal):
+            return causes.Refused(hold.name)
         # Nothing but a refusal of the return itself keeps the gate from the base.
         if (
             hold.transform.is_identity
@@ -167,6 +247,21 @@ def obstacle_to(proposal: Proposal) -> causes.Obstacle | None:
         ):
             return causes.Held(hold.name, State.CHALLENGER if hold.state == State.PROMOTING else hold.state)
     return None
+
+
+def _was_refused(hold: Hold, proposal: Proposal) -> bool:
+    """Tell whether the candidate is nearer to a refused correction than the base and the serving model are.
+
+    Weights from labels follow a move in steps, each unlike the refused correction, and end up at it.
+    """
+    case, transform = proposal.diagnosis.case, proposal.candidate.transform
+    if hold.state not in REFUSED or not transform or transform.is_identity or not Rule.REFUSAL.is_on:
+        return False
+    own, *others = (
+        proposal.diagnosis.labels.current.expected_gain(hold.transform, each).value
+        for each in (transform, case.serving, case.base)
+    )
+    return own < min(others)
 
 
 def covers(hold: Hold, diagnosis: Diagnosis, transform: Transform, trial: Trial | None) -> bool:

@@ -96,6 +96,8 @@ class EvalSet:
         The base's.
     protected
         The segments whose loss must not surely rise.
+    keeps_offset
+        Whether probabilities are judged as they are, with the base's own offset left in.
     """
 
     holdout: Holdout
@@ -104,6 +106,7 @@ class EvalSet:
     labels: Indices
     strata: Sequence[Stratum]
     protected: Sequence[SegmentResult] = ()
+    keeps_offset: bool = False
 
     @cached_property
     def weights(self) -> Floats:
@@ -192,7 +195,8 @@ def compare(candidate: Predictions, serving: Predictions, rows: EvalSet, policy:
     """
     has_scores = candidate.scores is not None and serving.scores is not None
     policy = policy if has_scores or policy.judges_decisions else replace(policy, metric="error_rate")
-    loss = loss_for(rows.holdout, policy) if has_scores else Loss.of(policy, serving.n_classes)
+    is_raw = rows.keeps_offset or not has_scores
+    loss = Loss.of(policy, serving.n_classes) if is_raw else loss_for(rows.holdout, policy)
     before, after = loss.by_label(serving), loss.by_label(candidate)
     gain = _gain(before, after, candidate, serving, rows)
     if has_scores and gain.value > 0 and (optimism := _optimism(rows)):

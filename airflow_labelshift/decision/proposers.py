@@ -13,6 +13,7 @@ from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for
 from airflow_labelshift.decision.judge import (
     NOT_SURELY_WORSE,
     Comparison,
+    EvalSet,
     Margin,
     Trial,
     forecast,
@@ -75,10 +76,13 @@ class Proposal:
     comparison: Comparison
 
 
+def rows_of(diagnosis: Diagnosis, trial: Trial) -> EvalSet:
+    return diagnosis.labels.evidence(trial) if trial.batches else on_holdout(diagnosis.case.holdout, trial)
+
+
 def compare_with(diagnosis: Diagnosis, transform: Transform, trial: Trial, over: Transform) -> Comparison:
     """Return how `transform` does against `over` on the rows that the `trial` names."""
-    rows = diagnosis.labels.evidence(trial) if trial.batches else on_holdout(diagnosis.case.holdout, trial)
-    return forecast(transform, over, rows, diagnosis.case.policy)
+    return forecast(transform, over, rows_of(diagnosis, trial), diagnosis.case.policy)
 
 
 def candidate_of(diagnosis: Diagnosis, transform: Transform, trial: Trial, basis: Basis) -> Candidate:

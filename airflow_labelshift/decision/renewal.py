@@ -56,6 +56,8 @@ def decide_on_renewal(
     is_new_call = (decision.action, decision.basis) == (Action.INVESTIGATE, "scores") and not is_repeated
     if decision.action == Action.RETRAIN or is_new_call or case.history.barrier:
         return None
+    if isinstance(decision.cause, causes.UnseenSource):  # A renewal would be given the same doubtful offset.
+        return None
     last = max(filter(None, (renewable.base, *attempts)), key=lambda each: each.until, default=None)
     labels = LabelHistory.of(case)
     new = [each for each in labels.relevant.batches if each.key in renewable.batches]

@@ -23,7 +23,9 @@ class Rule(StrEnum):
     OPTIMISM = "optimism"
     EXPECTED_LABELS = "expected labels"
     SURE_GAIN = "sure gain"
+    UNSEEN_SOURCE = "unseen source"
     POOR_FIT = "poor fit"
+    CHANGED_COLUMN = "changed column"
     THIN_CLASS = "thin class"
     MUCH_POOLED = "much pooled"
     RECENT_POOR_FITS = "recent poor fits"
@@ -53,6 +55,7 @@ class Rule(StrEnum):
     DECAY = "decay"
     HARMLESS = "harmless lack of fit"
     WEAK_MODEL = "weak model"
+    REFUSAL = "refusal"
 
     @property
     def is_on(self) -> bool:

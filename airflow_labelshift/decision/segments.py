@@ -11,9 +11,11 @@ from airflow_labelshift.correction.transforms import with_segments
 from airflow_labelshift.decision import causes
 from airflow_labelshift.decision.case import WAITING, Case, Hold, SegmentReference
 from airflow_labelshift.decision.choice import Decision, Result, action_for, decide
+from airflow_labelshift.decision.columns import changed_columns
 from airflow_labelshift.decision.diagnosis import Diagnosis, try_estimate, with_limits
 from airflow_labelshift.decision.groups import case_of_segment, case_of_the_rest
-from airflow_labelshift.decision.judge import Comparison, Margin, Trial, forecast
+from airflow_labelshift.decision.guards import changed_column, unseen_source
+from airflow_labelshift.decision.judge import Margin, Trial, forecast
 from airflow_labelshift.decision.paper import decide_together
 from airflow_labelshift.decision.promotion import evidence_for
 from airflow_labelshift.decision.proposers import Candidate, at_todays_mix, candidate_of
@@ -96,7 +98,7 @@ class Segmented:
         for at in np.setdiff1d(np.flatnonzero(known_rows), mixes.at[mixes.rows > 0]).tolist():
             source, name, key = profile.source[at], profile.segments.names[at], profile.segments.keys[at]
             (tuned,) = reweight_scores(source[None], np.array(serving.of_segment(key).weights))
-            gone = SegmentResult(
+            results[name] = SegmentResult(
                 name=name,
                 rows=0,
                 holdout_rows=int(known_rows[at]),
@@ -110,7 +112,6 @@ class Segmented:
                 is_apart=key in serving.by_segment,
                 grounds=because("segment_gone"),
             )
-            results.setdefault(name, gone)  # True and 1 are one key, and the segment that has rows must stay.
         return results
 
     @cached_property
@@ -201,7 +202,16 @@ def _for_the_whole(batch: Segmented, due: Due) -> Decision:
     candidate = _combined(batch, due, spared=list(harms) if can_differ else [])
     if batch.unknown_share > _MOST_UNKNOWN and not candidate.is_base:
         return _without_candidate(batch)
-    comparison = _compare(batch, candidate, list(batch.results.values()))
+    case, transform = batch.case, candidate.transform
+    assert transform is not None
+    rows = evidence_for(candidate, case.holdout, case.history.labelled, list(batch.results.values()))
+    objection = unseen_source(case, transform, rows)
+    if not objection and any(isinstance(each.cause, causes.MixMoved) for each, _ in due.values()):
+        mix = batch.estimate.prevalence if batch.estimate else None
+        objection = changed_column(case, changed_columns(case.holdout, case.summary, mix))
+    if objection:
+        return _because_of(objection, batch)
+    comparison = forecast(transform, case.serving, rows, case.policy)
     harms = comparison.harms if can_differ else harms or comparison.harms
     obstacle = (
         causes.WouldHarm(*next(iter(harms.items())))
@@ -222,13 +232,6 @@ def _for_the_whole(batch: Segmented, due: Due) -> Decision:
         gain=first.gain,
         segment=key,
     )
-
-
-def _compare(batch: Segmented, candidate: Candidate, segments: Sequence[SegmentResult]) -> Comparison:
-    case = batch.case
-    assert candidate.transform is not None
-    rows = evidence_for(candidate, case.holdout, case.history.labelled, segments)
-    return forecast(candidate.transform, case.serving, rows, case.policy)
 
 
 def _harms(batch: Segmented, asked: Candidate) -> dict[str, float]:
@@ -309,28 +312,24 @@ def _without_candidate(batch: Segmented) -> Decision:
     for key, each in batch.apart.items():
         if each.decision.action == Action.INVESTIGATE and isinstance(each.decision.cause, _CALLS):
             return replace(each.decision, segment=key, candidate=rest.candidate)
-
-    def because_of(cause: causes.Cause) -> Decision:
-        action = action_for(cause, batch.case.history)
-        return Decision(
-            verdict=cause.verdict,
-            action=action,
-            cause=cause,
-            diagnosis=rest.diagnosis,
-            candidate=rest.candidate,
-        )
-
     if batch.unknown_share > _MOST_UNKNOWN:
-        return because_of(causes.UnknownSegments(batch.unknown_share))
-    if (unwatched := _unwatched(batch)) and because_of(unwatched).action == Action.INVESTIGATE:
-        return because_of(unwatched)
+        return _because_of(causes.UnknownSegments(batch.unknown_share), batch)
+    if (unwatched := _unwatched(batch)) and action_for(unwatched, batch.case.history) == Action.INVESTIGATE:
+        return _because_of(unwatched, batch)
     if rest.verdict != Verdict.STABLE or rest.basis == "labels":
         return replace(rest, action=Action.KEEP)
     for key, each in batch.apart.items():
         if each.diagnosis.case.has_moved:
             return replace(each.decision, action=Action.KEEP, segment=key, candidate=rest.candidate)
     cause = causes.Unexamined() if (found.moved & found.apart).any() else _shares_moved(batch)
-    return because_of(cause) if cause else rest
+    return _because_of(cause, batch) if cause else rest
+
+
+def _because_of(cause: causes.Cause, batch: Segmented) -> Decision:
+    rest, action = batch.rest.decision, action_for(cause, batch.case.history)
+    return Decision(
+        verdict=cause.verdict, action=action, cause=cause, diagnosis=rest.diagnosis, candidate=rest.candidate
+    )
 
 
 def _unwatched(batch: Segmented) -> causes.Cause | None:

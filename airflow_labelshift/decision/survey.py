@@ -21,11 +21,13 @@ from airflow_labelshift.stats.summary import BatchSummary
 # The level at which the segments are taken to differ, in their moves or from their shares. A false finding
 # raises no alarm, and costs only a noisier estimate.
 _DIFFERENT = 0.01
+# Once several segments have surely moved, the share of those named that may not have.
+_FALSE_DISCOVERIES = 0.05
 # By the noise in their estimates, this share of the rows may seem harmed by a move that all segments made.
 _SEEM_HARMED = 0.1
 # Segments whose share of the batch lies this far above that of the holdout do not speak for the others.
 _MOST_OVERGROWN = 1 / 3
-# Each run's tags hold a record for every segment that was examined, of five figures a class.
+# Each run's tags hold records of the segments that were examined, of five figures a class.
 _MOST_EXAMINED, _MOST_FIGURES = 24, 240
 # Labels of these many batches can set a segment apart.
 _RECENT_LABELS = 3
@@ -50,10 +52,11 @@ class Survey:
     shares_pvalue: float
 
     def most_urgent(self) -> list[int]:
-        """The segments apart that there is room to examine, those with most at stake first."""
+        """The segments apart to examine, those with most at stake first. All that moved are among them."""
         stakes = self.mixes.rows * ((np.sqrt(self.mixes.prevalence) - np.sqrt(self.serving)) ** 2).sum(axis=1)
         order = np.lexsort((-stakes, ~self.moved))
-        return [int(at) for at in order if self.apart[at]][: _room(self.serving.shape[1])]
+        count = max(room(self.serving.shape[1]), (self.moved & self.apart).sum())
+        return [int(at) for at in order if self.apart[at]][:count]
 
 
 def survey(case: Case) -> Survey:
@@ -76,6 +79,11 @@ def survey(case: Case) -> Survey:
     is_testable = mixes.is_known & (mixes.effective_rows >= policy.min_rows)
     level = policy.alpha / policy.horizon / max(is_testable.sum(), 1)
     moved = is_testable & (pvalues < level)
+    if moved.sum() > 1:
+        from scipy.stats import false_discovery_control  # Slow to import, and seldom needed.
+
+        # The alarm is sure. Found one by one at its level, the others would each take a promotion.
+        moved[is_testable] = false_discovery_control(pvalues[is_testable]) < _FALSE_DISCOVERIES
 
     named = {*own, *(key for hold in history.holds for key in hold.transform.by_segment)}
     apart = np.array([key in named for key in segments.keys])
@@ -104,7 +112,8 @@ def _speak_for_all(mixes: SegmentMixes, some: Mask) -> bool:
     return bool(now - mixes.profile.shares[mixes.at] @ some <= _MOST_OVERGROWN)
 
 
-def _room(n_classes: int) -> int:
+def room(n_classes: int) -> int:
+    """Return the number of segments whose records a batch can keep."""
     return int(np.clip(_MOST_FIGURES // n_classes, 2, _MOST_EXAMINED))
 
 
@@ -136,7 +145,7 @@ def _by_scores(mixes: SegmentMixes, weights: Floats, moved: Mask, among: Mask, *
     before, after = (reweight_scores(mixes.source, each) for each in (weights, shift))
     is_harmed = among & ((mixes.prevalence * np.log(after / before)).sum(axis=1) < 0)
     harms = (is_harmed & differs).any() or mixes.rows @ is_harmed > _SEEM_HARMED * (mixes.rows @ among)
-    has_room = can_differ and moved.sum() <= _room(len(shift))
+    has_room = can_differ and moved.sum() <= room(len(shift))
     return moved if differs.any() and (harms or has_room) else nobody
 
 

@@ -17,6 +17,7 @@ from airflow_labelshift.decision.performance import Performance, performance
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable, decide_on_renewal
 from airflow_labelshift.decision.segments import Segmented, decide_by_segment
+from airflow_labelshift.decision.survey import room
 from airflow_labelshift.decision.wording import assumption, explain, name_the_moved
 from airflow_labelshift.gate.memory import Memory
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
@@ -188,7 +189,8 @@ def assess(
 def _record(result: Result, parts: Segmented | None) -> BatchRecord:
     if parts is None:
         return result.record()
-    apart = tuple(replace(each.record(), batch_id=key, batch_time=None) for key, each in parts.apart.items())
+    kept = list(parts.apart.items())[: room(len(parts.case.holdout.classes))]
+    apart = tuple(replace(each.record(), batch_id=key, batch_time=None) for key, each in kept)
     return replace(
         result.record(parts.case.summary.moments, parts.estimate), rest=parts.rest.record(), segments=apart
     )

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import structs
 
 from airflow_labelshift.correction.transforms import with_segments
-from airflow_labelshift.decision.case import WAITING, BatchRecord, Case, Numbers, State
+from airflow_labelshift.decision.case import REFUSED, WAITING, BatchRecord, Case, Numbers, State
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable
 from airflow_labelshift.gate.assessment import Assessment, assess
@@ -250,10 +250,10 @@ class Gate:
         if known.state == State.CHALLENGER:
             if cap is not None and alert_rates and alert_rates[1] > max(alert_rates[0], cap):
                 return known, because("over_cap", most=cap)
-            if known.proposal.renewal and any(
-                each.state == State.ROLLED_BACK for each in self.standing.renewals
-            ):
-                return known, because("renewal_rolled_back")
+            # Trained on recent labels, a renewal would bring back what a person has refused.
+            if known.proposal.renewal and (refused := _last(self.standing.within(*REFUSED))):
+                was_undone = refused.proposal.renewal and refused.state == State.ROLLED_BACK
+                return known, because("renewal_rolled_back" if was_undone else "after_refusal")
         return self.promote(candidate, why, over=over), None
 
     def promote(self, candidate: str, why: Reason, *, over: str, by: str | None = None) -> Status:

@@ -19,6 +19,9 @@ _TASKS = {
     "other_shift": "check this batch's data, and what feeds it, for a fault or a new class",
     "too_few_rows": "find out why this batch has so few rows, or use larger batches",
     "labels_could_tell": "have a sample of this batch labelled, which `labelshift sample` can draw",
+    "unseen_source": "set source_prevalence to the class mix that the model was deployed for",
+    "changed_column": "check the input data, or have a sample of this batch labelled",
+    "refused": "review an earlier refusal, since the labels now speak for that correction",
     "newly_predicted": "find out why the model now predicts a class that it never predicted on the holdout",
     "unknown_segments": "check how the segments are spelled, or add rows of the new ones to the holdout",
     "unwatched_segment": "add rows of that segment to the holdout, or move the alias back to the base",
@@ -96,7 +99,7 @@ def cause_of(grounds: Reason) -> Reason:
 
 
 def task_for(code: str | None, columns: Sequence[str] = ()) -> str:
-    if code == "other_shift" and columns:
+    if code in ("other_shift", "changed_column") and columns:
         return f"check the input data, starting with the column {plain(columns[0], 60)}"
     return _TASKS.get(code or "", _ANY_TASK)
 

@@ -13,10 +13,13 @@ from tests.support.rules import GUARDED, guards
 from tests.support.scores import draw_scores, scores_for
 from tests.support.watching import MILD, SHIFTED, SOURCE, Watched, answer
 
+# These have their stories in test_safe_defaults.py and in steps/test_columns.py.
+ELSEWHERE = {"unseen source", "changed column"}
+
 
 @pytest.mark.parametrize("switch", LABEL_FREE)
 def test_every_rule_has_a_story_and_a_row_in_the_manual(switch):
-    assert switch in GUARDED
+    assert switch in GUARDED | ELSEWHERE
     assert f"| {switch} |" in (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
 
 

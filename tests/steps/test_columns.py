@@ -14,6 +14,7 @@ from airflow_labelshift import LoggedPredictions, Monitor
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data import source as source_module
 from airflow_labelshift.data.callables import CallableSource
+from airflow_labelshift.decision.rules import without
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.columns import ColumnProfile, size_sums
@@ -123,6 +124,30 @@ def test_a_fault_that_the_scores_show_has_its_column_in_the_reason(holdout, mode
 
     assert found.action == "investigate"
     assert "Beyond what the class mix explains, delay is about" in found.reason
+
+
+@pytest.mark.parametrize("segment", [None, "country"])
+@pytest.mark.parametrize("off", [(), ("changed column",)])
+def test_a_default_value_in_a_quarter_of_the_rows_is_not_corrected_as_a_shift(model, segment, off):
+    holdout = score_holdout(table(draw(4000, SOURCE, 1)), model, Measurement(segment=segment))
+    monitor, actions = Monitor.from_holdout(holdout), []
+    for seed in (2, 3):
+        batch = draw(3000, SOURCE, seed)
+        batch["delay"] = batch["delay"].where(batch.index % 4 > 0, 9.0)
+        summary = summarize_batch(table(batch), model, holdout.measurement, columns=holdout.columns)
+        # The scores' own fit is left out, since a fault that it sees never gets this far.
+        with without("poor fit", "covariate shift", "recent poor fits", *off):
+            actions.append(monitor.check_summary(summary).action)
+
+    assert actions == (["retrain"] * 2 if off else ["investigate", "keep"])
+
+
+def test_a_column_that_changed_in_few_rows_does_not_bar_a_large_shift(holdout, model):
+    batch = draw(3000, SHIFTED, 2)
+
+    found = check(holdout, model, batch.assign(country=batch["country"].where(batch.index % 25 > 0)))
+
+    assert ([change.name for change in found.columns], found.action) == (["country"], "retrain")
 
 
 def test_a_sure_but_slight_move_is_not_named(model):
