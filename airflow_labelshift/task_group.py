@@ -61,10 +61,11 @@ class LabelShiftTaskGroup(TaskGroup):
     :param target: The unlabelled batch.
     :param label: The label's column in ``holdout`` and ``train``.
     :param experiment: The MLflow experiment, which holds the gate's history.
-    :param train: The labelled rows that the model was trained on. Only retraining reads them.
+    :param train: The labelled rows that the model was trained on. A holdout that has some of them is refused.
     :param mlflow_conn_id: The MLflow connection.
     :param policy: When to act.
-    :param correction: ``"retrain"``, or ``"adjust"`` to reweight the probabilities with no training data.
+    :param correction: ``"adjust"`` reweights the probabilities, and is the default without ``train``.
+        ``"retrain"`` refits the model, and is the default with it.
     :param promote: ``False`` gives a winner the alias ``<watched>-challenger``, ``True`` moves the watched
         alias to it, ``"approval"`` asks a person first, and ``"confirmed"`` waits for labels to bear it out.
     :param labels: The labels that have arrived so far. They outrank what the scores suggest.
@@ -107,7 +108,7 @@ class LabelShiftTaskGroup(TaskGroup):
         train: Source | None = None,
         mlflow_conn_id: str = "mlflow_default",
         policy: Policy | None = None,
-        correction: Literal["retrain", "adjust"] = "retrain",
+        correction: Literal["retrain", "adjust"] | None = None,
         promote: bool | Literal["approval", "confirmed"] = False,
         labels: LateLabels | None = None,
         renew: bool = False,
@@ -137,6 +138,8 @@ class LabelShiftTaskGroup(TaskGroup):
         refit = _given(train=train, sample_weight=sample_weight, train_fn=train_fn)
         approval = _given(approvers=approvers, approval_timeout=approval_timeout)
         task_kwargs = task_kwargs or {}
+        if correction is None:
+            correction = "retrain" if refit or renew else "adjust"
         _check(
             correction=correction, refit=refit, promote=promote, approval=approval, task_kwargs=task_kwargs
         )
@@ -168,6 +171,7 @@ class LabelShiftTaskGroup(TaskGroup):
             gate=fetch,
             holdout=holdout,
             label=label,
+            train=train,
             classes=classes,
             source_prevalence=source_prevalence,
             threshold=threshold,

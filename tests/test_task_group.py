@@ -206,7 +206,7 @@ ARGUMENTS = {
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"train": None}, "Pass train=, or correction='adjust'"),
+        ({"train": None, "correction": "retrain"}, "Pass train=, or correction='adjust'"),
         ({"correction": "refit"}, "must be 'retrain' or 'adjust'"),
         ({"correction": "adjust", "sample_weight": "w"}, "cannot use ..sample_weight"),
         ({"promote": "yes"}, "must be True, False, 'approval' or 'confirmed'"),
@@ -219,6 +219,16 @@ ARGUMENTS = {
 def test_arguments_that_cannot_work_are_refused_as_the_dag_is_built(overrides, message):
     with new_dag(), pytest.raises(LabelShiftError, match=message):
         LabelShiftTaskGroup(**ARGUMENTS | overrides)
+
+
+@pytest.mark.parametrize(("train", "correction"), [(None, "adjust"), ("train.csv", "retrain")])
+def test_the_correction_is_an_adjustment_unless_there_is_training_data(train, correction):
+    with new_dag() as dag:
+        LabelShiftTaskGroup("g", **ARGUMENTS | {"train": train})
+
+    assert dag.get_task("g.fetch_model").correction == correction
+    assert isinstance(dag.get_task("g.retrain"), operators.PriorAdjustOperator) == (train is None)
+    assert dag.get_task("g.confusion_matrix").train == train
 
 
 @pytest.mark.versions

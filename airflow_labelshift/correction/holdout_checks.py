@@ -1,16 +1,28 @@
 """Faults that would mislead a comparison on the holdout: misread columns, and rows that were trained on."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import scipy
 from numpy.typing import NDArray
 
-from airflow_labelshift.errors import ModelError
+from airflow_labelshift.errors import DataError, ModelError
+from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.gain import expected_gain
 from airflow_labelshift.stats.holdout import Holdout
 
 _STANDARD_ERRORS = 4
+# Shared rows count if chance gives as many this rarely, and if they are this share of some class.
+_BY_CHANCE, _LEAST_SHARED = 1e-6, 0.01
+
+
+class HashedRows(NamedTuple):
+    """A hash of each row's features, and the position of its class."""
+
+    hashes: NDArray[np.uint64]
+    labels: Indices
 
 
 def check_column_order(holdout: Holdout) -> None:
@@ -41,25 +53,60 @@ def check_column_order(holdout: Holdout) -> None:
         )
 
 
-def overlap_warning(train: pd.DataFrame, holdout: pd.DataFrame) -> str | None:
-    """Say so if more holdout rows occur in the training data than chance explains.
+def count_shared(holdout: HashedRows, other: HashedRows) -> int:
+    """Return how many of the holdout's rows are among the `other` rows, or 0 if chance explains them.
 
-    With a few discrete features, equal rows are normal. A fresh row equals some training row about as
-    often as a training row equals another one.
+    With few discrete features, equal rows are normal. But if both sets were drawn independently, a row that
+    occurs just twice is split between them no more often than two rows of its class that are picked blindly.
     """
-    columns = [name for name in holdout.columns if name in train.columns]
-    if not columns:
-        return None
-    seen, counts = np.unique(hash_rows(train[columns]), return_counts=True)
-    shared = int(np.isin(hash_rows(holdout[columns]), seen).sum())
-    chance = counts[counts > 1].sum() / len(train)
-    noise = np.sqrt(chance * (1 - chance) * (1 / len(holdout) + 2 / len(train)))
-    if shared / len(holdout) <= chance + 4 * noise + 0.001:
-        return None
-    return (
-        f"{shared:,} of the holdout's {len(holdout):,} rows also occur in the training data. The confusion "
-        "matrix and the comparison then flatter the model. Use a holdout that was never trained on."
+    labels = np.concatenate([holdout.labels, other.labels])
+    keys = np.concatenate([holdout.hashes, other.hashes]) + labels.astype(np.uint64)
+    _, first, distinct = np.unique(keys, return_index=True, return_inverse=True)
+    here, there = (np.bincount(at, minlength=len(first)) for at in np.split(distinct, [len(holdout.labels)]))
+    classes = labels[first]
+
+    def by_class(counts: NDArray[np.integer | np.bool_]) -> NDArray[np.floating]:
+        return np.bincount(classes, counts)
+
+    held, others, shared = by_class(here), by_class(there), by_class(here * (there > 0))
+    is_material = shared > _LEAST_SHARED * np.minimum(held, others)
+    # Whatever was repeated or left out on the other side, the holdout's own repeats limit how many of its
+    # rows any set of this many distinct rows can match, by the Cauchy-Schwarz inequality.
+    pairs = by_class(here * (here - 1) // 2)
+    most = np.sqrt(2 * by_class(there > 0)) * (np.sqrt(pairs) + _STANDARD_ERRORS)
+    # If only the holdout has repeats, they may have been removed from the other side.
+    is_comparable = (there > 1).any() or not pairs.any()
+    twice = classes[here + there == 2]
+    is_surprising = False
+    if is_comparable and len(twice):
+        blindly = (2 * held * others)[twice] / ((held + others) * (held + others - 1))[twice]
+        split = ((here == 1) & (there == 1)).sum()
+        is_surprising = scipy.stats.binom.sf(split - 1, len(twice), blindly.mean()) < _BY_CHANCE
+    return int(shared.sum()) if (is_material & (is_surprising | (shared > most))).any() else 0
+
+
+def check_unseen(holdout: HashedRows, training: HashedRows, place: str) -> None:
+    """Refuse a holdout that has rows of the `training` data, which are in `place`."""
+    if not (shared := count_shared(holdout, training)):
+        return
+    raise DataError(
+        f"{shared:,} of the holdout's {len(holdout.labels):,} rows also occur in the training data "
+        f"({place}), more than chance explains. A model scores the rows that it was trained on too well, so "
+        "every estimate and comparison would be wrong. Keep the two apart."
     )
+
+
+def hash_features(frame: pd.DataFrame, labels: Indices, columns: list[str]) -> HashedRows:
+    """Hash the `columns` of labelled rows, so that equal rows match whichever format they were read from."""
+    plain = {}
+    for name in columns:
+        column = frame[name]
+        if column.dtype == "category":
+            column = pd.Series(np.asarray(column), index=column.index)
+        if column.dtype.kind == "M":
+            column = pd.to_datetime(column, utc=True).dt.strftime("%Y%m%d%H%M%S%f")
+        plain[name] = column
+    return HashedRows(hash_rows(pd.DataFrame(plain, index=frame.index)), labels)
 
 
 def hash_rows(frame: pd.DataFrame) -> NDArray[np.uint64]:

@@ -33,7 +33,7 @@ class ReweightedRetrainOperator(GateOperator):
 
     :param gate: The ``ShiftBranchOperator``.
     :param train: The labelled rows that the base was trained on. They are held in memory.
-    :param holdout: The gate's holdout, to check the candidate and to warn of rows shared with ``train``.
+    :param holdout: The gate's holdout, to check the candidate, which must not be trained on rows of it.
     :param sample_weight: A column of ``train`` with your own row weights, which ours multiply.
     :param train_fn: Called as ``train_fn(X, y, sample_weight)`` in place of our refit; returns a model.
     :param allow_version_mismatch: Refit even if the worker's minor version of the model's library differs.

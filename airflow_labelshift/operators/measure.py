@@ -31,6 +31,7 @@ class ConfusionMatrixOperator(GateOperator):
     :param gate: The ``FetchModelOperator``.
     :param holdout: Labelled rows that the model was not trained on.
     :param label: The label's column.
+    :param train: The rows that the model was trained on. A holdout that has some of them is refused.
     :param classes: The order of the model's probability columns, where the model does not say.
     :param source_prevalence: The mix that the model was deployed for, if the holdout was rebalanced.
     :param threshold: Where a binary model's score is cut in production.
@@ -44,6 +45,7 @@ class ConfusionMatrixOperator(GateOperator):
     template_fields: Sequence[str] = (
         "gate",
         "holdout",
+        "train",
         "label_column",
         "classes",
         "source_prevalence",
@@ -58,6 +60,7 @@ class ConfusionMatrixOperator(GateOperator):
         *,
         holdout: Source,
         label: str,
+        train: Source | None = None,
         classes: Sequence[Any] | None = None,
         source_prevalence: Mapping[Any, float] | Sequence[float] | float | None = None,
         threshold: float | str | None = None,
@@ -69,6 +72,7 @@ class ConfusionMatrixOperator(GateOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.holdout = for_rendering(holdout)
+        self.train = for_rendering(train)
         self.label_column = label  # `label` is Airflow's own name for the caption in the graph.
         self.classes = classes
         self.source_prevalence = source_prevalence
@@ -94,7 +98,9 @@ class ConfusionMatrixOperator(GateOperator):
             check_columns=self.check_columns,
         )
         holdout = open_data(self.holdout, "holdout", context)
-        return {"sigma_min": measure_model(session, run, holdout=holdout, measurement=measurement).sigma_min}
+        train = None if self.train is None else open_data(self.train, "train", context)
+        confusion = measure_model(session, run, holdout=holdout, measurement=measurement, train=train)
+        return {"sigma_min": confusion.sigma_min}
 
 
 class ScoreShardOperator(GateOperator):

@@ -10,7 +10,11 @@ import numpy as np
 import pandas as pd
 
 from airflow_labelshift.correction.build import Build
-from airflow_labelshift.correction.holdout_checks import check_column_order, overlap_warning
+from airflow_labelshift.correction.holdout_checks import (
+    check_column_order,
+    check_unseen,
+    hash_features,
+)
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LabelledFrame, join_frames
@@ -84,7 +88,13 @@ def build_candidate(
     )
     held_out, step = found.frame.drop(columns=not_features, errors="ignore"), _step(found.frame)
     training = extend(training) if extend else training
-    build = base.refit(
+    columns = [name for name in held_out if name in training.features]
+    check_unseen(
+        hash_features(held_out, found.labels, columns),
+        hash_features(training.features, training.labels, columns),
+        refit.train.description + " and the late labels" * bool(extend),
+    )
+    return base.refit(
         directory,
         transform,
         measurement,
@@ -93,8 +103,6 @@ def build_candidate(
         # With further rows, it is meant to differ from its base.
         held_out_labels=None if extend else found.labels[::step],
     )
-    overlap = overlap_warning(training.features, held_out)
-    return replace(build, warnings=(*build.warnings, overlap)) if overlap else build
 
 
 def refit_with_labels(

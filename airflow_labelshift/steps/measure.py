@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from airflow_labelshift.correction.holdout_checks import check_unseen
 from airflow_labelshift.data import Readable
-from airflow_labelshift.errors import DataError, ModelError, TrackingError
+from airflow_labelshift.errors import DataError, LabelShiftError, ModelError, TrackingError
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
@@ -15,7 +16,7 @@ from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.feasibility import check_at_the_start
 from airflow_labelshift.steps.loading import loaded, scorer_for
 from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
-from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
+from airflow_labelshift.steps.scoring import hash_source, score_holdout, summarize_batch
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import read_document, read_file, write_documents, write_files
 from airflow_labelshift.tracking.holdouts import (
@@ -37,23 +38,30 @@ _REDO = "Clear every score_shard task of this run, and the tasks after them."
 
 
 def measure_model(
-    session: Session, run: BatchRun, *, holdout: Readable, measurement: Measurement
+    session: Session,
+    run: BatchRun,
+    *,
+    holdout: Readable,
+    measurement: Measurement,
+    train: Readable | None = None,
 ) -> Confusion:
-    """Store the base's scores on the holdout, and its confusion matrix."""
+    """Store the base's scores on a holdout that has no rows of `train`, and its confusion matrix."""
     if is_sealed(session, run.run_id):
         try:
             load_holdout(session, run.run_id)
         except TrackingError:
             _score_or_reuse(session, run, holdout, measurement)
         return read_document(session, run.run_id, "confusion", Confusion)
-    measured = _score_or_reuse(session, run, holdout, measurement)
+    measured = _score_or_reuse(session, run, holdout, measurement, train)
     confusion = describe_confusion(under_source(session, run, open_gate(session, run), measured))
     write_documents(session, run.run_id, confusion=confusion)
     log_values(session, run.run_id, metrics={"sigma_min": confusion.sigma_min})
     return confusion
 
 
-def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measurement: Measurement) -> Holdout:
+def _score_or_reuse(
+    session: Session, run: BatchRun, source: Readable, measurement: Measurement, train: Readable | None = None
+) -> Holdout:
     fingerprint = source.fingerprint()
     settings = [repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment]
     key = fingerprint and digest(fingerprint, *settings, *([run.correction] if measurement.segment else []))
@@ -85,9 +93,33 @@ def _score_or_reuse(session: Session, run: BatchRun, source: Readable, measureme
         changed=last is not None and last.sha256 != holdout.checksum,
         columns=checksum(holdout.columns.to_bytes()) if holdout.columns else None,
         check_columns=wanted if isinstance(wanted := measurement.check_columns, bool) else tuple(wanted),
+        checked_with=train
+        and _search_training(session, run, source, holdout, train, last and last.checked_with),
     )
     store_holdout(session, run, holdout, file)
     return holdout
+
+
+def _search_training(
+    session: Session, run: BatchRun, source: Readable, holdout: Holdout, train: Readable, known: str | None
+) -> str | None:
+    """Refuse a holdout that has rows of `train`. Return the pair's key, and read nothing if `known`."""
+    try:
+        # A query has no fingerprint and may return its rows in any order, so its counts stand for it.
+        key = digest(
+            source.fingerprint() or holdout.counts.tolist(), train.fingerprint() or train.description
+        )
+        if key == known:
+            return key
+        with loaded(session, run.base_uri, run.environment) as base:
+            held, columns = hash_source(source, base, holdout.measurement)
+            trained, _ = hash_source(train, base, holdout.measurement, columns=columns)
+    except (LabelShiftError, OSError) as error:
+        # The holdout may be a log without features, or the training data within reach of the refit alone.
+        log.warning("The holdout could not be searched for training rows, which a refit will do. %s", error)
+        return None
+    check_unseen(held, trained, train.description)
+    return key
 
 
 def _can_differ_by(column: str | None, base: Scorer, run: BatchRun) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from airflow_labelshift.correction.holdout_checks import HashedRows, hash_features
 from airflow_labelshift.data.profiling import HoldoutSample, count_columns
 from airflow_labelshift.data.source import Readable, Selection, Shard, chunk_rows, show_names
 from airflow_labelshift.data.spark import SparkSource, refuse_shards
@@ -151,6 +152,27 @@ def read_features(
         labels, segments = _labels_in(frame, measurement), segments_in(frame, measurement)
     aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
     return Features(frame.drop(columns=aside, errors="ignore"), labels, segments)
+
+
+def hash_source(
+    source: Readable, model: Scorer, measurement: Measurement, *, columns: Sequence[str] | None = None
+) -> tuple[HashedRows, list[str]]:
+    """Hash labelled rows chunk by chunk. Also return the `columns` used, by default the model's inputs."""
+    ignored = [measurement.entity, *logged_columns(source.logged)]
+    selection = select_features(model, needed=[measurement.label], ignored=ignored)
+
+    def consume(stream: Stream) -> tuple[HashedRows, list[str]]:
+        parts, names = [], list[str]()
+        for frame in map(to_frame, stream):
+            # The segment is an input only of a model that names it.
+            inputs = model.columns or [name for name in frame if name != measurement.segment]
+            names = [name for name in columns or inputs if name in frame and name != measurement.label]
+            with _naming(source.description):
+                parts.append(hash_features(frame, _labels_in(frame, measurement), names))
+        _require_rows(stream.rows, source)
+        return HashedRows(*map(np.concatenate, zip(*parts, strict=True))), names
+
+    return scan(source.started(), selection, consume)
 
 
 def _require_codes(labels: Any, codes: Sequence[Label], source: Readable) -> None:

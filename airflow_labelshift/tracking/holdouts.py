@@ -27,7 +27,8 @@ _COLUMNS = "holdouts/columns.npz"
 class HoldoutFile(Struct, frozen=True, kw_only=True):
     """`holdout.json`. The scores are in the run `run_id`, which in format 1 may be an earlier one.
 
-    `columns` is the checksum of the profile of the input columns, if there is one.
+    `columns` is the checksum of the profile of the input columns, if there is one. `checked_with` stands for
+    this holdout and the training data, once they were found to share no rows.
     """
 
     run_id: str
@@ -42,6 +43,7 @@ class HoldoutFile(Struct, frozen=True, kw_only=True):
     check_columns: bool | tuple[str, ...] = True
     segment: str | None = None
     weights_by_segment: bool = False
+    checked_with: str | None = None
 
     @property
     def name(self) -> str:

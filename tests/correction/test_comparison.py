@@ -5,7 +5,6 @@ import pytest
 from scipy.special import expit, logit
 from sklearn.metrics import brier_score_loss, log_loss, precision_score, recall_score
 
-from airflow_labelshift.correction.holdout_checks import overlap_warning
 from airflow_labelshift.correction.transforms import ClassWeights, identity
 from airflow_labelshift.decision.case import ReferenceBatch
 from airflow_labelshift.decision.judge import Margin, Trial
@@ -14,7 +13,6 @@ from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
-from tests.support.classifiers import draw
 
 SOURCE, TARGET = np.array([0.9, 0.1]), np.array([0.7, 0.3])
 ASKED = logit(0.3) - logit(0.1)
@@ -122,12 +120,3 @@ def test_costs_are_counted_at_the_production_threshold():
     alerts = expit(LOG_ODDS + ASKED) >= 0.1
     costs = np.where(LABELS, 9 * ~alerts, alerts)
     assert comparison.figures["candidate_loss"] == pytest.approx(np.average(costs, weights=ROW_WEIGHTS))
-
-
-def test_overlap_is_reported_only_beyond_chance():
-    train, holdout = (draw(1000, [0.5, 0.5], seed=seed, text=True)[0] for seed in (0, 1))
-    assert overlap_warning(train, holdout) is None
-    for decimals in (0, 1):
-        assert overlap_warning(train.round(decimals), holdout.round(decimals)) is None
-    holdout.iloc[:30] = train.iloc[:30]
-    assert overlap_warning(train, holdout.astype({"a": "float32", "shop": "category"})).startswith("30 of")

@@ -92,7 +92,8 @@ class Gate:
         return self.fraud.registry.document(self.record, name)
 
     def _confusion_matrix(self, session):
-        measure_model(session, self.pinned, holdout=self.holdout, measurement=self.measurement)
+        train = None if self.adjust else open_files(self.fraud.train)
+        measure_model(session, self.pinned, holdout=self.holdout, measurement=self.measurement, train=train)
         return {}
 
     def _test_shift(self, session):
