@@ -1,19 +1,23 @@
 """Open the batch's run, pin the model, note what has happened to its alias, and record a failure."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
-from airflow_labelshift.errors import ConfigurationError, LabelShiftError
+from airflow_labelshift.decision.case import WAITING, State
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingError
+from airflow_labelshift.gate.events import CandidateMoved, Event, Proposed
 from airflow_labelshift.gate.gate import Gate
+from airflow_labelshift.gate.lifecycle import Status
+from airflow_labelshift.reasons import because
 from airflow_labelshift.report.formats import plain
-from airflow_labelshift.steps.record import is_sealed, open_gate, publish_report
+from airflow_labelshift.steps.record import is_sealed, open_gate, publish_report, read_progress
 from airflow_labelshift.tracking import registry, runs
 from airflow_labelshift.tracking.batch_run import Batch, BatchRun
-from airflow_labelshift.tracking.corrections import with_base
+from airflow_labelshift.tracking.corrections import registered_by, with_base
 from airflow_labelshift.tracking.names import PREFIX, Tag, digest, tag_filter
 from airflow_labelshift.tracking.runs import fail_run
 from airflow_labelshift.tracking.session import Session
@@ -80,6 +84,11 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
         gate.notice(
             version, came_from=_came_from(gate, recent[last], version) if last and is_new_base else None
         )
+        for earlier, record in recent.items():
+            is_ours = (earlier.gate_key, earlier.memory_key) == (run.gate_key, run.memory_key)
+            is_cut_short = record.info.status == "FAILED" and Tag.SEALED in record.data.tags
+            if is_ours and is_cut_short and not gate.other_owner:
+                _settle(session, gate, earlier, record.data.tags)
         _drop_challenger_of_another_base(session, gate, run)
         pinned = ("batch_time", "model_version", "base_version", "base_name", "base_id", "first_name")
         tags = {Tag.MODEL_KEY: model_key, Tag.DAG_ID: caller.dag_id, Tag.DAG_RUN_ID: caller.dag_run_id}
@@ -104,6 +113,52 @@ def _came_from(gate: Gate, last: Any, version: str) -> str | None:
         return None
     left = tags[Tag.NEW_VERSION if tags.get(Tag.OUTCOME) == "promoted" else Tag.MODEL_VERSION]
     return None if left == version else str(left)
+
+
+def _settle(session: Session, gate: Gate, run: BatchRun, tags: Mapping[str, str]) -> None:
+    """Set straight the record of a run that failed after its candidate had won. Nothing is promoted here."""
+    if (candidate := gate.standing.candidates.get(run.run_id)) is None:
+        return
+    why = because("text", text="Its task was stopped before it had finished, and a later run decides afresh.")
+    if candidate.state == State.WON:
+        # Without a version there is nothing to take back, and the task may yet be registering one.
+        version = next(iter(registered_by(session, run)), None)
+        if candidate.is_return and gate.alias.version("challenger") == run.base:
+            version = run.base
+        if version is None:
+            return
+        candidate = gate.move(run.run_id, State.WITHDRAWN, why, version=version)
+    elif candidate.state in WAITING and (undone := _before_confirmation(gate, candidate)):
+        gate.append(*undone)
+        candidate = gate.move(run.run_id, State.WITHDRAWN, why)
+    outcome = tags.get(Tag.OUTCOME)
+    # A task of the user's own that failed after the promotion still counts.
+    has_promoted = candidate.state == State.PROMOTED and (
+        outcome != "promoted" or Tag.FAILED_TASK not in tags
+    )
+    if has_promoted or outcome is None or (outcome == "challenger" and candidate.state == State.WITHDRAWN):
+        from airflow_labelshift.steps.promote import conclude  # It imports what scoring needs.
+
+        try:
+            conclude(session, run, gate, read_progress(session, run), candidate)
+            if has_promoted:
+                runs.mark_finished(session, run.run_id)
+            publish_report(session, run.run_id)
+        except (TrackingError, OSError) as error:
+            log.warning("MLflow run %s does not show what became of its candidate. %s", run.run_id, error)
+
+
+def _before_confirmation(gate: Gate, candidate: Status) -> list[Event]:
+    """Return the events that make the challenger which `candidate` confirms wait as it did before."""
+    earlier = takewhile(lambda each: each.id != candidate.id, gate.standing.candidates.values())
+    confirmed = [each.id for each in earlier if each.address == candidate.address and not each.is_return]
+    return [
+        event
+        for event in gate.store.read()
+        if isinstance(event, Proposed)
+        or (isinstance(event, CandidateMoved) and event.state != State.WITHDRAWN)
+        if event.candidate in confirmed[:1]
+    ]
 
 
 def _drop_challenger_of_another_base(session: Session, gate: Gate, run: BatchRun) -> None:

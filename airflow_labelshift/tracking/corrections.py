@@ -11,6 +11,7 @@ from msgspec import Struct, structs, to_builtins
 
 from airflow_labelshift.correction.build import Build
 from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.decision.case import State
 from airflow_labelshift.decision.renewal import RenewedBase
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.memory import SavedCorrection
@@ -120,16 +121,9 @@ def register(
         Tag.LINEAGE_KEY: run.lineage_key,
         Tag.GATE_ID: run.gate_id,
         Tag.BATCH_ID: run.batch_id,
-        Tag.STATE: "challenger",
+        Tag.STATE: State.WON.value,
     }
     tags |= {} if is_base else {Tag.MODEL_NAME: name, Tag.BASE_VERSION: run.base_version}
-
-    def registered() -> list[str]:
-        return [
-            str(found.version)
-            for found in registry.list_versions(session, name)
-            if found.run_id == run.run_id
-        ]
 
     def create(tags: dict[str, str]) -> str:
         source = source_of(session, candidate_uri) if model_id else candidate_uri
@@ -141,15 +135,21 @@ def register(
         }
         return str(session.client.create_model_version(name, source, **options).version)
 
-    versions = registered()
+    versions = registered_by(session, run)
     if not versions:
         # A base that comes over from another registered model is still the user's, and gets no tags.
         created = registry.with_tags(plain_tags(tags) if is_logged_by(run, candidate_uri) else {}, create)
-        versions = registered() or [created]
+        versions = registered_by(session, run) or [created]
     # Some clients repeat a request whose reply was lost, and so register twice.
     for repeat in versions[1:]:
         if_exists(session.client.delete_model_version, name, repeat)
     return versions[0]
+
+
+def registered_by(session: Session, run: BatchRun) -> list[str]:
+    """Return the versions that the run has registered, oldest first."""
+    found = registry.list_versions(session, run.watch.name)
+    return [str(each.version) for each in found if each.run_id == run.run_id]
 
 
 def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, CorrectionFile | None]:

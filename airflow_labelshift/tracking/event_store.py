@@ -12,10 +12,10 @@ from itertools import islice
 from mlflow.entities import Run
 from msgspec import structs
 
-from airflow_labelshift.decision.case import Labelled, State
+from airflow_labelshift.decision.case import WAITING, Labelled, State
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.events import Assessed, CandidateMoved, Event, is_change
-from airflow_labelshift.gate.lifecycle import Status, standing_of, worth_keeping
+from airflow_labelshift.gate.lifecycle import Standing, standing_of, worth_keeping
 from airflow_labelshift.gate.memory import Viewpoint
 from airflow_labelshift.gate.store import merged
 from airflow_labelshift.tracking import registry
@@ -63,7 +63,7 @@ class MlflowStore:
         # The index comes first: the events say that all is done, and a retry would not come back for it.
         for event in events:
             if isinstance(event, CandidateMoved) and not self.run.is_dry:
-                self._index(event, standing_of(standing, event.alias).candidates[event.candidate])
+                self._index(event, standing_of(standing, event.alias))
         sequence = max((event.sequence for event in standing), default=0)
         tags = _as_tags(Tag.EVENTS, worth_keeping(standing)) | {
             Tag.SEQUENCE: f"{sequence:012}",
@@ -130,14 +130,19 @@ class MlflowStore:
                 break
         return events, [run_id for batch, run_id in deleted.items() if batch not in redone]
 
-    def _index(self, event: CandidateMoved, candidate: Status) -> None:
+    def _index(self, event: CandidateMoved, standing: Standing) -> None:
         """Write the tags that people and their programs read. Memory never reads them back."""
-        name, state = self.run.watch.name, event.state
+        name, state, candidate = self.run.watch.name, event.state, standing.candidates[event.candidate]
+        # A version that one run hands to another for confirmation is still the challenger.
+        is_handed_on = state == State.WITHDRAWN and any(
+            each.address == candidate.address for each in standing.within(*WAITING)
+        )
         if candidate.is_return and state in _RETURN_TAGS:
             registry.tag_version(self.session, name, candidate.proposal.over, Tag.RETURN, _RETURN_TAGS[state])
         elif (
             not candidate.is_return
             and candidate.version
+            and not is_handed_on
             and state not in (State.PROMOTING, State.UNCONFIRMED)
         ):
             registry.tag_version(self.session, name, candidate.version, Tag.STATE, state.value)

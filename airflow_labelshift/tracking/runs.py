@@ -153,6 +153,11 @@ def fail_run(session: Session, run_id: str, *, task_id: str, error: str | None =
         log.warning("MLflow run %s could not be marked FAILED. The gate's next task will close it.", run_id)
 
 
+def mark_finished(session: Session, run_id: str) -> None:
+    _delete_tags(session, run_id, Tag.FAILED_TASK, Tag.ERROR)
+    session.client.set_terminated(run_id, "FINISHED")
+
+
 def failure_in(run: Run) -> tuple[str | None, str | None] | None:
     """Return the failed task and its error, or None. Failing on `investigate` does not count."""
     task_id, error, action = map(run.data.tags.get, (Tag.FAILED_TASK, Tag.ERROR, Tag.ACTION))

@@ -10,9 +10,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.fraud import SHIFTED, SOURCE
+from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.gate_steps import TASKS, Gate, run_gate
 from tests.support.invariants import assert_alias_is_whole, assert_promoted_once
+from tests.support.late import Days
 
 READS = ("get_", "search_", "list_", "download_")
 
@@ -92,6 +93,54 @@ def test_a_promotion_that_is_never_retried_is_not_taken_for_a_rollback(fraud):
         assert "rolled" not in later.result["reason"]
         assert set(fraud.aliases.values()) != {"1"}
         assert "RUNNING" not in [run.info.status for run in fraud.registry.runs()]
+
+
+def assert_record_is_straight(fraud):
+    """Versions' tags agree with the aliases, and each run's status and outcome with what it did."""
+    client, aliases = fraud.registry.client, fraud.aliases
+    states = {
+        each: client.get_model_version("fraud", each).tags["labelshift.state"] for each in fraud.versions[1:]
+    }
+    roles = {aliases.get("champion"): "promoted", aliases.get("champion-challenger"): "challenger"}
+    assert states == {each: roles.get(each, "withdrawn") for each in states}
+    promoting = [
+        run for run in fraud.registry.runs() if run.data.tags.get("labelshift.outcome") == "promoted"
+    ]
+    assert [run.info.status for run in promoting] == ["FINISHED"] * (aliases["champion"] != "1")
+
+
+@pytest.mark.slow
+def test_the_next_run_sets_the_record_of_a_killed_promotion_straight(fraud):
+    target = fraud.batch(SHIFTED)
+    for _ in kills(Gate(fraud, fraud.batch(SHIFTED), adjust=True), "promote"):
+        Gate(fraud, target, day=2, adjust=True).run()
+
+        assert_record_is_straight(fraud)
+
+
+@pytest.mark.slow
+def test_a_challenger_outlives_a_run_that_is_killed_while_confirming_it(fraud):
+    days, shifted = (
+        Days(fraud, promote="confirmed", adjust=True),
+        lambda rows, seed: draw(rows, SHIFTED, seed),
+    )
+    days.run(1, shifted)
+    days.label(1, days.rows[1][:200])
+    for _ in kills(days.gate(2, shifted), "promote"):
+        days.gate(3, shifted).run()
+
+        assert fraud.aliases == {"champion": "2", "champion-previous": "1"}
+        assert_record_is_straight(fraud)
+
+
+def test_a_version_whose_task_dies_is_never_tagged_as_the_challenger(fraud):
+    next(_ for _ in kills(Gate(fraud, fraud.batch(SHIFTED)), "promote") if fraud.versions == ["1", "2"])
+    assert fraud.registry.client.get_model_version("fraud", "2").tags["labelshift.state"] == "won"
+
+    run_gate(fraud, SHIFTED, 2)
+
+    assert fraud.aliases["champion"] == "3"
+    assert_record_is_straight(fraud)
 
 
 def test_a_task_that_dies_just_after_registering_makes_no_second_version(fraud):
