@@ -19,6 +19,7 @@ from airflow_labelshift.decision.judge import EvalSet, Margin, Trial, forecast
 from airflow_labelshift.decision.proposers import Proposal, compare_with, labels_know_better, rows_of
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Verdict
+from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.covariate import lead_over_covariate_shift
 from airflow_labelshift.stats.gain import Gain, class_means
 
@@ -45,18 +46,19 @@ _NEAR = 0.25
 _MOST_OF_A_MOVE = 0.5
 
 
-def is_source_seen(case: Case) -> bool | None:
+def is_source_seen(case: Case, today: Floats | None = None) -> bool | None:
     """Tell whether a batch had the holdout's mix before one had the mix that the base is calibrated for.
 
     Where the two differ, the training rows or the holdout were rebalanced, and only batches show which.
     """
     holdout, history = case.holdout, case.history
-    if holdout.offset is None:
+    if holdout.offset is None or holdout.is_calibrated:
         return None
     source, calibrated = np.sqrt([holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)])
     near = _NEAR * np.linalg.norm(source - calibrated)
     seen = [(each.is_source_seen, each.effective_rows and each.prevalence) for each in history.batches]
-    for known, mix in [*seen, *((None, each.prevalence) for each in history.labelled if each.rows)]:
+    seen += [(None, each.prevalence) for each in history.labelled if each.rows]
+    for known, mix in [*seen, (None, None if today is None else tuple(today))]:
         if known is not None:
             return known
         for answer, mark in ((True, source), (False, calibrated)):
@@ -65,19 +67,15 @@ def is_source_seen(case: Case) -> bool | None:
     return None
 
 
-def is_source_in_doubt(case: Case) -> bool:
-    """Tell whether nothing but the holdout's own shares says which mix the base was deployed for."""
-    holdout = case.holdout
-    is_stated = holdout.stated_prevalence is not None and not holdout.is_source_inherited
-    is_segment = case.has_moved is not None  # The whole batch answers for its segments.
-    is_known = is_stated or is_segment or holdout.is_of_renewal or holdout.offset is None
-    return Rule.UNSEEN_SOURCE.is_on and not is_known and not is_source_seen(case)
-
-
 def unseen_source(case: Case, transform: Transform, rows: EvalSet) -> causes.Cause | None:
     """Object to a correction that gains if the holdout has the deployed mix, and loses if it does not."""
     holdout = case.holdout
-    if transform.is_identity or not is_source_in_doubt(case):
+    is_stated = holdout.stated_prevalence is not None and not holdout.is_source_inherited
+    is_segment = case.has_moved is not None  # The whole batch answers for its segments.
+    if transform.is_identity or holdout.offset is None or not Rule.UNSEEN_SOURCE.is_on:
+        return None
+    is_known = is_stated or is_segment or holdout.is_of_renewal or holdout.is_calibrated
+    if is_known or is_source_seen(case, None if rows.trial.apart else rows.trial.prevalence):
         return None
     for other in (case.serving, case.base):
         plain, raw = (
@@ -85,7 +83,6 @@ def unseen_source(case: Case, transform: Transform, rows: EvalSet) -> causes.Cau
             for each in (rows, replace(rows, keeps_offset=True))
         )
         if raw < 0 < plain:
-            assert holdout.offset is not None
             source, calibrated = holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)
             at = holdout.measurement.positive if len(source) == 2 else np.abs(source - calibrated).argmax()
             return causes.UnseenSource(holdout.classes[at], float(source[at]), float(calibrated[at]))

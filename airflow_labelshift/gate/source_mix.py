@@ -9,9 +9,6 @@ from airflow_labelshift.decision.case import Numbers
 from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.stats.holdout import Holdout
 
-# A model that was not rebalanced has its odds right to within this factor at the mix that it was trained on.
-_CALIBRATED = 1.5
-
 
 @dataclass(frozen=True)
 class Lead:
@@ -37,9 +34,5 @@ def under_leads(holdout: Holdout, leads: Sequence[Lead]) -> Holdout:
             )
             if lead.is_sure:
                 return options[-1]
-    calibrated = (
-        each
-        for each in (*options, holdout)
-        if each.offset is not None and each.offset.max() < _CALIBRATED * each.offset.min()
-    )
+    calibrated = (each for each in (*options, holdout) if each.is_calibrated)
     return next(calibrated, options[0]) if options else holdout

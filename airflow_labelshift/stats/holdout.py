@@ -36,6 +36,8 @@ T = TypeVar("T")
 _FORMAT = 1
 _HEADER = ("classes", "threshold", "positive_class")
 _ROUNDING = 1e-12
+# A model that was not rebalanced has its odds right to within this factor at the mix that it was trained on.
+_CALIBRATED = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,11 @@ class Holdout:
         return fit_offset(
             self.predictions.scores, self.labels, self.row_weights(self.source_prevalence), rows=self.rows
         )
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the base has probabilities, and they are those of the source mix."""
+        return self.offset is not None and bool(self.offset.max() < _CALIBRATED * self.offset.min())
 
     @cached_property
     def log_loss(self) -> float:

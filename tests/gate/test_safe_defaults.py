@@ -70,6 +70,13 @@ def test_a_model_trained_on_rebalanced_rows_is_corrected_once_a_batch_has_had_th
     assert actions(follow(Monitor(*holdout), batches)) == ["keep", "retrain"]
 
 
+def test_a_first_batch_far_nearer_to_the_holdout_than_to_the_training_rows_is_corrected():
+    rng = np.random.default_rng(0)
+    holdout, batch = (draw(rng, share, 10_000, trained_at=0.5) for share in (0.04, 0.09))
+
+    assert actions(follow(Monitor(*holdout), [batch])) == ["retrain"]
+
+
 def refuse_and_go_on(refusal, later_share):
     rng = np.random.default_rng(0)
     monitor = Monitor(*draw(rng, 0.1))
