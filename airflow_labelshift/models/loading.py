@@ -15,7 +15,7 @@ import pandas as pd
 
 from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
-from airflow_labelshift.errors import LabelShiftError, ModelError
+from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
 from airflow_labelshift.models.outputs import Answer, class_scores, in_class_order, read_output
 from airflow_labelshift.models.versions import version_advice
@@ -225,15 +225,31 @@ class LoadedModel:
         # Given a table, a vectoriser reads the names of its columns, so MLflow's answer is no reference.
         if self.raw is not None and not inputs.may_be_documents(stored, self._estimator):
             _check_agreement(ours, [as_served, as_stored])
+        if self.raw is not None and structure.remembers_categories(self._estimator):
+            self._check_codes(stored, ours)
         if zoned := inputs.lossy_columns(stored)[0] if self._schema is not None else []:
             in_utc = stored.assign(**{name: stored[name].dt.tz_convert("UTC") for name in zoned})
             if _differ(ours, lambda: self.answer(in_utc, check=False)):
                 log.warning(
-                    "The model's answers depend on the zone of %s, which it is given as stored. If it was "
-                    "trained on UTC, store those times in UTC.",
+                    "The model's answers depend on the zone of %s, which it is given as in the holdout. "
+                    "If it was trained on UTC, store the holdout's times in UTC.",
                     zoned,
                 )
         self._is_checked = True
+
+    def _check_codes(self, stored: pd.DataFrame, ours: Callable[[], Answer]) -> None:
+        """Refuse text that we would have to make categories of, if the order that we gave them matters."""
+        backwards = {
+            str(name): pd.Categorical(column, sorted(column.dropna().unique(), reverse=True))
+            for name, column in stored.items()
+            if pd.api.types.infer_dtype(column) == "string" and self.types.get(str(name)) != "clock"
+        }
+        if backwards and _differ(ours, lambda: self.answer(stored.assign(**backwards), check=False)):
+            raise DataError(
+                f"The model's answers depend on the order of the categories in some of {list(backwards)}, "
+                "which are plain text here and have none. Store them in Parquet, as categories with the list "
+                "that they had in training."
+            )
 
 
 def ask_estimator(model: Any, data: Any, scored: bool | None = None) -> Answer:

@@ -2,10 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -29,6 +30,7 @@ ONLY_LABELS = (
     "register a model that has predict_proba or returns probabilities."
 )
 _FEW_EFFECTIVE_ROWS = 0.1
+_HAS_OFFSET = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 _SCORE_PREFIX = re.compile(r"^(probability|proba|prob|score|p)[_ ]?(class[_ ]?)?", re.IGNORECASE)
 
 
@@ -104,7 +106,7 @@ class ModelOutput(Answer):
 
 
 class Scorer(ABC):
-    """A classifier. No call changes what a later one returns.
+    """A classifier.
 
     ``columns``, ``types`` and ``classes`` are what the model says of itself, or else None or empty.
     A correction is saved in ``directory`` as the model's drop-in. The work is done by a
@@ -120,6 +122,8 @@ class Scorer(ABC):
     takes_any_transform: bool
     """If not, `adjust` refuses a transform that has no `odds_factors`."""
     environment: str | None = None
+    zones: Mapping[str, str] = MappingProxyType({})
+    """By column, the zone in which `predict` gives the model its times: the first that it met, unless set."""
 
     @abstractmethod
     def _ask(self, task: str, method: str, *arguments: Any) -> Any:
@@ -146,12 +150,22 @@ class Scorer(ABC):
 
     def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
         """Score the rows. ``scored`` says whether the model is already known to give probabilities."""
-        return ModelOutput(**vars(self.answer(frame, scored)))
+        self.zones = {**_zones_in(frame), **self.zones}
+        return ModelOutput(**vars(self.answer(_in_zones(frame, self.zones), scored)))
 
     def adjust(
-        self, directory: Path, transform: Transform, measurement: Measurement, sample: pd.DataFrame | None
+        self,
+        directory: Path,
+        transform: Transform,
+        measurement: Measurement,
+        sample: pd.DataFrame | None,
+        *,
+        is_order_known: bool = True,
     ) -> Build:
-        """Save the model with ``transform`` on its probabilities. Check it on ``sample`` or made-up rows."""
+        """Save the model with ``transform`` on its probabilities. Check it on ``sample`` or made-up rows.
+
+        Without ``is_order_known``, the model's output must itself show which class each score is for.
+        """
         self.check_uncorrected()
         position = self.position_of(measurement.segment)
         if transform.by_segment and position is None:
@@ -164,6 +178,13 @@ class Scorer(ABC):
         output = ModelOutput(**vars(self.answer(rows, measurement.scored or None, sample is not None)))
         if (scores := output.column_scores(measurement)) is None:
             raise ModelError(ONLY_LABELS)
+        is_named = output.classes or _classes_in_names(output.score_names, measurement.classes)
+        if not (is_order_known or is_named or output.labels is not None):
+            raise ModelError(
+                "The model does not say which class each of its scores is for, and a holdout of logs "
+                "cannot show it, so a correction might move the wrong odds. Pass classes in the order of its "
+                "columns or, if it returns one score, positive_class."
+            )
         order = output.column_classes(measurement)
         labels = list(output.classes or [measurement.classes[index] for index in order])
         chosen = None if output.labels is None else output.label_columns(measurement)
@@ -259,6 +280,24 @@ class LocalScorer(Scorer):
 
     def _ask(self, task: str, method: str, *arguments: Any) -> Any:
         return getattr(self._model, method)(*arguments)
+
+
+def _zones_in(frame: pd.DataFrame) -> dict[str, str]:
+    """Return the zone of each column that has one. A bare offset is none, as it changes with the season."""
+    zones = {str(name): str(kind.tz) for name, kind in frame.dtypes.items() if hasattr(kind, "tz")}
+    return {name: zone for name, zone in zones.items() if re.fullmatch(r"[A-Za-z_/-]+", zone)}
+
+
+def _in_zones(frame: pd.DataFrame, zones: Mapping[str, str]) -> pd.DataFrame:
+    """Convert times that have a zone or an offset, so that a model which reads the hour sees one clock."""
+    moved = {}
+    for name in zones.keys() & set(frame.columns):
+        times = frame[name]
+        if times.dtype.kind == "O" and times.dropna().astype(str).str.contains(_HAS_OFFSET).all():
+            times = pd.to_datetime(times, utc=True, format="ISO8601")
+        if hasattr(times.dtype, "tz"):
+            moved[name] = times.dt.tz_convert(zones[name])
+    return frame.assign(**moved) if moved else frame
 
 
 def are_codes(own: Sequence[Label]) -> bool:

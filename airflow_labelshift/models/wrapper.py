@@ -25,7 +25,9 @@ BASE_FOLDER = "base"
 SETTINGS_FILE = "adjustment.json"
 UNNAMED = ""
 _ANSWERS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "predict_joint_log_proba")
-_UNCORRECTABLE = ("booster_", "get_booster", "save_model", "partial_fit", "staged_score")
+_UNCORRECTABLE = ("save_model", "partial_fit", "staged_score")
+# What a booster tells of itself. The rest of it gives or saves the base's answers.
+_DESCRIPTIONS = ("feature_", "num_", "best_", "params", "pandas_categorical", "get_score", "get_fscore")
 
 
 def corrector(data: Any, settings: dict[str, Any]) -> Callable[[Any], Any]:
@@ -144,6 +146,9 @@ class PriorAdjustedClassifier:
         value, method = getattr(self._base, name), name.removeprefix("staged_")
         if name in _UNCORRECTABLE:
             raise AttributeError(f"A prior-adjusted model has no {name!r}, which would skip its correction.")
+        if name in ("booster_", "get_booster"):
+            booster = _AdjustedBooster(self, value if name == "booster_" else value())
+            return booster if name == "booster_" else lambda: booster
         if method not in _ANSWERS:
             return partial(self._delegate, value) if ismethod(value) else self._part(value)
         # Scorers tell the methods apart by their names.
@@ -233,6 +238,28 @@ class PriorAdjustedClassifier:
             inner, settings = fields.get("estimator_", base.estimator), {**settings, "cut": None}
         is_inner = value is inner or (bool(getattr(value, "steps", None)) and value.steps[-1][1] is inner)
         return self if value is base else type(self)(value, settings) if is_inner else value
+
+
+class _AdjustedBooster:
+    """An adjusted LightGBM or XGBoost estimator's booster. It describes itself, and predicts on tables."""
+
+    def __init__(self, model: PriorAdjustedClassifier, booster: Any) -> None:
+        self._model, self._booster = model, booster
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith(_DESCRIPTIONS):
+            raise AttributeError(
+                f"A prior-adjusted booster has no {name!r}, which would skip its correction."
+            )
+        return getattr(self._booster, name)
+
+    def predict(self, data: Any, **options: Any) -> Any:
+        if type(data).__name__.endswith("DMatrix"):
+            raise TypeError("A prior-adjusted booster cannot read a DMatrix. Give it the table itself.")
+        scores = self._model.predict_proba(data, **options)
+        return scores[:, 1] if scores.ndim == 2 and scores.shape[1] == 2 else scores
+
+    inplace_predict = predict
 
 
 class _AdjustedOutput:

@@ -84,7 +84,7 @@ def assess_batch(
         if shards is not None:
             summary = merge_shards(session, run, shards, target=target, file=file)
         else:
-            with scorer_for(session, run, target) as base:
+            with scorer_for(session, run, target, zones=file.zones) as base:
                 summary = summarize_batch(target, base, holdout.measurement, columns=holdout.columns)
         of_log = check_log(session, run, target, holdout, summary)
         entries, notes = take_in_labels(gate, holdout, labels, policy)

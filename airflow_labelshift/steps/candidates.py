@@ -19,9 +19,8 @@ from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LabelledFrame, join_frames
 from airflow_labelshift.errors import DataError, ModelError
-from airflow_labelshift.models.scorer import Scorer, Training
+from airflow_labelshift.models.scorer import Scorer, Training, are_codes
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Measurement, Predictions
@@ -32,7 +31,7 @@ from airflow_labelshift.tracking.corrections import correction_in
 log = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 50_000
-_TRIED_ROWS = 50
+_TRIED_ROWS, _COMPARED_ROWS = 50, 500
 _NEEDS_FEATURES = (
     "{} has logged scores without the model's features, and on those only an adjusted model can be "
     "judged. Add the features to the holdout, or use correction='adjust'."
@@ -58,16 +57,21 @@ def build_candidate(
     rows: Readable,
     refit: Refit | None = None,
     extend: Callable[[Training], Training] | None = None,
+    states_order: bool = False,
 ) -> Build:
     """Save the base refitted for `transform`, or adjusted by it if there is no `refit` or none can make it.
 
-    `rows` are the holdout's, and `extend` may add to the training rows.
+    `rows` are the holdout's, and `extend` may add to the training rows. `states_order` is whether the user
+    said which class each of the model's scores is for.
     """
     check_column_order(holdout)
     measurement = holdout.measurement
     found = _features(rows, base, measurement)
     if refit is None or transform.training_weights(holdout.labels[:1]) is None:
-        return _adjust(base, directory, transform, holdout, None if found is None else found.frame)
+        if found is not None:
+            return base.adjust(directory, transform, measurement, found.frame.iloc[:: _step(found.frame)])
+        is_known = states_order or are_codes(holdout.classes)
+        return base.adjust(directory, transform, measurement, None, is_order_known=is_known)
     if found is None:
         raise DataError(_NEEDS_FEATURES.format(rows.description))
     if refit.train_fn is None:
@@ -139,6 +143,31 @@ def refit_with_labels(
     )
 
 
+def check_not_a_copy(base: Scorer, correction: Scorer, holdout: Holdout, rows: Readable, uri: str) -> None:
+    """Refuse a base that gives the probabilities of the `correction` at `uri`, though it has no mark."""
+    if (found := _features(rows, base, holdout.measurement)) is None:
+        return
+    sample = found.frame.head(_COMPARED_ROWS)
+    try:
+        own, other = (
+            score_frame(each, sample.copy(), holdout.measurement).scores for each in (base, correction)
+        )
+    except (DataError, ModelError):  # It takes other inputs.
+        return
+    # Different models can agree in probabilities of just 0 and 1.
+    if (
+        own is not None
+        and other is not None
+        and own.max(axis=1).min() < 0.99
+        and np.allclose(own, other, atol=1e-5)
+    ):
+        raise ModelError(
+            f"This model gives the same probabilities as {uri}, which a gate corrected. A second correction "
+            "would come on top of the first. Save or convert the uncorrected model in the same way, and "
+            "point the watched alias at that."
+        )
+
+
 def _features(
     rows: Readable, model: Scorer, measurement: Measurement, extra: Sequence[str] = ()
 ) -> Features | None:
@@ -156,23 +185,6 @@ def _features(
 
 def _step(frame: pd.DataFrame) -> int:
     return -(-len(frame) // _CHUNK_ROWS)
-
-
-def _adjust(
-    base: Scorer,
-    directory: Path,
-    transform: Transform,
-    holdout: Holdout,
-    frame: pd.DataFrame | None,
-) -> Build:
-    if frame is not None:
-        return base.adjust(directory, transform, holdout.measurement, frame.iloc[:: _step(frame)])
-    build = base.adjust(directory, transform, holdout.measurement, None)
-    unchecked = (
-        "The model does not name its classes, and without features its columns cannot be checked against the "
-        f"labels. They are taken in the order {show(holdout.classes)}."
-    )
-    return build if base.classes else replace(build, warnings=(*build.warnings, unchecked))
 
 
 def predict_holdout(

@@ -1,6 +1,7 @@
 """Make the run's candidate, and log it without registering it."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,10 +9,10 @@ from airflow_labelshift.correction.build import Build
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.decision.renewal import as_renewed
-from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.gate.memory import SavedCorrection
 from airflow_labelshift.report.documents import Origin, Progress, Weights
-from airflow_labelshift.steps.candidates import Refit, build_candidate
+from airflow_labelshift.steps.candidates import Refit, build_candidate, check_not_a_copy
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import (
     Plan,
@@ -24,7 +25,7 @@ from airflow_labelshift.steps.record import (
 )
 from airflow_labelshift.steps.renew import build_renewal
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import read_renewal, write_correction
+from airflow_labelshift.tracking.corrections import corrections_before, read_renewal, write_correction
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.model_files import download_model, log_model
@@ -52,11 +53,26 @@ def correct_model(
         )
     if (correction := _asked_correction(session, run, plan)) is None:
         return _propose_version(session, run, plan)
-    measured = as_renewed(load_holdout(session, run.run_id)[0], read_renewal(session, run))
+    measured, file = load_holdout(session, run.run_id)
+    measured = as_renewed(measured, read_renewal(session, run))
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
+        for uri in corrections_before(session, run):
+            # One that no longer loads here cannot be compared, and must not stop its successor.
+            with ExitStack() as stack:
+                try:
+                    earlier = stack.enter_context(loaded(session, uri, run.environment))
+                except LabelShiftError:
+                    continue
+                check_not_a_copy(base, earlier, measured, holdout, uri)
         build = build_candidate(
-            base, folder, correction.transform, holdout=measured, rows=holdout, refit=refit
+            base,
+            folder,
+            correction.transform,
+            holdout=measured,
+            rows=holdout,
+            refit=refit,
+            states_order=file.states_order,
         )
         for warning in filter(None, (*build.warnings, build.fault)):
             log.warning("%s", warning)

@@ -1,6 +1,6 @@
 """Get the base's scores: by loading a model from MLflow, or from the log of a known version."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache, partial
@@ -40,10 +40,16 @@ def loaded(session: Session, uri: str, environment: str | None) -> Iterator[Scor
 
 
 @contextmanager
-def scorer_for(session: Session, run: BatchRun, source: Readable) -> Iterator[Scorer | None]:
-    """Yield the base, or None for logged predictions, which then read as the base's scores."""
+def scorer_for(
+    session: Session, run: BatchRun, source: Readable, *, zones: Mapping[str, str] | None = None
+) -> Iterator[Scorer | None]:
+    """Yield the base, or None for logged predictions, which then read as the base's scores.
+
+    `zones` are the time zones of the holdout's columns.
+    """
     if (logged := source.logged) is None:
         with loaded(session, run.base_uri, run.environment) as base:
+            base.zones = zones or {}
             yield base
         return
     source.logged = _as_base_log(session, run, logged)

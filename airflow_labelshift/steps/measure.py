@@ -66,7 +66,9 @@ def _score_or_reuse(
     settings = [repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment]
     key = fingerprint and digest(fingerprint, *settings, *([run.correction] if measurement.segment else []))
     holdout, last = latest_holdout(session, run) or (None, None)
+    zones: Mapping[str, str] = {}
     if holdout and last and key and key == last.key:
+        zones = last.zones
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
@@ -75,6 +77,7 @@ def _score_or_reuse(
         with scorer_for(session, run, source) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:
+                zones = base.zones
                 check_at_the_start(run, base, holdout)
                 can_differ = _can_differ_by(measurement.segment, base, run)
                 holdout = replace(
@@ -93,6 +96,8 @@ def _score_or_reuse(
         changed=last is not None and last.sha256 != holdout.checksum,
         columns=checksum(holdout.columns.to_bytes()) if holdout.columns else None,
         check_columns=wanted if isinstance(wanted := measurement.check_columns, bool) else tuple(wanted),
+        zones=dict(zones),
+        states_order=bool(measurement.classes) or measurement.positive_class is not None,
         checked_with=train
         and _search_training(session, run, source, holdout, train, last and last.checked_with),
     )
@@ -145,7 +150,7 @@ def score_shard(
         return {"index": index, "count": count}
     holdout, file = load_holdout(session, run.run_id, with_columns=True)
     inputs = _inputs_digest(run, target, file)
-    with scorer_for(session, run, target) as base:
+    with scorer_for(session, run, target, zones=file.zones) as base:
         summary = summarize_batch(
             target, base, holdout.measurement, shard=(index, count), columns=holdout.columns
         )

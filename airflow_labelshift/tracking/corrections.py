@@ -27,6 +27,7 @@ from airflow_labelshift.tracking.session import Session, if_exists
 FILE = f"{FOLDER}/correction.json"
 _RENEWAL_FILE = f"{FOLDER}/renewal.json"
 UNKNOWN_ID = "unknown"
+_RECENT_VERSIONS = 3
 
 
 class CorrectionFile(SavedCorrection, frozen=True, kw_only=True):
@@ -144,6 +145,14 @@ def register(
     for repeat in versions[1:]:
         if_exists(session.client.delete_model_version, name, repeat)
     return versions[0]
+
+
+def corrections_before(session: Session, run: BatchRun) -> list[str]:
+    """Return the URIs of the corrections among the few versions that were registered just before the base."""
+    name = run.base_name or run.watch.name
+    numbers = [str(each.version) for each in registry.list_versions(session, name)]
+    earlier = [number for number in numbers if int(number) < int(run.base_version)][-_RECENT_VERSIONS:]
+    return [f"models:/{name}/{number}" for number in earlier if _registered_as(session, name, number)]
 
 
 def registered_by(session: Session, run: BatchRun) -> list[str]:

@@ -126,6 +126,12 @@ def test_a_boosters_own_loader_gives_corrected_answers(flavor, booster, margin, 
     assert_moved(*(each.predict(X, **{margin: True}) for each in (base, model)), move)
     served = mlflow.pyfunc.load_model(path).predict(X)
     np.testing.assert_array_equal(served, model.predict_proba(X).argmax(axis=1))
+    if flavor == "lightgbm":
+        answers, names = model.booster_.predict(X), model.booster_.feature_name()
+    else:
+        answers, names = model.get_booster().inplace_predict(X), model.get_booster().feature_names
+    np.testing.assert_allclose(answers, model.predict_proba(X)[:, 1])
+    assert names == list(X)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from airflow_labelshift import estimate_shift, fit_weighted
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models import inputs
 from airflow_labelshift.models.scorer import LocalScorer
+from airflow_labelshift.steps.scoring import score_labelled
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, draw, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
 
@@ -47,12 +48,12 @@ def graded():
     ("prepare", "rows"), [(at_night, timed), (by_code, graded)], ids=["zones", "categories"]
 )
 def test_no_cast_changes_what_a_model_sees(prepare, rows, tmp_path):
-    frame = rows()
-    fitted = make_pipeline(FunctionTransformer(prepare), LogisticRegression()).fit(frame, y)
-    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y))
+    train, frame = (rows()[:1000], y[:1000]), rows()[1000:]
+    fitted = make_pipeline(FunctionTransformer(prepare), LogisticRegression()).fit(*train)
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y[1000:]))
 
     np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
-    refitted, _ = bench.refit((frame, y), {0: 1, 1: 1})
+    refitted, _ = bench.refit(train, {0: 1, 1: 1})
     np.testing.assert_allclose(refitted.predict(frame).scores, fitted.predict_proba(frame))
 
 
@@ -88,7 +89,8 @@ def test_any_pipeline_that_takes_one_column_of_text_works(first, tmp_path):
 def test_classes_name_the_codes_that_a_model_was_trained_on(tmp_path):
     names = ["low", "mid", "high"]
     rows, codes = draw(900, [0.5, 0.3, 0.2], seed=1)
-    fitted, labelled = xgboost_classifier().fit(rows, codes), (rows, np.array(names)[codes])
+    known, known_codes = draw(900, [0.5, 0.3, 0.2], seed=2)
+    fitted, labelled = xgboost_classifier().fit(known, known_codes), (rows, np.array(names)[codes])
     mlflow.xgboost.save_model(fitted, tmp_path / "base", pip_requirements=REQUIREMENTS)
     base = LocalScorer(tmp_path / "base")
 
@@ -98,7 +100,7 @@ def test_classes_name_the_codes_that_a_model_was_trained_on(tmp_path):
 
     np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(rows))
     weights = {"low": 0.5, "mid": 0.5, "high": 3}
-    for corrected, _ in (bench.adjust(weights), bench.refit(labelled, weights)):
+    for corrected, _ in (bench.adjust(weights), bench.refit((known, np.array(names)[known_codes]), weights)):
         assert corrected.classes == (0, 1, 2)
         assert corrected.predict(rows).scores[:, 2].mean() > 0.3
 
@@ -261,3 +263,33 @@ def test_a_number_that_could_be_either_of_two_categories_is_refused(tmp_path):
 
     with pytest.raises(DataError, match="'merchant' holds numbers"):
         model.predict(frame.assign(merchant=7))
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_times_in_another_zone_than_the_holdouts_are_scored_in_that(suffix, tmp_path):
+    frame = timed()
+    fitted = make_pipeline(FunctionTransformer(at_night), LogisticRegression()).fit(frame, y)
+    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y))
+    bench.suffix = suffix
+
+    in_utc = bench.write(frame.assign(at=frame["at"].dt.tz_convert("UTC")), y)
+
+    _, predictions = score_labelled(in_utc, bench.base, bench.holdout.measurement)
+    np.testing.assert_allclose(predictions.scores, fitted.predict_proba(frame))
+
+
+def coded_beside_a_category(frame):
+    return by_code(frame).assign(shop=frame["shop"])
+
+
+@pytest.mark.parametrize("is_boosted", [False, True])
+def test_text_is_refused_where_a_model_reads_the_codes_of_categories(is_boosted, tmp_path):
+    frame = graded().assign(shop=pd.Categorical(np.where(X["a"] > 0, "web", "store")))
+    steps = (
+        (coded_beside_a_category, lightgbm_classifier()) if is_boosted else (by_code, LogisticRegression())
+    )
+    fitted = make_pipeline(FunctionTransformer(steps[0]), steps[1]).fit(frame, y)
+    base = save_sklearn(fitted, tmp_path / "base", frame)
+
+    with pytest.raises((DataError, ModelError), match="order of the categories" if is_boosted else r"\.cat"):
+        Bench(base, tmp_path, (frame, y), suffix=".csv")

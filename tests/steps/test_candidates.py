@@ -109,10 +109,10 @@ def test_training_data_that_lacks_a_class_is_refused(bench):
         bench.refit((X[y == 0], y[y == 0]), TRIPLE)
 
 
-def test_holdout_rows_in_the_training_data_are_warned_of(bench):
+def test_holdout_rows_in_the_training_data_are_refused(bench):
     leaky = pd.concat([X, HOLDOUT[0][:500]]), np.r_[y, HOLDOUT[1][:500]]
-    (warning,) = bench.refit(leaky, TRIPLE)[1].warnings
-    assert warning.startswith("500 of the holdout's 2,000 rows")
+    with pytest.raises(DataError, match="500 of the holdout's 2,000 rows"):
+        bench.refit(leaky, TRIPLE)
 
 
 def test_a_holdout_that_changed_since_it_was_measured_is_refused(bench, monkeypatch):
