@@ -8,7 +8,7 @@ import scipy
 from numpy.typing import NDArray
 
 from airflow_labelshift.errors import DataError, ModelError
-from airflow_labelshift.stats.arrays import Indices
+from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.gain import expected_gain
 from airflow_labelshift.stats.holdout import Holdout
@@ -65,8 +65,8 @@ def count_shared(holdout: HashedRows, other: HashedRows) -> int:
     here, there = (np.bincount(at, minlength=len(first)) for at in np.split(distinct, [len(holdout.labels)]))
     classes = labels[first]
 
-    def by_class(counts: NDArray[np.integer | np.bool_]) -> NDArray[np.floating]:
-        return np.bincount(classes, counts)
+    def by_class(counts: NDArray[np.integer | np.bool_]) -> Floats:
+        return np.bincount(classes, counts).astype(np.float64)
 
     held, others, shared = by_class(here), by_class(there), by_class(here * (there > 0))
     is_material = shared > _LEAST_SHARED * np.minimum(held, others)

@@ -25,9 +25,10 @@ from airflow_labelshift.models import wrapper
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.intercepts import move_checkpoint, move_graph, move_intercepts
 from airflow_labelshift.models.loading import LoadedModel
-from airflow_labelshift.models.marks import MARK, mark
 from airflow_labelshift.models.saving import (
+    MARK,
     copy_model,
+    mark,
     save_like,
     write_metadata,
     write_skops,

@@ -23,9 +23,8 @@ from airflow_labelshift.report.documents import Documents, Origin, Progress, Pro
 from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.feasibility import check_before_promising
 from airflow_labelshift.steps.labels import Entry, take_in_labels
-from airflow_labelshift.steps.loading import check_log, scorer_for
+from airflow_labelshift.steps.loading import check_before_promising, check_log, scorer_for
 from airflow_labelshift.steps.measure import merge_shards
 from airflow_labelshift.steps.record import (
     Plan,

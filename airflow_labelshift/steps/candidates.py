@@ -24,8 +24,8 @@ from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Measurement, Predictions
+from airflow_labelshift.steps.predictors import Adjusted
 from airflow_labelshift.steps.scoring import Features, read_features, score_frame
-from airflow_labelshift.steps.unadjusting import Adjusted
 from airflow_labelshift.tracking.corrections import correction_in
 
 log = logging.getLogger(__name__)

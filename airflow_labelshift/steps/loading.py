@@ -1,5 +1,6 @@
-"""Get the base's scores: by loading a model from MLflow, or from the log of a known version."""
+"""Open a run's base, or the log that stands in for it, and check that it can be corrected."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -9,20 +10,23 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from airflow_labelshift.data import Readable
-from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError, ModelError
 from airflow_labelshift.models.remote import open_scorer
-from airflow_labelshift.models.scorer import Scorer
+from airflow_labelshift.models.scorer import ONLY_LABELS, Scorer
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.fit import MixtureFit, fit_mixture
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.steps.predictors import Adjusted, VersionedLog, as_version, version_column
 from airflow_labelshift.steps.scoring import summarize_batch
-from airflow_labelshift.steps.unadjusting import Adjusted, VersionedLog, as_version, version_column
 from airflow_labelshift.tracking import corrections, registry
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.model_files import download_model
 from airflow_labelshift.tracking.session import Session
+
+log = logging.getLogger(__name__)
 
 # Scores are another version's if, as declared, their fit has a p-value this low, and as that version's
 # at most this share of the excess chi-square is left.
@@ -158,3 +162,41 @@ def _why(run: BatchRun) -> str:
         f"The gate measures with the base, {run.base_uri}: it would take any other version's scores for a "
         "shift, and a correction's own effect would compound on every run."
     )
+
+
+def check_at_the_start(run: BatchRun, base: Scorer, holdout: Holdout) -> None:
+    """Refuse a base that cannot be corrected. Without `environment` only warn, so that a gate can watch."""
+    try:
+        _check(run, base, holdout)
+    except ModelError as error:
+        if run.environment is not None:
+            raise
+        log.warning("This gate will fail when a batch calls for a correction. %s", error)
+
+
+def check_before_promising(session: Session, run: BatchRun, candidate: Candidate, holdout: Holdout) -> None:
+    """Refuse a new model that cannot be built, before any verdict is recorded."""
+    is_new = candidate.renewal or candidate.reference
+    if not is_new or run.correction is None or (run.correction == "adjust" and holdout.measurement.scored):
+        return
+    with loaded(session, run.base_uri, run.environment) as base:
+        try:
+            _check(run, base, holdout, with_weights=candidate.renewal is None)
+        except ModelError as error:
+            raise ModelError(f"The batch calls for a correction, but none can be made. {error}") from None
+
+
+def _check(run: BatchRun, base: Scorer, holdout: Holdout, *, with_weights: bool = True) -> None:
+    base.check_uncorrected()
+    if run.correction == "retrain":
+        base.check_refittable(allow_version_mismatch=run.allow_version_mismatch, with_weights=with_weights)
+    elif run.correction == "adjust" and not holdout.measurement.scored and not _has_scores(base):
+        raise ModelError(ONLY_LABELS)
+
+
+def _has_scores(base: Scorer) -> bool:
+    """The holdout may be a log of the labels alone."""
+    try:
+        return base.answer(base.made_up_rows(), check=False).scores is not None
+    except LabelShiftError:
+        return False

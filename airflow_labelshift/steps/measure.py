@@ -13,8 +13,7 @@ from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
-from airflow_labelshift.steps.feasibility import check_at_the_start
-from airflow_labelshift.steps.loading import loaded, scorer_for
+from airflow_labelshift.steps.loading import check_at_the_start, loaded, scorer_for
 from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
 from airflow_labelshift.steps.scoring import hash_source, score_holdout, summarize_batch
 from airflow_labelshift.tracking.batch_run import BatchRun
@@ -83,6 +82,8 @@ def _score_or_reuse(
                 holdout = replace(
                     holdout, measurement=replace(holdout.measurement, weights_by_segment=can_differ)
                 )
+    known = last.checked_with if last else None
+    checked_with = _search_training(session, run, source, holdout, train, known) if train else None
     file = HoldoutFile(
         run_id=run.run_id,
         sha256=holdout.checksum,
@@ -98,8 +99,7 @@ def _score_or_reuse(
         check_columns=wanted if isinstance(wanted := measurement.check_columns, bool) else tuple(wanted),
         zones=dict(zones),
         states_order=bool(measurement.classes) or measurement.positive_class is not None,
-        checked_with=train
-        and _search_training(session, run, source, holdout, train, last and last.checked_with),
+        checked_with=checked_with,
     )
     store_holdout(session, run, holdout, file)
     return holdout

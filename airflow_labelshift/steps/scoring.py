@@ -36,6 +36,7 @@ from airflow_labelshift.stats.segments.rows import Segments
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries, summarize
 from airflow_labelshift.steps.predictors import (
     ShippedModel,
+    VersionedLog,
     features_of,
     logged_columns,
     logged_predictions,
@@ -44,7 +45,6 @@ from airflow_labelshift.steps.predictors import (
     select_inputs,
     with_segment,
 )
-from airflow_labelshift.steps.unadjusting import VersionedLog
 
 # A chunk's output, waiting to be told the classes, which only the last label may reveal.
 _Output = Callable[[Measurement], Predictions]

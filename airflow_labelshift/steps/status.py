@@ -27,6 +27,7 @@ from airflow_labelshift.report.needs import Commands, Need, mend_run, standing_n
 from airflow_labelshift.report.status import Change, GateStatus, LastRun, PastRun, most_urgent_first
 from airflow_labelshift.tracking.batch_run import DRY_RUN, Watch, parse_model_uri
 from airflow_labelshift.tracking.documents import encode
+from airflow_labelshift.tracking.migration import format_1_promotion
 from airflow_labelshift.tracking.names import Tag, class_keys
 from airflow_labelshift.tracking.registry import owner_in, version_in, watched_models
 from airflow_labelshift.tracking.runs import Events, failure_in, links_to, read_tag
@@ -283,12 +284,10 @@ def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Chang
         if isinstance(event, AliasMoved)
     ]
     recorded = {(move.old, move.new) for move in moves}
-    # Format 1 had no events, so its promotions are known only from their runs.
     earlier = [
-        _move(last_active(run), *step, f"the gate {gate.gate_id}", tags.get(Tag.REASON, ""))
+        _move(last_active(run), *found[:2], f"the gate {gate.gate_id}", found[2])
         for run in runs
-        if (tags := run.data.tags).get(Tag.OUTCOME) == "promoted" and Tag.BASE_ID not in tags
-        if (step := (tags.get(Tag.MODEL_VERSION), tags.get(Tag.NEW_VERSION))) not in recorded
+        if (found := format_1_promotion(run)) and found[:2] not in recorded
     ]
     known: list[Change] = []
     for move in (*earlier, *moves):

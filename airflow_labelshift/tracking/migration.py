@@ -3,19 +3,28 @@
 Format 1 had no events, and format 2 stored class weights where format 3 stores a transform.
 """
 
+from datetime import datetime
 from typing import Any
 
 import msgspec
 import numpy as np
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
 
 from airflow_labelshift.correction.transforms import ClassWeights, with_segments
 from airflow_labelshift.decision.judge import NOT_SURELY_WORSE, Margin
+from airflow_labelshift.gate.snapshot import Call, LatestBatch, Snapshot
+from airflow_labelshift.policy import Action
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.segment_keys import segment_key
 from airflow_labelshift.stats.losses import floored_weights
+from airflow_labelshift.tracking.names import Tag
+from airflow_labelshift.tracking.session import Session
 
 Json = dict[str, Any]
 
+# The last runs from before snapshots were kept, among which every gate that was then in use has one.
+_UNMARKED_RUNS = 200
 _FIELDS = {"tenure": "last_move", "rival_margin": "fit_margin"}
 _CODES = {
     "anchor": "last_correction",
@@ -105,6 +114,43 @@ def format_1_batch(record: Json, weights: Json, *, was_promoted: bool, timestamp
         "last_move": -1 if was_promoted else 0,
         "place": (timestamp, 0),
     }
+
+
+def format_1_promotion(run: Run) -> tuple[str | None, str | None, str] | None:
+    """Return the old version, the new one and the reason, if the run promoted before there were events."""
+    tags = run.data.tags
+    if tags.get(Tag.OUTCOME) != "promoted" or Tag.BASE_ID in tags:
+        return None
+    return tags.get(Tag.MODEL_VERSION), tags.get(Tag.NEW_VERSION), tags.get(Tag.REASON, "")
+
+
+def snapshot_from_tags(run: Run) -> Snapshot:
+    """Return the snapshot of a run from before snapshots were kept."""
+    tags = run.data.tags
+    if not all(tag in tags for tag in (Tag.VERDICT, Tag.ACTION, Tag.REASON, Tag.BATCH_TIME)):
+        return Snapshot(dag_id=tags.get(Tag.DAG_ID))
+    time = datetime.fromisoformat(tags[Tag.BATCH_TIME])
+    said: dict[str, Any] = {"batch_id": tags[Tag.BATCH_ID], "reason": tags[Tag.REASON]}
+    latest = LatestBatch(
+        **said, batch_time=time, run_id=run.info.run_id, verdict=tags[Tag.VERDICT], action=tags[Tag.ACTION]
+    )
+    call = Call(**said, since=time, task="") if latest.action == Action.INVESTIGATE else None
+    return Snapshot(dag_id=tags.get(Tag.DAG_ID), latest=latest, call=call)
+
+
+def runs_without_snapshot(session: Session, experiment_ids: list[str]) -> list[Run]:
+    """Return the latest runs that may be from before snapshots were kept."""
+
+    def search(*clauses: str) -> list[Run]:
+        text = " AND ".join((f"tags.`{Tag.GATE_KEY}` != ''", *clauses))
+        return list(session.client.search_runs(experiment_ids, text, max_results=_UNMARKED_RUNS))
+
+    try:
+        return search(f"tags.`{Tag.SNAPSHOT}` IS NULL")
+    except MlflowException as error:
+        if error.error_code != "INVALID_PARAMETER_VALUE":
+            raise
+        return search()  # An older server cannot search for the lack of a tag.
 
 
 def _correction(weights: list[float], anchor: Json, source: list[float] | None) -> Json:

@@ -7,15 +7,13 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
 
 from mlflow.entities import Run
-from mlflow.exceptions import MlflowException
 from msgspec import structs
 
 from airflow_labelshift.errors import TrackingError
-from airflow_labelshift.gate.snapshot import Call, FailedRun, LatestBatch, Snapshot
-from airflow_labelshift.policy import Action
+from airflow_labelshift.gate.snapshot import FailedRun, Snapshot
+from airflow_labelshift.tracking.migration import runs_without_snapshot, snapshot_from_tags
 from airflow_labelshift.tracking.names import Tag, tag_filter
 from airflow_labelshift.tracking.runs import as_tags, failure_in, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
@@ -24,25 +22,14 @@ log = logging.getLogger(__name__)
 
 # Databricks searches no more at once.
 _MOST_EXPERIMENTS = 100
-# The last runs from before snapshots were kept, among which every gate that was then in use has one.
-_UNMARKED_RUNS = 200
 _PAGE = 1000
 
 
 def read_snapshot(run: Run) -> Snapshot:
     """Return the run's snapshot. For a run from before snapshots were kept, make one from its tags."""
-    tags = run.data.tags
-    if Tag.SNAPSHOT in tags:
+    if Tag.SNAPSHOT in run.data.tags:
         return read_tag(run, Tag.SNAPSHOT, Snapshot, remedy="The gate's next run writes it afresh.")
-    if not all(tag in tags for tag in (Tag.VERDICT, Tag.ACTION, Tag.REASON, Tag.BATCH_TIME)):
-        return Snapshot(dag_id=tags.get(Tag.DAG_ID))
-    time = datetime.fromisoformat(tags[Tag.BATCH_TIME])
-    said: dict[str, Any] = {"batch_id": tags[Tag.BATCH_ID], "reason": tags[Tag.REASON]}
-    latest = LatestBatch(
-        **said, batch_time=time, run_id=run.info.run_id, verdict=tags[Tag.VERDICT], action=tags[Tag.ACTION]
-    )
-    call = Call(**said, since=time, task="") if latest.action == Action.INVESTIGATE else None
-    return Snapshot(dag_id=tags.get(Tag.DAG_ID), latest=latest, call=call)
+    return snapshot_from_tags(run)
 
 
 def hand_over(session: Session, opened: Run, *, dag_id: str) -> None:
@@ -94,7 +81,7 @@ def latest_runs(session: Session, experiment_ids: Sequence[str]) -> list[Run]:
         is_marked = f"tags.`{Tag.LATEST}` != ''"
         for run in search_runs(session, chosen, is_marked, page_size=_PAGE, with_deleted=True):
             found.setdefault((run.info.experiment_id, run.data.tags[Tag.LATEST]), []).append(run)
-        for run in _unmarked(session, chosen):
+        for run in runs_without_snapshot(session, chosen):
             found.setdefault((run.info.experiment_id, run.data.tags[Tag.GATE_KEY]), [run])
     latest = (
         _newest(run for run in runs if run.info.lifecycle_stage == "active") or latest_run(session, *gate)
@@ -131,19 +118,6 @@ def _marked(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
 
 def _runs(session: Session, experiment_id: str, gate_key: str, *, page_size: int = 2) -> Iterator[Run]:
     return search_runs(session, experiment_id, tag_filter(Tag.GATE_KEY, gate_key), page_size=page_size)
-
-
-def _unmarked(session: Session, experiment_ids: list[str]) -> list[Run]:
-    def search(*clauses: str) -> list[Run]:
-        text = " AND ".join((f"tags.`{Tag.GATE_KEY}` != ''", *clauses))
-        return list(session.client.search_runs(experiment_ids, text, max_results=_UNMARKED_RUNS))
-
-    try:
-        return search(f"tags.`{Tag.SNAPSHOT}` IS NULL")
-    except MlflowException as error:
-        if error.error_code != "INVALID_PARAMETER_VALUE":
-            raise
-        return search()  # An older server cannot search for the lack of a tag.
 
 
 def _newest(runs: Iterable[Run]) -> Run | None:
