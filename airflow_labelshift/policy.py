@@ -40,6 +40,13 @@ class AuditOutcome(StrEnum):
     ESTIMATE_MISSED = "estimate_missed"
     INCONCLUSIVE = "inconclusive"
     UNREPRESENTATIVE = "unrepresentative"
+    PENDING = "pending"
+    UNRELATED = "unrelated"
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether anything may be learnt from the labels."""
+        return self not in (AuditOutcome.UNREPRESENTATIVE, AuditOutcome.PENDING, AuditOutcome.UNRELATED)
 
     @property
     def contradicts(self) -> bool:

@@ -61,7 +61,9 @@ WORDS = {
     "widened": ", with intervals widened {factor:.1f} times because a class mix fits the scores poorly "
     "({pvalue:p})",
     "move": "Class {label!r} moved from {before:percent} to {now:percent} ({low:percent} to "
-    "{high:percent}){widened}{pools}",
+    "{high:percent}{assumes}){widened}{pools}",
+    "if_label_shift": " if only the mix moved",
+    "as_labels_showed": ", allowing for the error that labels have shown",
     "saving": "{share:percent} of the {metric:metric}",
     "no_gain": "{move}. A correction is not expected to lower the {metric:metric}, so the serving model "
     "stays.",
@@ -160,8 +162,15 @@ WORDS = {
     "usual_error": "; the label-free estimate was off by {last:.2g} points on the last{usually}",
     "on_average": ", and by {points:.2g} on average",
     "no_fair_labels": "The labels of {batches} earlier batch{batches:es} are not used, since their rows do "
-    "not score like a fair sample. Label all rows or a random sample, or give sampling_probability or "
-    "settled_after.",
+    "not score like a fair sample. Label all rows or a random sample, or give sampling_probability.",
+    "labels_pending": "The labels of {batches} batch{batches:es} are held back, since they cannot yet be "
+    "told from labels with more to come.",
+    "labels_outlast": "Labels have gone on changing after settled_after, and the gate goes by the labels.",
+    "labels_stopped": "No label has come for {batches} batches, so the earlier ones no longer count. Check "
+    "the source of the labels.",
+    "unrelated_labels": "The scores do not predict the labels of batch {batch_id!r} at all, so nothing is "
+    "learnt from them. Check that they are not inverted, or joined to the wrong rows. If they are right, the "
+    "model has decayed and must be trained afresh.",
     "overruled": "{move}. A change should save {saving} if this is label shift, but on the labelled batches "
     "following the scores would have cost {regret:percent} of the log-loss, so the serving model stays.",
     "learnt": "On {batches} labelled batch{batches:es}, a correction learnt from the labels saves {saving}",
@@ -317,8 +326,24 @@ WORDS = {
     "no_estimate": "{shares}. There was no label-free estimate to compare that with.",
     "unrepresentative": "The {rows:,} labelled rows are not a fair sample: their mean score for class "
     "{label!r} is {labelled:percent}, and the batch's is {batch:percent}. So they cannot show its mix, loss "
-    "or recall.{shown} Label a random sample, give each row's sampling_probability, or wait until all labels "
-    "have settled.",
+    "or recall.{shown} Label a random sample, or give each row's sampling_probability. If labels are "
+    "still coming, the gate learns their delay from later runs.",
+    "no_flagged_outcomes": "No positive is known among the rows that the model flags, about {flagged:,} a "
+    "batch, as when those are blocked. So the mix and recall cannot be measured. Let {share:percent} of them "
+    "through at random for {least} outcomes a batch, or fewer and wait longer, and give each row's "
+    "sampling_probability.",
+    "unrelated": "The scores do not predict these labels: the AUC is {auc:.2f}, and {usual:.2f} on the "
+    "holdout. Nothing is learnt from them. Check that they are not inverted, or joined to the wrong rows.",
+    "none_known": "No row has a label yet.",
+    "silence_unsettled": "Rows without a label may yet get one. Later runs show how long that takes.",
+    "pending": "Class {label!r} is {so_far:percent} of the labels so far, and that share is still changing. "
+    "Too little is known yet to say where it will end.",
+    "expected_share": "Class {label!r} is {so_far:percent} of the labels so far, and more are coming. By the "
+    "delays of earlier batches it will end at {share:percent}{estimate}",
+    "expected_confirmed": "{shares}. Nothing needs doing.",
+    "expected_inconclusive": "{shares}. That neither bears the estimate out nor rules it out yet.",
+    "expected_estimate_missed": "{shares}, which neither sampling nor the delays explain. Review any "
+    "correction made from this estimate.",
     "flagged_precision": " Of the labelled rows that the model flagged, {precision:percent} were positive.",
     "labelled_share": "Class {label!r} was {share:percent} of the labelled rows{estimate}",
     "against_estimate": " against an estimate of {share:percent}",

@@ -15,6 +15,7 @@ from airflow_labelshift.decision.causes import Obstacle
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.classes import Label, order_by_name
+from airflow_labelshift.stats.delays import Arrivals
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import KeptRows
 from airflow_labelshift.stats.summary import BatchSummary, Moments
@@ -23,6 +24,8 @@ Numbers = tuple[float, ...]
 Basis = Literal["scores", "labels"]
 Place = tuple[float, int]
 """Orders batches: by time, and then by arrival."""
+# Labels that lack a twentieth of a class misstate its odds by too little to cost 0.1% of the log-loss.
+FINAL_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class BatchRecord:
         Of the base's scores for each class, or of its one-hot predictions.
     decay_told
         Whether a person has been told that the labels show the model to have decayed.
+    labels_told
+        The code of a fault in the labels of which a person has been told, for as long as it lasts.
     fits
         False where no class mix explained the scores.
     finding
@@ -70,6 +75,7 @@ class BatchRecord:
     is_source_seen: bool | None = None
     rest: "BatchRecord | None" = None
     segments: "tuple[BatchRecord, ...]" = ()
+    labels_told: str | None = None
 
     @property
     def fits_poorly(self) -> bool:
@@ -106,6 +112,13 @@ class Labelled:
         How far the rows' mean scores lie from the batch's, in standard errors. Empty if all are labelled.
     expected_loss
         The base's log-loss at that mix, were it label shift and corrected for.
+    rows
+        A sample of the labelled rows, if they are a fair one. A decision is given them with the pending rows
+        shared out among the classes.
+    arrivals, partial
+        How the labels grew; and, while some rows have none, a sample that includes those.
+    known
+        The share of the whole batch's information that the labels hold, by the delay curves.
     """
 
     record: BatchRecord
@@ -121,6 +134,14 @@ class Labelled:
     skew: Numbers
     expected_loss: float
     rows: KeptRows | None
+    arrivals: Arrivals | None = None
+    partial: KeptRows | None = None
+    known: float = 1.0
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a model may be trained and judged on the labels as they stand."""
+        return self.known >= FINAL_SHARE
 
     @property
     def key(self) -> str:
@@ -135,9 +156,8 @@ class Labelled:
         figures = (self.prevalence, self.variance, self.skew)
         prevalence, variance, skew = (tuple(old[at] for at in order if old) for old in figures)
         moved = replace(self, prevalence=prevalence, variance=variance, skew=skew, classes=classes)
-        return replace(
-            moved, record=self.record.reordered(order), rows=self.rows and self.rows.reordered(order)
-        )
+        parts = {name: getattr(self, name) for name in ("record", "rows", "arrivals", "partial")}
+        return replace(moved, **{name: part and part.reordered(order) for name, part in parts.items()})
 
 
 class ReferenceBatch(Struct, frozen=True, kw_only=True):

@@ -237,6 +237,16 @@ class Harmless(Cause, frozen=True):
 class LabelsOnly(Cause, frozen=True): ...
 
 
+class UnrelatedLabels(Cause, frozen=True):
+    calls = "always"
+    batch_id: str
+
+
+class LabelsStopped(Cause, frozen=True):
+    calls = "always"
+    batches: int
+
+
 # What the segments show.
 
 

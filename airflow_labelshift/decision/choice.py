@@ -10,7 +10,13 @@ from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for, dia
 from airflow_labelshift.decision.guards import covers, is_source_seen, objection_to, obstacle_to, present_move
 from airflow_labelshift.decision.judge import Comparison
 from airflow_labelshift.decision.labels import MIN_LABELS, resembles
-from airflow_labelshift.decision.proposers import PROPOSERS, Candidate, Proposal, for_the_estimate
+from airflow_labelshift.decision.proposers import (
+    PROPOSERS,
+    Candidate,
+    Proposal,
+    for_the_estimate,
+    keeps_its_turn,
+)
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Action, Verdict
 from airflow_labelshift.stats.blend import BestEstimate
@@ -228,7 +234,7 @@ def _has_lapsed(hold: Hold, by_scores: Decision) -> bool:
         return False
     if hold.basis == "labels":
         can_tell = bool(labels.batches) and _can_labels_speak(by_scores)
-        return can_tell and not covers(hold, diagnosis, labels.learnt, None)
+        return can_tell and not (keeps_its_turn(hold, labels) or covers(hold, diagnosis, labels.learnt, None))
     if not diagnosis.estimate or not diagnosis.tells_the_mix or by_scores.verdict == Verdict.OTHER_SHIFT:
         return False
     return not covers(hold, diagnosis, *correction_for(diagnosis.estimate, diagnosis.case.policy))

@@ -15,7 +15,7 @@ from airflow_labelshift.decision.judge import EvalSet, Trial, decided, loss_for,
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Action
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.blend import BestEstimate, Record, blend
+from airflow_labelshift.stats.blend import BestEstimate, Record, blend, widened
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.gain import Gain, gain_on_labels, mean_gain
 from airflow_labelshift.stats.holdout import Holdout
@@ -189,17 +189,41 @@ class LabelHistory:
         ]
         return Gain(float(np.average(saved, weights=latest.weights)), 0.0, float(np.mean(losses)))
 
+    def favours(self, transform: Transform) -> bool:
+        """Tell whether `transform` would beat the serving model, were the learnt weights the true ones."""
+        own, serving = (
+            self.expected_gain(self.learnt, each).value for each in (transform, self.case.serving)
+        )
+        return own < serving
+
+    def limits_of(self, estimate: ShiftEstimate) -> tuple[Floats, Floats]:
+        """Return a label-free estimate's limits, widened by the error that such estimates have shown."""
+        past = [
+            each for each in self.batches if each.record.prevalence and each.record.low and each.record.high
+        ]
+        if not past:
+            return estimate.prevalence_low, estimate.prevalence_high
+        names = ("prevalence", "low", "high")
+        said = np.array([[getattr(each.record, name) for name in names] for each in past])
+        truth, variance = np.array([(each.prevalence, each.variance) for each in past]).swapaxes(0, 1)
+        limits = np.array([estimate.prevalence, estimate.prevalence_low, estimate.prevalence_high])
+        return widened(
+            limits, Record(said, truth, variance, self.case.history.delay), estimate.confidence_level
+        )
+
     @cached_property
     def regret(self) -> float:
         """The share of the log-loss that following the label-free estimate has lately cost, beyond chance."""
         own, source, shares = own_bias(self.case.holdout), self.case.holdout.source_prevalence, []
+        # While a class is absent the loss is near 0, and any trifle would be most of it.
+        least = self.case.holdout.log_loss * Rule.USUAL_LOSS.is_on
         for batch, rows in zip(self.batches, self.rows, strict=True):
             if batch.record.prevalence is None:
                 shares.append(0.0)
                 continue
             mix = tuned_mix(np.array(batch.record.prevalence), np.array(batch.record.high), source)
             followed, best = (rows.log_loss(bias) + 1e-12 for bias in (own + np.log(mix / source), rows.bias))
-            shares.append((followed - best - (len(own) - 1) / (2 * rows.size)) / followed)
+            shares.append((followed - best - (len(own) - 1) / (2 * rows.size)) / max(followed, least))
         return max(float(np.average(shares, weights=recency(self.rows, rate))) for rate in (FAST, _RECENT))
 
     def excess_loss(self, transform: Transform | None = None) -> Gain:

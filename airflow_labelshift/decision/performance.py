@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from airflow_labelshift.policy import Policy
-from airflow_labelshift.stats.arrays import Floats, Indices, finite
+from airflow_labelshift.stats.arrays import Floats, Indices, Mask, finite
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Predictions
@@ -31,20 +31,24 @@ def performance(
     predictions: Predictions, labels: Indices, weights: Floats, *, policy: Policy, positive: int | None
 ) -> Performance:
     """Return the figures for the class at the position `positive`, or with None the mean over the classes."""
-    from sklearn.metrics import accuracy_score, precision_recall_fscore_support
-
+    # Not scikit-learn's, whose checks cost more than all the rest of an audit, of which a run has a hundred.
     k, predicted = predictions.n_classes, predictions.predicted
-    precision, recall, *_ = precision_recall_fscore_support(
-        labels,
-        predicted,
-        labels=np.arange(k) if positive is None else [positive],
-        average="macro",
-        sample_weight=weights,
-        zero_division=np.nan,
-    )
+    right = np.bincount(labels, weights * (predicted == labels), k)
+
+    def rate(classes: Indices) -> float | None:
+        totals = np.bincount(classes, weights, k)
+        counted = [at for at in np.flatnonzero(totals) if positive in (None, at)]
+        return float(np.mean(right[counted] / totals[counted])) if counted else None
+
     loss = Loss.of(policy, k).mean(predictions, labels, weights)
-    accuracy = float(accuracy_score(labels, predicted, sample_weight=weights))
-    return Performance(accuracy, finite(precision), finite(recall), finite(loss))
+    return Performance(float(right.sum() / weights.sum()), rate(predicted), rate(labels), finite(loss))
+
+
+def area_under_curve(scores: Floats, is_member: Mask, weights: Floats) -> float:
+    """Return the chance that a member scores above another row, with a tie as a half."""
+    _, ranks = np.unique(scores, return_inverse=True)
+    own, rest = (np.bincount(ranks, weights * side) for side in (is_member, ~is_member))
+    return float(own @ (np.cumsum(rest) - rest / 2) / own.sum() / rest.sum())
 
 
 def measure_performance(rows: Labels, *, policy: Policy, positive: int | None) -> dict[str, float | None]:
@@ -52,15 +56,13 @@ def measure_performance(rows: Labels, *, policy: Policy, positive: int | None) -
 
     Over several classes, the AUC is the mean of each against the rest, and calibration is the likeliest's.
     """
-    from sklearn.metrics import roc_auc_score
-
     labels, scores, weights = rows.labels, rows.predictions.scores, rows.weights / rows.weights.sum()
     figures = vars(performance(rows.predictions, labels, weights, policy=policy, positive=positive))
     if scores is None:
         return {**figures, "auc": None, "calibration_error": None}
     present = np.unique(labels)
     areas = [
-        roc_auc_score(labels == at, scores[:, at], sample_weight=weights)
+        area_under_curve(scores[:, at], labels == at, weights)
         for at in present
         if len(present) > 1 and positive in (None, at)
     ]

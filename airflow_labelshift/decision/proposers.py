@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision import causes
-from airflow_labelshift.decision.case import Basis, ReferenceBatch, Renewal, State
+from airflow_labelshift.decision.case import Basis, Hold, ReferenceBatch, Renewal, State
 from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for
 from airflow_labelshift.decision.judge import (
     NOT_SURELY_WORSE,
@@ -21,6 +21,7 @@ from airflow_labelshift.decision.judge import (
 )
 from airflow_labelshift.decision.labels import MIN_LABELS, LabelHistory
 from airflow_labelshift.decision.rules import Rule
+from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.stats.gain import ONE_SIDED_95
 from airflow_labelshift.stats.persistence import FAST
 
@@ -121,10 +122,13 @@ def _from_scores(diagnosis: Diagnosis) -> Iterator[Proposal]:
 
 
 def _waiting(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    """A label-free challenger, on the labels of its own batch and of those after it."""
+    """A challenger, on the labels of its own batch and of those after it, to which it was not fitted."""
     for hold in diagnosis.case.history.holds:
         labels = diagnosis.labels.since(hold.batch_id, hold.batch_time)
-        is_waiting = hold.state in (State.CHALLENGER, State.UNCONFIRMED) and hold.basis == "scores"
+        is_waiting = hold.state == State.UNCONFIRMED or (hold.state, hold.basis) == (
+            State.CHALLENGER,
+            "scores",
+        )
         if is_waiting and labels.size >= MIN_LABELS:
             trial = Trial(margin=Margin(diagnosis.case.policy.min_gain), batches=labels.shares(_LONG))
             candidate = Candidate(
@@ -137,7 +141,17 @@ def _from_labels(diagnosis: Diagnosis) -> Iterator[Proposal]:
     """The weights that the labelled batches forecast for the next one."""
     labels = diagnosis.labels.current
     if labels.batches:
-        yield from learnt_from(diagnosis, labels, labels.learnt)
+        waiting = [each.transform for each in diagnosis.case.history.holds if keeps_its_turn(each, labels)]
+        yield from learnt_from(diagnosis, labels, waiting[-1] if waiting else labels.learnt)
+
+
+def keeps_its_turn(hold: Hold, labels: LabelHistory) -> bool:
+    """Tell whether learnt weights that wait for confirmation should stand against newer ones.
+
+    Each run learns slightly other weights. If those took its place, slow labels would never confirm any.
+    """
+    is_waiting = (hold.state, hold.basis) == (State.UNCONFIRMED, "labels") and not hold.transform.by_segment
+    return is_waiting and Rule.KEEPS_ITS_TURN.is_on and labels.favours(hold.transform)
 
 
 def learnt_from(diagnosis: Diagnosis, labels: LabelHistory, transform: Transform) -> Iterator[Proposal]:
@@ -178,7 +192,10 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
     )
     if is_fault and not labels_know_better(diagnosis) and Rule.GIVING_UP.is_on:
         yield _back_to_base(diagnosis, unvouched, "scores", causes.GivenUp(_PATIENCE + 1))
-    has_no_labels = case.history.labelled and not diagnosis.labels.relevant.batches
+    is_awaited = not diagnosis.labels.batches and any(
+        each.outcome == AuditOutcome.PENDING for each in case.history.labelled
+    )
+    has_no_labels = case.history.labelled and not diagnosis.labels.relevant.batches and not is_awaited
     if serving.reference.basis == "labels" and has_no_labels and Rule.GROUNDLESS.is_on:
         yield _back_to_base(diagnosis, unvouched, "labels", causes.Groundless())
 

@@ -11,7 +11,7 @@ from airflow_labelshift.decision.choice import Decision
 from airflow_labelshift.decision.judge import Margin, Trial
 from airflow_labelshift.decision.labels import LabelHistory
 from airflow_labelshift.decision.proposers import Candidate
-from airflow_labelshift.policy import Action, AuditOutcome, Policy
+from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.calibration import fit_offset
 from airflow_labelshift.stats.classes import Label, order_by_name
@@ -60,7 +60,7 @@ def decide_on_renewal(
         return None
     last = max(filter(None, (renewable.base, *attempts)), key=lambda each: each.until, default=None)
     labels = LabelHistory.of(case)
-    new = [each for each in labels.relevant.batches if each.key in renewable.batches]
+    new = [each for each in labels.relevant.batches if each.key in renewable.batches and each.is_final]
     new = [each for each in new if last is None or each.place > last.until]
     trial = unseen_trial(new, case.policy)
     taught = new[: len(new) - len(trial.batches)]
@@ -103,8 +103,11 @@ def _rows(batches: Sequence[Labelled]) -> int:
 def _skipped(labels: LabelHistory, renewable: Renewable, until: Place) -> set[str]:
     """Return the batches that are no fair sample. Old ones have merely let go of their rows."""
     known, base = labels.case.history.labelled, renewable.base
-    skipped = {each.key for each in known if each.rows or each.outcome == AuditOutcome.UNREPRESENTATIVE}
-    skipped = skipped - {each.key for each in labels.batches} | set(base.skipped if base else ())
+    known = tuple(each for each in known if each.place <= until or each.is_final)
+    skipped = {each.key for each in known if each.rows or not each.outcome.is_usable}
+    skipped = skipped - {each.key for each in labels.batches if each.is_final} | set(
+        base.skipped if base else ()
+    )
     if skipped:  # Batches that are too old to have been checked were likely labelled in the same way.
         old = {
             key

@@ -55,6 +55,16 @@ class Rule(StrEnum):
     DECAY = "decay"
     HARMLESS = "harmless lack of fit"
     WEAK_MODEL = "weak model"
+    # The rules on labels that trickle in, stop, or are wrong.
+    DELAY_CURVES = "delay curves"
+    YOUNG_LABELS = "young labels"
+    UNSEEN_TAIL = "unseen tail"
+    FIRST_LABELS = "first labels"
+    BLOCKED_ROWS = "blocked rows"
+    UNRELATED_LABELS = "unrelated labels"
+    LABELS_AGE = "labels age"
+    KEEPS_ITS_TURN = "keeps its turn"
+    USUAL_LOSS = "usual loss"
     REFUSAL = "refusal"
 
     @property

@@ -58,8 +58,12 @@ def assumption(labels: LabelHistory) -> Reason | None:
     """Return a sentence on how far label shift has proved right on the labelled batches."""
     batches, case = labels.batches, labels.case
     if not batches:
-        are_unfair = case.history.labelled and case.summary.rows and not case.policy.is_paper
-        return because("no_fair_labels", batches=len(case.history.labelled)) if are_unfair else None
+        unfair = sum(
+            each.outcome.is_usable or each.outcome == AuditOutcome.UNREPRESENTATIVE
+            for each in case.history.labelled
+        )
+        is_used = case.summary.rows and not case.policy.is_paper
+        return because("no_fair_labels", batches=unfair) if unfair and is_used else None
     errors = [
         np.abs(np.array(each.record.prevalence) - each.prevalence).max()
         for each in batches
@@ -141,11 +145,9 @@ def _move(decision: Decision) -> Reason:
     )
     assert estimate is not None
     at = followed_class(diagnosis.holdout, estimate.prevalence, before)
-    shares = {
-        "now": estimate.prevalence[at],
-        "low": estimate.prevalence_low[at],
-        "high": estimate.prevalence_high[at],
-    }
+    low, high = diagnosis.labels.limits_of(estimate)
+    assumes = because("as_labels_showed" if high[at] > estimate.prevalence_high[at] else "if_label_shift")
+    shares = {"now": estimate.prevalence[at], "low": low[at], "high": high[at], "assumes": assumes}
     return _filled("move", decision, label=estimate.classes[at], before=before[at], **shares)
 
 

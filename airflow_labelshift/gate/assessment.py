@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import reduce
 
 import numpy as np
+from msgspec import structs
 
 from airflow_labelshift.decision.case import Basis, BatchRecord, Case, Hold, Numbers, Renewal
 from airflow_labelshift.decision.choice import Decision, Result
 from airflow_labelshift.decision.columns import ColumnChange
-from airflow_labelshift.decision.diagnosis import Diagnosis
+from airflow_labelshift.decision.diagnosis import Diagnosis, with_limits
 from airflow_labelshift.decision.judge import decided, served
 from airflow_labelshift.decision.labels import LabelHistory
 from airflow_labelshift.decision.paper import decide_together
@@ -20,6 +22,7 @@ from airflow_labelshift.decision.segments import Segmented, decide_by_segment
 from airflow_labelshift.decision.survey import room
 from airflow_labelshift.decision.wording import assumption, explain, name_the_moved
 from airflow_labelshift.gate.memory import Memory
+from airflow_labelshift.gate.pending import Feed
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.arrays import Floats
@@ -46,7 +49,8 @@ class Assessment:
         Whether the action rests on "scores" or on "labels".
     estimate
         The batch's class mix if it is label shift.
-        Its intervals are `widening` times as wide as sampling alone makes them.
+        Its intervals hold only in that case. They are `widening` times as wide as sampling alone makes them,
+        and wider still by the error that labels have shown in earlier estimates.
     best_estimate, assumption
         The mix from all that is known, which without labels is `estimate`; and a sentence on how far
         label shift has proved right on the labelled batches.
@@ -137,6 +141,13 @@ def assess(
         is_call = result.decision.action == Action.INVESTIGATE
         grounds = because("and_then", first=grounds, second=explain(renewal)) if is_call else explain(renewal)
 
+    fault = None if case.policy.is_paper else memory.feed.fault
+    is_told = fault and any(each.labels_told == fault.code for each in case.history.batches[-1:])
+    if fault and not is_told and decision.action == Action.KEEP:
+        decision = replace(decision, action=Action.INVESTIGATE, cause=fault, basis="labels", obstacle=None)
+        decision, is_told = replace(decision, segment=None), True
+        grounds = explain(decision)
+
     estimate, best, (serving, estimated_from) = (
         diagnosis.estimate,
         result.best_estimate,
@@ -145,9 +156,16 @@ def assess(
     if parts and not parts.is_whole:
         labels, estimate, serving = LabelHistory.of(case), parts.estimate, None
         best = labels.best_estimate(estimate, follows_scores=False) if labels.batches else estimate
-    candidate, said = decision.candidate, assumption(diagnosis.labels)
+    candidate, said = decision.candidate, _on_labels(diagnosis.labels, memory.feed, decision)
     transform, names = candidate.transform if candidate else None, {str(name): name for name in segments}
     weights = estimate.weights if case.policy.is_paper and estimate else transform and transform.weights
+    shown = estimate
+    if estimate and diagnosis.labels.batches:
+        shown = with_limits(
+            estimate, case.holdout, estimate.prevalence, *diagnosis.labels.limits_of(estimate)
+        )
+        shown = replace(shown, weights=estimate.weights)
+    record = _record(Result(decision, result.by_scores), parts)
     return Assessment(
         batch_id=case.batch_id,
         batch_time=case.batch_time,
@@ -155,8 +173,8 @@ def assess(
         action=decision.action,
         reason=f"{grounds} {said}" if said else str(grounds),
         basis=decision.basis,
-        estimate=estimate,
-        best_estimate=best,
+        estimate=shown,
+        best_estimate=shown if best is estimate else best,
         assumption=said,
         test=diagnosis.test,
         evidence=diagnosis.evidence,
@@ -180,9 +198,29 @@ def assess(
         diagnosis=diagnosis,
         lapsed=result.lapsed,
         refuted=result.refuted,
-        record=_record(Result(decision, result.by_scores), parts),
+        record=replace(record, labels_told=fault.code if fault and is_told else None),
         case=case,
         memory=memory,
+    )
+
+
+def _on_labels(labels: LabelHistory, feed: Feed, decision: Decision) -> Reason | None:
+    """Return what the labels have shown of label shift, and why any of them do not count."""
+    case, fault = labels.case, feed.fault
+    if case.policy.is_paper:
+        return None
+    said = [] if feed.silence else [assumption(labels)]
+    if fault and decision.cause != fault:
+        said.append(because(fault.code, **structs.asdict(fault)))
+    if held := sum(each.outcome == AuditOutcome.PENDING and each.count > 0 for each in case.history.labelled):
+        said.append(because("labels_pending", batches=held))
+    if feed.delays and feed.delays.outlasts:
+        said.append(because("labels_outlast"))
+    found = list(filter(None, said))
+    return (
+        reduce(lambda first, second: because("and_then", first=first, second=second), found)
+        if found
+        else None
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from scipy.special import ndtri
 
 from airflow_labelshift.decision.case import BatchRecord
@@ -18,8 +18,9 @@ from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Predictions
-from airflow_labelshift.stats.shares import Shares, estimate_shares
+from airflow_labelshift.stats.shares import Shares, estimate_shares, sampling_noise
 
+AUDIT_ALPHA = 0.01
 # With enough labels any difference is significant; these say when one matters.
 _MATERIAL_DISTANCE = 0.05
 _MATERIAL_ERROR = 0.05
@@ -29,6 +30,8 @@ _MATERIAL_SKEW = 0.02
 _BENEFIT_OF_DOUBT, _DOUBT_OF_ABSENCE = 1.0, 3.0
 # The labels agree with an estimate if they rule out that its odds are wrong by this factor.
 _AGREEMENT = 2.0
+# A row is heavy if it stands for this many times as many as the lightest.
+_HEAVY = 2
 
 
 class SegmentLabels(Struct, frozen=True):
@@ -45,6 +48,10 @@ class Audit(Struct, frozen=True, kw_only=True):
     ----------
     true_prevalence
         With 95% limits where the labels are a sample. None where they are not a fair one.
+    known_share
+        The share of the batch's rows that have a label.
+    is_expected
+        Whether labels are still to come, so that the figures are those expected once they have.
     measured
         The loss, accuracy, precision, recall, AUC and calibration error of the version that served.
     """
@@ -66,6 +73,8 @@ class Audit(Struct, frozen=True, kw_only=True):
     measured: dict[str, float | None] = {}
     serving_version: str | None = None
     segments: dict[str, SegmentLabels] = {}
+    known_share: float | None = None
+    is_expected: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +92,16 @@ class Sample:
     is_fair: bool
     design_effect: float
 
-    def limits(self, alpha: float) -> tuple[Floats, Floats]:
-        return self.shares.limits(alpha)
+
+@dataclass(frozen=True, eq=False)
+class Skew:
+    """The `gap` between some rows' mean scores and their batch's, its standard `error`, and their ratio."""
+
+    values: Floats
+    gap: Floats
+    error: Floats
+    skew: Floats
+    design_effect: float
 
 
 def require_no_more_rows(rows: Labels, batch: BatchRecord) -> None:
@@ -95,41 +112,48 @@ def require_no_more_rows(rows: Labels, batch: BatchRecord) -> None:
         )
 
 
-def examine_sample(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Sample:
-    """Whether the rows' scores are the batch's, as those of a fair sample must be. It needs one row."""
+def skew_of(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Skew:
+    """Return how far the rows' scores are from the batch's. Their labels play no part."""
     predictions, k = rows.predictions, rows.predictions.n_classes
     has_scores = predictions.scores is not None and batch.has_scores
-    values = (
-        predictions.scores
-        if predictions.scores is not None and has_scores
-        else np.eye(k)[predictions.predicted]
-    )
+    values = predictions.scores_or_one_hot() if has_scores else np.eye(k)[predictions.predicted]
     design_effect = batch.rows / batch.effective_rows if batch.effective_rows else 1.0
-    parts, is_comparable = rows.weights / rows.weights.sum(), has_scores == batch.has_scores
-    gap = parts @ values - np.array(batch.mean) if is_comparable else np.zeros(k)
-    # The larger variance: a few rows of a rare class are no sign of unfairness, and nor are none.
-    variance = np.maximum(
-        parts**2 @ (values - parts @ values) ** 2, np.array(batch.variance) * (parts @ parts)
-    )
-    unlabelled = max(1 - len(parts) / max(batch.rows, 1), 1e-9)
     design_effect *= _repeats(holdout, predictions)
-    error = np.sqrt(variance * unlabelled * design_effect + 1e-300)
-    skew = gap / error
-    skew[np.abs(gap) <= _MATERIAL_SKEW * np.sqrt(batch.variance) + 1e-6] = 0
-    is_fair, is_whole = bool(np.abs(skew).max() <= skew_limit(k)), rows.count >= batch.rows
-    if is_fair and is_comparable and not is_whole:
-        is_fair = not _is_chosen_by_class(holdout, rows, batch, gap, error)
-    if is_whole:
+    parts = rows.weights / rows.weights.sum()
+    noise, residuals = sampling_noise(parts, batch.rows) + 1e-9 * parts**2, values - parts @ values
+    gap = parts @ values - np.array(batch.mean) if has_scores == batch.has_scores else np.zeros(k)
+    # The larger variance: a few rows of a rare class are no sign of unfairness, and nor are none.
+    variance = np.maximum(noise @ residuals**2, np.array(batch.variance) * noise.sum())
+    # Where few heavy rows were drawn, those that are lacking would have added to the variance too.
+    pull = (noise * (parts > parts.min() * _HEAVY)) @ residuals
+    if pull.any():
+        variance += np.maximum(-gap * pull / parts[parts > parts.min() * _HEAVY].sum(), 0)
+    error = np.sqrt(variance * design_effect + 1e-300)
+    is_material = np.abs(gap) > _MATERIAL_SKEW * np.sqrt(batch.variance) + 1e-6
+    return Skew(values, gap, error, gap / error * is_material, design_effect)
+
+
+def examine_sample(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Sample:
+    """Tell whether the rows' scores are the batch's, as those of a fair sample must be. It needs one row."""
+    found, k = skew_of(holdout, rows, batch), rows.predictions.n_classes
+    is_fair, effect = bool(np.abs(found.skew).max() <= skew_limit(k)), found.design_effect
+    if rows.count >= batch.rows:
         exact = Shares(np.bincount(rows.labels, rows.weights, k) / rows.weights.sum(), np.zeros(k), 0.0)
-        return Sample(rows, batch, exact, exact, None, is_fair, design_effect)
+        return Sample(rows, batch, exact, exact, None, is_fair, effect)
+    is_comparable = rows.predictions.scores is not None or not batch.has_scores
+    if is_fair and is_comparable:
+        is_fair = not _is_chosen_by_class(holdout, rows, batch, found.gap, found.error)
 
     def shares(mean: Floats | None) -> Shares:
-        found = estimate_shares(rows.labels, values, rows.weights, batch_mean=mean, batch_rows=batch.rows)
-        return Shares(found.prevalence, found.variance * design_effect, found.step * design_effect)
+        drawn = estimate_shares(
+            rows.labels, found.values, rows.weights, batch_mean=mean, batch_rows=batch.rows
+        )
+        return Shares(drawn.prevalence, drawn.variance * effect, drawn.step * effect)
 
-    best = shares(np.array(batch.mean) if is_comparable and is_fair else None)
+    # The mean of a batch that is known only by these rows adds nothing to them.
+    best = shares(np.array(batch.mean) if is_fair and np.abs(found.gap).max() > 1e-12 else None)
     return Sample(
-        rows, batch, best if np.ptp(rows.weights) else shares(None), best, skew, is_fair, design_effect
+        rows, batch, best if np.ptp(rows.weights) else shares(None), best, found.skew, is_fair, effect
     )
 
 
@@ -179,51 +203,111 @@ def _is_chosen_by_class(
 
 
 def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Policy, alpha: float) -> Audit:
-    """`served` is the same rows under the version that served. `alpha` is the chance of a false finding."""
-    rows, batch, k = sample.rows, sample.batch, len(holdout.classes)
-    match = match_classes(holdout, rows, design_effect=sample.design_effect)
-    estimated = None if batch.prevalence is None else np.array(batch.prevalence)
-    measured = measure_performance(
-        served, policy=policy, positive=holdout.measurement.positive if k == 2 else None
+    """Audit a batch's labels. `served` is the same rows under the version that served.
+
+    `alpha` is the chance of a false finding.
+    """
+    rows, batch, shares, measured = (
+        sample.rows,
+        sample.batch,
+        sample.shares,
+        _measured(holdout, served, policy),
     )
-    truth = low = high = error = accuracy = None
-    if sample.is_fair:
-        truth, (low, high) = sample.shares.prevalence, sample.limits(0.05)
-        error = None if estimated is None else estimated - truth
-        accuracy = np.average(rows.predictions.predicted == rows.labels, weights=rows.weights)
-        missed = _worst_miss(sample, policy.confidence_level, alpha / 2 / (k if k > 2 else 1))
-        outcome = _outcome(sample, match, missed, alpha)
-        grounds = _grounds(outcome, holdout, match, sample, missed)
-    else:
+    if not sample.is_fair:
         # Rows that were chosen by their scores still show how often those flagged were right.
-        measured = {"precision": measured["precision"] if k == 2 else None}
-        match = ClassMatch(None, np.full(k, np.nan), np.full(k, np.nan))
-        outcome, grounds = AuditOutcome.UNREPRESENTATIVE, _unfair(holdout, sample, measured["precision"])
+        precision = measured["precision"] if len(holdout.classes) == 2 else None
+        grounds = _unfair(holdout, sample, precision)
+        audit = unmeasured(batch, rows, holdout, AuditOutcome.UNREPRESENTATIVE, grounds)
+        return structs.replace(audit, measured={"precision": precision})
+    match = match_classes(holdout, rows, design_effect=sample.design_effect)
+    missed = _worst_miss(batch, shares, policy.confidence_level, alpha)
+    outcome = outcome_of_shares(batch, shares, rows.count, policy.confidence_level, alpha)
+    differs = match.pvalue is not None and match.pvalue < alpha / 2 and rows.count >= MIN_LABELS
+    if differs and (missed is not None or np.nanmax(match.distances) > _MATERIAL_DISTANCE):
+        outcome = AuditOutcome.CLASSES_CHANGED
+    grounds = _grounds(outcome, holdout, match, sample, missed)
+    audit = _with_shares(unmeasured(batch, rows, holdout, outcome, grounds), shares)
     figures = {
-        "labelled_rows": rows.count,
-        "mean_absolute_error": None if error is None else np.abs(error).mean(),
-        "max_absolute_error": None if error is None else np.abs(error).max(),
-        "base_accuracy": accuracy,
+        "base_accuracy": np.average(rows.predictions.predicted == rows.labels, weights=rows.weights),
         "match_pvalue": match.pvalue,
         "match_distance": None if match.pvalue is None else np.nanmax(match.distances),
     }
+    return structs.replace(
+        audit,
+        class_pvalues=list(map(finite, match.pvalues)),
+        class_distances=list(map(finite, match.distances)),
+        figures=audit.figures | {name: finite(value) for name, value in figures.items()},
+        measured=measured,
+        segments=_by_segment(rows),
+    )
+
+
+def audit_expected(
+    holdout: Holdout,
+    batch: BatchRecord,
+    rows: Labels,
+    shares: Shares,
+    served: Labels | None,
+    *,
+    policy: Policy,
+) -> Audit:
+    """Audit a batch whose labels are still coming, by the mix that it is expected to end at.
+
+    `served` has the pending rows shared out among the classes, and is None if too little is known for that.
+    """
+    at = _followed(holdout, batch, shares.prevalence, None)
+    so_far = float(rows.weights @ (rows.labels == at) / rows.weights.sum())
+    figures = {"label": holdout.classes[at], "rows": rows.count, "so_far": so_far}
+    if served is None:
+        return unmeasured(batch, rows, holdout, AuditOutcome.PENDING, because("pending", **figures))
+    outcome = outcome_of_shares(batch, shares, rows.count, policy.confidence_level)
+    estimate = batch.prevalence and because("against_estimate", share=batch.prevalence[at])
+    said = because("expected_share", **figures, share=shares.prevalence[at], estimate=estimate)
+    grounds = because(f"expected_{outcome.value}", shares=said)
+    audit = _with_shares(unmeasured(batch, rows, holdout, outcome, grounds), shares)
+    return structs.replace(audit, measured=_measured(holdout, served, policy), is_expected=True)
+
+
+def unmeasured(
+    batch: BatchRecord, rows: Labels, holdout: Holdout, outcome: AuditOutcome, why: Reason
+) -> Audit:
+    """Return an audit that has its outcome, and no figures from the labels but their number."""
+    absent = ("mean_absolute_error", "max_absolute_error", "base_accuracy", "match_pvalue", "match_distance")
     return Audit(
         outcome=outcome,
         holds=outcome == AuditOutcome.CONFIRMED,
-        reason=str(grounds),
+        reason=str(why),
         classes=holdout.classes,
         batch_rows=batch.rows,
-        true_prevalence=listed(truth),
-        true_prevalence_low=listed(low),
-        true_prevalence_high=listed(high),
-        estimated_prevalence=listed(estimated),
-        error=listed(error),
-        class_pvalues=list(map(finite, match.pvalues)),
-        class_distances=list(map(finite, match.distances)),
-        figures={name: finite(value) for name, value in figures.items()},
-        measured=measured,
-        segments=_by_segment(rows) if sample.is_fair else {},
+        true_prevalence=None,
+        true_prevalence_low=None,
+        true_prevalence_high=None,
+        estimated_prevalence=listed(batch.prevalence),
+        error=None,
+        class_pvalues=[None] * len(holdout.classes),
+        class_distances=[None] * len(holdout.classes),
+        figures={"labelled_rows": float(rows.count), **dict.fromkeys(absent)},
     )
+
+
+def _with_shares(audit: Audit, shares: Shares) -> Audit:
+    low, high = map(listed, shares.limits(0.05))
+    audit = structs.replace(
+        audit, true_prevalence=listed(shares.prevalence), true_prevalence_low=low, true_prevalence_high=high
+    )
+    if audit.estimated_prevalence is None:
+        return audit
+    error = np.array(audit.estimated_prevalence) - shares.prevalence
+    sizes = {
+        "mean_absolute_error": float(np.abs(error).mean()),
+        "max_absolute_error": float(np.abs(error).max()),
+    }
+    return structs.replace(audit, error=listed(error), figures=audit.figures | sizes)
+
+
+def _measured(holdout: Holdout, served: Labels, policy: Policy) -> dict[str, float | None]:
+    positive = holdout.measurement.positive if len(holdout.classes) == 2 else None
+    return measure_performance(served, policy=policy, positive=positive)
 
 
 def _by_segment(rows: Labels) -> dict[str, SegmentLabels]:
@@ -237,14 +321,15 @@ def _by_segment(rows: Labels) -> dict[str, SegmentLabels]:
     }
 
 
-def _worst_miss(sample: Sample, confidence_level: float, alpha: float) -> int | None:
+def _worst_miss(batch: BatchRecord, found: Shares, confidence_level: float, alpha: float) -> int | None:
     """The class whose estimate is furthest out, if any is beyond both intervals together."""
-    batch, shares = sample.batch, sample.shares.prevalence
+    shares, k = found.prevalence, len(found.prevalence)
+    alpha = alpha / 2 / (k if k > 2 else 1)
     if batch.prevalence is None:
         return None
     estimated, low, high = np.array([batch.prevalence, batch.low, batch.high])
     stretch = ndtri(1 - alpha / 2) / ndtri((1 + confidence_level) / 2)
-    true_low, true_high = sample.limits(alpha)
+    true_low, true_high = found.limits(alpha)
     error = estimated - shares
     allowed = np.where(
         error > 0,
@@ -255,26 +340,37 @@ def _worst_miss(sample: Sample, confidence_level: float, alpha: float) -> int | 
     return int(excess.argmax()) if excess.max() > 1e-9 else None
 
 
-def _agrees(sample: Sample) -> bool:
+def _agrees(batch: BatchRecord, found: Shares) -> bool:
     """Two one-sided tests at 5%. Of many classes, the smaller ones cannot be pinned down and need not be."""
-    if sample.batch.prevalence is None:
+    if batch.prevalence is None:
         return False
-    shares = np.clip([sample.batch.prevalence, *sample.limits(0.1)], 1e-6, 1 - 1e-6)
+    shares = np.clip([batch.prevalence, *found.limits(0.1)], 1e-6, 1 - 1e-6)
     estimated, low, high = np.log(shares / (1 - shares))
     is_close = np.maximum(high - estimated, estimated - low) < np.log(_AGREEMENT)
-    return bool(is_close.all() if len(low) == 2 else sample.shares.prevalence @ is_close >= 0.8)
+    return bool(is_close.all() if len(low) == 2 else found.prevalence @ is_close >= 0.8)
 
 
-def _outcome(sample: Sample, match: ClassMatch, missed: int | None, alpha: float) -> AuditOutcome:
-    rows = sample.rows.count
+def outcome_of_shares(
+    batch: BatchRecord,
+    shares: Shares,
+    rows: int,
+    confidence_level: float = Policy.confidence_level,
+    alpha: float = AUDIT_ALPHA,
+) -> AuditOutcome:
+    """Return what the mix that `rows` labels show says of the batch's label-free estimate."""
     if rows < MIN_LABELS:
         return AuditOutcome.INCONCLUSIVE
-    differs = match.pvalue is not None and match.pvalue < alpha / 2
-    if differs and (missed is not None or np.nanmax(match.distances) > _MATERIAL_DISTANCE):
-        return AuditOutcome.CLASSES_CHANGED
-    if missed is not None:
+    if _worst_miss(batch, shares, confidence_level, alpha) is not None:
         return AuditOutcome.ESTIMATE_MISSED
-    return AuditOutcome.CONFIRMED if _agrees(sample) else AuditOutcome.INCONCLUSIVE
+    return AuditOutcome.CONFIRMED if _agrees(batch, shares) else AuditOutcome.INCONCLUSIVE
+
+
+def _followed(holdout: Holdout, batch: BatchRecord, shares: Floats, missed: int | None) -> int:
+    """Return the class to speak of: the positive one of two, or else the one furthest from its estimate."""
+    if len(shares) == 2:
+        return holdout.measurement.positive
+    furthest = np.abs(shares - np.array(batch.prevalence or holdout.source_prevalence)).argmax()
+    return int(furthest) if missed is None else missed
 
 
 def _grounds(
@@ -282,10 +378,8 @@ def _grounds(
 ) -> Reason:
     if sample.rows.count < MIN_LABELS:
         return because("too_few_labels", rows=sample.rows.count, least=MIN_LABELS)
-    truth, estimated, index = sample.shares.prevalence, sample.batch.prevalence, holdout.measurement.positive
-    if len(truth) > 2:
-        furthest = np.abs(truth - np.array(estimated or holdout.source_prevalence)).argmax()
-        index = int(furthest) if missed is None else missed
+    truth, estimated = sample.shares.prevalence, sample.batch.prevalence
+    index = _followed(holdout, sample.batch, truth, missed)
     estimate = None if estimated is None else because("against_estimate", share=estimated[index])
     shares = because("labelled_share", label=holdout.classes[index], share=truth[index], estimate=estimate)
     if outcome != AuditOutcome.CLASSES_CHANGED:

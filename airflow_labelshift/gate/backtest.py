@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from airflow_labelshift.correction.transforms import ClassWeights
-from airflow_labelshift.decision.case import Basis
+from airflow_labelshift.decision.case import FINAL_SHARE, Basis
 from airflow_labelshift.decision.judge import served
 from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.decision.performance import measure_performance
@@ -20,11 +20,12 @@ from airflow_labelshift.decision.promotion import PromotionCheck, check_promotio
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.monitor import Monitor
+from airflow_labelshift.gate.store import OPEN_BATCHES
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.labelled import Labels, keep_rows
+from airflow_labelshift.stats.labelled import PENDING, Labels, keep_rows
 from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.stats.segments.mixes import most_moved_first
@@ -41,22 +42,33 @@ Figures = Mapping[str, float | None]
 class Labelling:
     """How labels reach the gate: `delay` periods late, and all of them or a random `per_period`.
 
-    With `confirms`, a correction that rests on the scores alone waits until labels bear it out.
+    With `confirms`, a correction waits until labels that it was not fitted to bear it out. `default` is the
+    class that the gate is told a row has if no label comes.
     """
 
     delay: int = 1
     per_period: int | None = None
     confirms: bool = False
+    default: Label | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Period:
-    """One batch of the history: its labels, as positions in the classes, and the base's predictions."""
+    """One batch of the history, with the base's predictions.
+
+    Attributes
+    ----------
+    labels
+        Positions in the classes, or `PENDING` where none has come to this day.
+    waits
+        For each row, how many later periods had begun before its label was known.
+    """
 
     name: str
     labels: Indices
     predictions: Predictions
     entity: Any = None
+    waits: Floats | None = None
 
 
 class Renewed(Protocol):
@@ -81,7 +93,9 @@ class BestLoss:
 
 @dataclass(frozen=True, eq=False)
 class PeriodResult:
-    """A period with no rows has no figures. All are of the whole period, however few labels the gate got.
+    """A period with no rows, or with labels still to come, has no figures.
+
+    All are of the whole period, however few labels the gate got.
 
     Attributes
     ----------
@@ -167,7 +181,7 @@ class Backtest:
         return loss[strategy] / loss["never"] - 1 if loss["never"] else float(loss[strategy] > 0)
 
     def _over_rows(self, figures: Callable[[PeriodResult], Mapping[str, float]]) -> dict[str, float]:
-        scored = [period for period in self.periods if period.rows]
+        scored = [period for period in self.periods if period.loss]
         rows = sum(period.rows for period in scored)
         return {
             name: sum(figures(period)[name] * period.rows for period in scored) / rows for name in STRATEGIES
@@ -187,7 +201,7 @@ def replay(
     gate = _Player(Monitor.from_holdout(holdout, policy=policy, renew=bool(retrain)), labelling, retrain)
     paper, oracle = _Player(Monitor.from_holdout(holdout, policy=Policy.paper())), source
     for at, period in enumerate(periods):
-        rows, counts = len(period.labels), np.bincount(period.labels, minlength=len(source))
+        rows, is_judged = len(period.labels), _is_judged(period)
         if rows != len(period.predictions):
             raise DataError(
                 f"Period {period.name!r} has {rows:,} labels but {len(period.predictions):,} predictions. "
@@ -197,14 +211,19 @@ def replay(
         as_paper, paper_answer, paper_promoted = paper.play(at, period)
         as_oracle = served(holdout, ClassWeights.of(oracle / source), period.predictions)
         models = {"gate": as_gate, "never": period.predictions, "paper": as_paper, "oracle": as_oracle}
-        oracle = (
-            (counts + source) / (rows + 1) if rows else oracle
-        )  # An imagined row keeps each class possible.
+        is_known = period.labels != PENDING
+        counts = np.bincount(period.labels[is_known], minlength=len(source))
+        # An imagined row keeps each class possible.
+        oracle = (counts + source) / (counts.sum() + 1) if is_judged else oracle
+        judged = replace(
+            period, labels=period.labels[is_known], predictions=period.predictions.take(is_known)
+        )
+        models = {name: each.take(is_known) for name, each in models.items()}
         estimate, best = answer.estimate, answer.best_estimate
         result = PeriodResult(
             name=period.name,
             rows=rows,
-            true_prevalence=counts / rows if rows else None,
+            true_prevalence=counts / counts.sum() if is_judged else None,
             prevalence=None if estimate is None else estimate.prevalence,
             low=None if estimate is None else estimate.prevalence_low,
             high=None if estimate is None else estimate.prevalence_high,
@@ -221,14 +240,22 @@ def replay(
             paper_promoted=paper_promoted,
             estimated=vars(answer.serving) if answer.serving else {},
             moved_segments=tuple(each.name for each in most_moved_first(answer.segments) if each.moved),
-            **(_figures(holdout, period, models, policy) if rows else {"loss": {}, "accuracy": {}}),
+            **(_figures(holdout, judged, models, policy) if is_judged else {"loss": {}, "accuracy": {}}),
         )
         results.append(result)
-    if not any(result.rows for result in results):
-        raise DataError("The history has no rows to replay. Give at least one period after the holdout.")
+    if not any(result.loss for result in results):
+        raise DataError(
+            "The history has no rows to replay, or no period with nearly all of its labels. Give one "
+            "after the holdout. If no label means a class, name it with --default-label."
+        )
     return Backtest(
         holdout.classes, source, policy.metric, tuple(results), labelling, policy.confidence_level
     )
+
+
+def _is_judged(period: Period) -> bool:
+    """The labels that come first are no fair sample, so a period that lacks many would misjudge a model."""
+    return bool(len(period.labels) and (period.labels != PENDING).mean() >= FINAL_SHARE)
 
 
 def check_adjustment(
@@ -246,7 +273,10 @@ def check_adjustment(
 
 @dataclass
 class _Player:
-    """Does with each period what a DAG would. It holds only the periods whose labels may still be needed."""
+    """Does with each period what a DAG would. It holds only the periods whose labels may still be needed.
+
+    `labelled` are each period's rows that get labels, and `known` those whose labels are known or implied.
+    """
 
     monitor: Monitor
     labelling: Labelling | None = None
@@ -254,6 +284,7 @@ class _Player:
     renewed: Renewed | None = None
     recent: dict[int, Period] = field(default_factory=dict)
     labelled: dict[int, Indices] = field(default_factory=dict)
+    known: dict[int, Indices] = field(default_factory=dict)
 
     def play(self, at: int, period: Period) -> tuple[Predictions, Assessment, bool]:
         """Return what served the period, the gate's answer, and whether its candidate was promoted."""
@@ -261,8 +292,11 @@ class _Player:
         as_served, labelling = self.monitor.as_served(base), self.labelling
         if labelling:
             self.recent[at] = replace(period, predictions=base)
-            self.recent.pop(at - labelling.delay - KEPT_BATCHES, None)
-            self._teach(at - labelling.delay, labelling.per_period)
+            self.recent.pop(
+                at - labelling.delay - (KEPT_BATCHES if period.waits is None else OPEN_BATCHES), None
+            )
+            for each in self.recent:
+                self._teach(each, at - each - labelling.delay, labelling)
         answer = self.monitor.check_summary(
             summarize(base, entity=period.entity), batch_id=_name(at), batch_time=at
         )
@@ -270,11 +304,11 @@ class _Player:
             return as_served, answer, False
         if answer.candidate.renewal:
             return as_served, answer, self._renew(answer, answer.candidate.training)
-        rows = {
-            _name(each): self._rows(each)
-            for each in self.recent
-            if _name(each) in answer.candidate.trial.batches
-        }
+        tried = [each for each in self.recent if _name(each) in answer.candidate.trial.batches]
+        is_whole = all(
+            each.known == 1 for each in answer.case.history.labelled if each.key in map(_name, tried)
+        )
+        rows = {_name(each): self._rows(each) for each in tried if is_whole}
         if not (check := check_adjustment(self.monitor, answer, rows)).wins:
             self.monitor.hold(answer, because="lost")
             return as_served, answer, False
@@ -285,20 +319,36 @@ class _Player:
             self.monitor.advance(answer, alert_rates=check.alert_rates, waits_for_labels=waits),
         )
 
-    def _teach(self, at: int, limit: int | None) -> None:
-        """Give the monitor all of a period's labels, or a random `limit` of them."""
-        if at < 0 or not (size := len(self.recent[at].labels)):
+    def _teach(self, at: int, age: int, labelling: Labelling) -> None:
+        """Give the monitor what is known of a period `age` periods after its first labels, if it is new."""
+        period, limit = self.recent[at], labelling.per_period
+        size, waits = (
+            len(period.labels),
+            np.zeros(len(period.labels)) if period.waits is None else period.waits,
+        )
+        if age < 0 or not size or (age and not (waits == age).any()):
             return
         is_all, random = limit is None or limit >= size, np.random.default_rng([_SAMPLE_SEED, at + 1])
-        self.labelled[at] = np.arange(size) if is_all else random.choice(size, limit, replace=False)
-        rows, classes = self._rows(at), np.array(self.monitor.classes, dtype=object)
-        segments = rows.predictions.segments
+        rows = self.labelled[at] = np.arange(size) if is_all else random.choice(size, limit, replace=False)
+        labels = np.where(waits[rows] <= age, period.labels[rows], PENDING)
+        self.known[at] = rows[(labels if labelling.default is None else period.labels[rows]) != PENDING]
+        predictions, classes = (
+            period.predictions.take(rows),
+            np.array([*self.monitor.classes, None], dtype=object),
+        )
+        segments = predictions.segments
         segment = None if segments is None else np.array(segments.names, dtype=object)[segments.codes]
-        self.monitor.learn(_name(at), classes[rows.labels], self._raw(rows.predictions), segment=segment)
+        self.monitor.learn(
+            _name(at),
+            classes[labels],
+            self._raw(predictions),
+            segment=segment,
+            default_label=labelling.default,
+        )
 
     def _renew(self, answer: Assessment, training: tuple[str, ...]) -> bool:
         assert self.retrain is not None
-        model = self.retrain({at: rows for at, rows in self.labelled.items() if _name(at) in training})
+        model = self.retrain({at: self.known[at] for at in self.labelled if _name(at) in training})
         later = {at: model(at) for at in self.recent if _name(at) not in training}
         batches = {
             _name(at): self._raw(each.take(self.labelled[at]))
@@ -312,7 +362,7 @@ class _Player:
         return True
 
     def _rows(self, at: int) -> Labels:
-        period, rows = self.recent[at], self.labelled[at]
+        period, rows = self.recent[at], self.known[at]
         return Labels(period.labels[rows], period.predictions.take(rows), np.ones(len(rows)), len(rows))
 
     def _raw(self, predictions: Predictions) -> Any:

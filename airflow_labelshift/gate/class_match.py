@@ -39,7 +39,8 @@ def match_classes(holdout: Holdout, rows: Labels, *, design_effect: float = 1.0)
         weights = rows.weights[now]
         worth = (
             np.full(before.sum(), holdout.effective_class_rows[label] / before.sum()),
-            weights * weights.sum() / (weights @ weights) / design_effect,
+            # A class may lack its few heavy rows by chance, so no row counts for more than if all were heavy.
+            weights / rows.weights.max() / design_effect,
         )
         table = _table((known.predicted[before], predictions.predicted[now]), worth, k)
         by_size = np.argsort(-table.sum(axis=0), kind="stable")

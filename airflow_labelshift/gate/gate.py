@@ -108,7 +108,7 @@ class Gate:
             view,
             gate_id=self.gate_id,
             alias=self.alias.name,
-            classes=holdout.classes,
+            holdout=holdout,
             base=self.base,
             labelled=self.store.labelled(),
             correction_of=lambda version: (saved := self.correction_of(version)) and saved.under(holdout),
@@ -245,7 +245,12 @@ class Gate:
         `alert_rates` are the serving model's and its own. One that lowers the rate is never over the cap.
         """
         known, cap = self.standing.candidates[candidate], policy.max_alert_rate
-        if waits_for_labels and known.proposal.basis == "scores" and not known.is_return:
+        # A renewal was judged on labels that it never saw, and so was a version that is put up a second time.
+        others = (each for each in self.standing.candidates.values() if each.id != candidate)
+        is_confirmed = known.proposal.basis == "labels" and any(
+            each.address == known.address for each in others
+        )
+        if waits_for_labels and known.proposal.transform and not is_confirmed:
             return self.move(candidate, State.UNCONFIRMED, because("needs_labels")), None
         if known.state == State.CHALLENGER:
             if cap is not None and alert_rates and alert_rates[1] > max(alert_rates[0], cap):

@@ -14,10 +14,11 @@ from airflow_labelshift.decision.case import BatchRecord, Correction, History, H
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.events import Assessed, Event, Reset
 from airflow_labelshift.gate.lifecycle import Status, standing_of
+from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES, Feed, clock, usual_step
+from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.stats.classes import Label, order_by_name, show
 from airflow_labelshift.stats.holdout import Holdout
 
-BEFORE_ALL_TIMES = -1e18
 # A backfill ends at a run of later batches. A mistyped date leaves a few, this many usual steps ahead.
 _FEW_LATER, _FAR_AHEAD = 3, 10
 
@@ -70,6 +71,8 @@ class Memory:
     ----------
     history
         What the decision is given.
+    feed
+        The labels as they came, and their delays.
     version
         The one that served at this batch's time.
     last_move, place
@@ -81,6 +84,7 @@ class Memory:
     """
 
     history: History
+    feed: Feed
     version: str
     last_move: int
     place: Place
@@ -95,14 +99,14 @@ def remember(
     *,
     gate_id: str,
     alias: str,
-    classes: tuple[Label, ...],
+    holdout: Holdout,
     base: str,
     correction_of: Callable[[str], Correction | None],
     labelled: Sequence[Labelled] = (),
     owner: str | None = None,
 ) -> Memory:
-    """Return the memory of the gate `gate_id` as of the batch in `view`, in the order of `classes`."""
-    standing = standing_of(events, alias)
+    """Return the memory of the gate `gate_id` as of the batch in `view`, in the holdout's order."""
+    standing, classes = standing_of(events, alias), holdout.classes
     ours = [event for event in events if (event.gate_id, event.alias) == (gate_id, alias)]
     reset = max((event.sequence for event in ours if isinstance(event, Reset)), default=-1)
     assessed = {
@@ -127,21 +131,33 @@ def remember(
     after = after or tuple(filter(None, [view.successor]))
     start = max(len(past) - since_move, 0)
     earlier = (event for event in labelled if event.place < place and event.key != batch_key(view.batch_id))
-    known = tuple(filter(None, (event.in_order_of(classes) for event in earlier)))
+    correction, step = (
+        correction_of(version),
+        usual_step([*(clock(each.place) for each in before), clock(place)]),
+    )
+    feed = Feed(
+        holdout,
+        tuple(filter(None, (event.in_order_of(classes) for event in earlier))),
+        clock(place),
+        step,
+        np.array(correction.transform.weights) if correction else None,
+    )
+    known = feed.evidence()
+    told = [event.place for event in known if event.outcome != AuditOutcome.PENDING]
     # What this batch's last attempt built must not stand in the way of this one.
     held = (each for each in standing.holds if not after and not each.is_attempt(gate_id, view.batch_id))
-    correction = correction_of(version)
     history = History(
         serving=correction,
         before_move=past[:start],
         since_move=past[start:],
         holds=tuple(filter(None, (_hold(each, classes) for each in held))),
         labelled=known,
-        delay=_delay([event.place for event in known], [event.place for event in before], place),
+        delay=_delay(told, [event.place for event in before], place),
         barrier=causes.Owned(owner) if owner else _old(after, past, place),
     )
     return Memory(
         history=history,
+        feed=feed,
         version=version if correction else base,
         last_move=last_move,
         place=place,

@@ -14,7 +14,6 @@ from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
 from airflow_labelshift.decision.case import REFUSED, BatchRecord, Place, State
 from airflow_labelshift.decision.judge import served
-from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable, RenewedBase, as_renewed, renewed_base
@@ -23,15 +22,16 @@ from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit, require_no_more_rows
 from airflow_labelshift.gate.events import Assessed
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.intake import stand_in, take_in
-from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES, SavedCorrection, Viewpoint
-from airflow_labelshift.gate.store import ProcessAlias, ProcessStore
-from airflow_labelshift.policy import AuditOutcome, Policy
+from airflow_labelshift.gate.intake import Intake, stand_in
+from airflow_labelshift.gate.memory import SavedCorrection, Viewpoint
+from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
+from airflow_labelshift.gate.store import OPEN_BATCHES, ProcessAlias, ProcessStore
+from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import because as reason
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.classes import Label, resolve_classes
+from airflow_labelshift.stats.classes import Label, as_column, encode_labels, resolve_classes
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_holdout
-from airflow_labelshift.stats.labelled import Labels, labels_from_arrays
+from airflow_labelshift.stats.labelled import Outcomes, outcomes_from_arrays
 from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, summarize
@@ -44,7 +44,7 @@ _MAX_SEALED = 8
 class _Taught(NamedTuple):
     """What `learn` was given for a batch, so that a renewed base can be judged on it and learn from it."""
 
-    rows: Labels
+    rows: Outcomes
     batch_id: Any
     y_true: Any
     options: dict[str, Any]
@@ -138,7 +138,9 @@ class Monitor:
         # For renewals: every labelled batch's place, the latest ones whole, and what earlier bases assessed.
         self._places: dict[str, Place] = {}
         self._taught: dict[str, _Taught] = {}
-        self._of_earlier_bases: dict[str, Assessed] = {}
+        self._of_earlier_bases: set[str] = set()
+        # Outcomes may come long after the decision has forgotten their batch.
+        self._checked: dict[str, Assessed] = {}
         self._serve_base(holdout, None)
 
     def _serve_base(self, holdout: Holdout, renewed: RenewedBase | None) -> None:
@@ -146,6 +148,7 @@ class Monitor:
         self._corrections: dict[str, SavedCorrection] = {}
         self._sealed: dict[str, Assessment] = {}
         self._adopted: Assessment | None = None
+        self._open_intake: Intake | None = None
         self._gate = Gate(
             gate_id="monitor",
             base=_BASE,
@@ -217,8 +220,11 @@ class Monitor:
                 "With renew=True, batches are ordered across models by time. Give batch_time."
             )
         renewable = Renewable(self._places, self._renewed) if self._renews else None
+        if not self._checked:
+            self._date_history(view.batch_time)
         assessment = self._gate.assess(self.holdout, summary, self.policy, view, renewable=renewable)
         self._gate.enter(assessment)
+        self._note_check(name)
         return assessment
 
     def learn(
@@ -230,8 +236,12 @@ class Monitor:
         sampling_probability: Any = None,
         batch_time: Any = None,
         segment: Any = None,
+        default_label: Label | None = None,
     ) -> Audit:
-        """Take in all of a batch's labels so far, in place of any earlier ones, and return their audit.
+        """Take in what is known of a batch's labels by now, and return their audit.
+
+        Call it again as more is known. The time of a call is that of the latest batch that was checked, and
+        the gate learns each class's delay from what changes between calls.
 
         Parameters
         ----------
@@ -239,50 +249,48 @@ class Monitor:
             One that was never checked counts as history: at `batch_time`, or else in the order of these
             calls, before all that were checked.
         y_true, predictions
-            The labels, of which a missing one marks a row as unlabelled, and the base's predictions.
+            The labels, of which None or NaN is pending, and the base's predictions.
         sampling_probability
-            Each row's chance of being labelled.
+            Each row's chance of being labelled, which is 0 for a row that was blocked.
         segment
             A value for each row.
+        default_label
+            The class that a row turns out to have if no label ever comes for it.
         """
-        rows = labels_from_arrays(
-            y_true, predictions, self.holdout.measurement, sampling_probability, segment
-        )
-        key = batch_key(batch_id)
-        if batch := next((each for each in self._batches() if batch_key(each.record.batch_id) == key), None):
-            require_no_more_rows(rows, batch.record)
-            as_served = replace(rows, predictions=self.as_served(rows.predictions, batch.version))
-            event, audit = take_in(
-                self.holdout, rows, batch.record, place=batch.place, policy=self.policy, served=as_served
-            )
+        measurement, key = self.holdout.measurement, batch_key(batch_id)
+        rows = outcomes_from_arrays(y_true, predictions, measurement, sampling_probability, segment)
+        if default_label is not None:
+            default = encode_labels(as_column([default_label], what=""), self.classes, what="default_label")
+            rows = replace(rows, default=int(default[0]))
+        batch = self._checked.get(key)
+        if batch and key not in self._of_earlier_bases:
+            require_no_more_rows(rows.known, batch.record)
+            as_served = self.as_served(rows.predictions, batch.version)
+            event, audit = self._intake().take_in(rows, batch.record, place=batch.place, served=as_served)
         else:
-            earlier, taught = self._of_earlier_bases.get(key), self._taught.get(key)
-            time = earlier.record.batch_time if earlier else _as_time(batch_time)
+            taught, count = self._taught.get(key), len(rows.labels)
+            time = batch.record.batch_time if batch else _as_time(batch_time)
             record = stand_in(self.holdout, rows, self.policy, batch_id=str(batch_id), batch_time=time)
             is_fair = bool(
-                earlier
-                and (rows.count >= earlier.record.rows or (taught and taught.rows.count == rows.count))
+                batch and (count >= batch.record.rows or (taught and len(taught.rows.labels) == count))
             )
-            place = earlier.place if earlier else self._place_in_history(key, time)
-            event, audit = take_in(
-                self.holdout, rows, record, place=place, policy=self.policy, is_assessed=is_fair
-            )
+            place = batch.place if batch else self._place_in_history(key, time)
+            event, audit = self._intake().take_in(rows, record, place=place, is_assessed=is_fair)
         if not (self._renewed and event.place <= self._renewed.until):
             self._gate.store.add_labelled([event], batches=self.policy.remembered)
         if self._renews:
             self._places[key] = event.place
             self._taught.pop(key, None)
-            if audit.outcome != AuditOutcome.UNREPRESENTATIVE:
+            if event.rows or event.partial:
                 options = {
                     "sampling_probability": sampling_probability,
                     "segment": segment,
                     "batch_time": batch_time,
+                    "default_label": default_label,
                 }
                 self._taught[key] = deepcopy(_Taught(rows, batch_id, y_true, options))
-            self._taught = {
-                key: self._taught[key]
-                for key in sorted(self._taught, key=self._places.__getitem__)[-KEPT_BATCHES:]
-            }
+            kept = [each.key for each in self._gate.store.labelled() if each.rows or each.partial]
+            self._taught = {key: self._taught[key] for key in kept if key in self._taught}
         return audit
 
     def adopt(self, assessment: Assessment, *, approved: bool = False) -> bool:
@@ -360,17 +368,16 @@ class Monitor:
             {key: each for key, each in self._taught.items() if key in batches},
         )
         built = {
-            key: labels_from_arrays(each.y_true, batches[key], measurement) for key, each in unseen.items()
+            key: parse_predictions(batches[key], measurement).take(each.rows.with_default().is_known)
+            for key, each in unseen.items()
         }
         rows = evidence_for(
             candidate,
             self.holdout,
-            {key: each.rows for key, each in unseen.items()},
+            {key: each.rows.with_default().known for key, each in unseen.items()},
             list(assessment.segments.values()),
         )
-        predictions = concatenate(
-            each.predictions for key, each in built.items() if key in candidate.trial.batches
-        )
+        predictions = concatenate(each for key, each in built.items() if key in candidate.trial.batches)
         check = check_promotion(candidate, predictions, self.as_served(rows.predictions), rows, self.policy)
         if not check.wins:
             self.hold(assessment, because="lost")
@@ -384,8 +391,10 @@ class Monitor:
             measure_holdout(np.array(self.classes, object)[self.holdout.labels], scored, measurement),
             entity_buckets=self.holdout.entity_buckets,
         )
-        self._of_earlier_bases |= {batch_key(each.record.batch_id): each for each in self._batches()}
+        self._of_earlier_bases, earlier = set(self._checked), self._gate.store.labelled()
         self._serve_base(as_renewed(measured, base), base)
+        # How the labels arrived is the same under any model.
+        self._open_intake = Intake(self.holdout, self.policy, earlier, self._now)
         for key, each in unseen.items():
             self.learn(each.batch_id, each.y_true, batches[key], **each.options)
         self._taught = {key: each for key, each in self._taught.items() if key in unseen}
@@ -446,6 +455,41 @@ class Monitor:
         self._sealed = dict(list(self._sealed.items())[-_MAX_SEALED:])
         return True
 
+    @property
+    def _now(self) -> Place:
+        return max((each.place for each in self._checked.values()), default=(BEFORE_ALL_TIMES, -1))
+
+    def _intake(self) -> Intake:
+        """All calls between two checks are one delivery of labels, and see the delays as they were before."""
+        if self._open_intake is None:
+            self._open_intake = Intake(self.holdout, self.policy, self._gate.store.labelled(), self._now)
+        return self._open_intake
+
+    def _note_check(self, name: str) -> None:
+        self._open_intake = None
+        self._of_earlier_bases.discard(batch_key(name))
+        self._checked |= {batch_key(name): each for each in self._batches() if each.record.batch_id == name}
+        if len(self._checked) > max(OPEN_BATCHES, self.policy.remembered + 1):
+            del self._checked[min(self._checked, key=lambda key: self._checked[key].place)]
+
+    def _date_history(self, first: datetime | None) -> None:
+        """Labels that were given before any check all came at one time: just before the first."""
+        events = self._gate.store.labelled()
+        past = [
+            each.place[0] for each in events if first and BEFORE_ALL_TIMES < each.place[0] < first.timestamp()
+        ]
+        now = max(past, default=first.timestamp() - 1 if first else -1.0)
+        dated = []
+        for event in events:
+            if (old := event.arrivals) is not None:
+                origin = old.origin if first and event.place[0] > BEFORE_ALL_TIMES else now
+                news = (now,) if old.news else ()
+                arrivals = replace(
+                    old, origin=origin, times=np.array([now]), counts=old.counts[-1:], news=news
+                )
+                dated.append(replace(event, arrivals=arrivals))
+        self._gate.store.add_labelled(dated, batches=self.policy.remembered)
+
     def _place_in_history(self, key: str, time: datetime | None) -> Place:
         self._unnamed_history += 1
         known = (each.place for each in self._gate.store.labelled() if each.key == key)
@@ -478,7 +522,7 @@ class Monitor:
                 "That assessment is of other classes. Pass one from this monitor's check."
             )
         self._proposed += 1
-        name, batches = str(self._proposed), self._batches()
+        name, batches = str(self._proposed), self._checked.values()
         needed = {self._version, self._gate.alias.version("previous"), *(each.version for each in batches)}
         needed |= {each.address for each in self._gate.standing.candidates.values()}
         for version in set(self._corrections) - needed:

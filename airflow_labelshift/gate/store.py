@@ -10,6 +10,9 @@ from airflow_labelshift.gate.events import Assessed, Event, Role
 from airflow_labelshift.gate.lifecycle import worth_keeping
 from airflow_labelshift.gate.memory import Viewpoint
 
+# Outcomes may take this many batches to come, whatever the horizon: over half a year of daily ones.
+OPEN_BATCHES = 200
+
 
 class Store(Protocol):
     """The events of one base."""
@@ -43,12 +46,26 @@ class Alias(Protocol):
         """With None, nobody owns it."""
 
 
+def window(events: Sequence[Labelled], batches: int) -> int:
+    """Return how many of the latest labelled batches are kept: `batches`, or more while labels trickle in."""
+    arrivals = (event.arrivals for event in events if event.arrivals)
+    is_slow = any(each.has_changed or not each.news or each.default is not None for each in arrivals)
+    return max(batches, OPEN_BATCHES if is_slow else KEPT_BATCHES)
+
+
 def merged(events: Iterable[Labelled], *, batches: int) -> list[Labelled]:
-    """Return the last event of each of the latest `batches`, oldest first. Old ones have no rows."""
+    """Return the last event of each of the latest batches, oldest first.
+
+    Rows are kept for those young enough to change, and for `KEPT_BATCHES` before them.
+    """
     latest = sorted({event.key: event for event in events}.values(), key=lambda event: event.place)
-    latest = latest[-max(batches, KEPT_BATCHES) :]
-    kept = [event for event in latest if event.rows][-KEPT_BATCHES:]
-    return [event if event in kept or not event.rows else replace(event, rows=None) for event in latest]
+    latest = latest[-window(latest, batches) :]
+    with_rows = [event for event in latest if event.rows or event.partial]
+    arrivals = [event.arrivals for event in with_rows if event.arrivals]
+    longest = max((each.news[-1] - each.origin for each in arrivals if each.news[1:]), default=-1.0)
+    young = sum(arrivals[-1].origin - each.origin <= longest for each in arrivals)
+    old = set(with_rows[: -KEPT_BATCHES - young])
+    return [replace(event, rows=None, partial=None) if event in old else event for event in latest]
 
 
 @dataclass

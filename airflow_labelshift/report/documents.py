@@ -13,7 +13,7 @@ from airflow_labelshift.decision.labels import fair
 from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
+from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.arrays import finite, listed
 from airflow_labelshift.stats.classes import Label
@@ -296,7 +296,7 @@ def _true_shares(labelled: Sequence[Labelled]) -> dict[str, Numbers]:
     return {
         batch.key: batch.prevalence
         for batch in labelled
-        if batch.outcome != AuditOutcome.UNREPRESENTATIVE and not (doubts_samples and batch.skew)
+        if batch.outcome.is_usable and not (doubts_samples and batch.skew)
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.documents import Decision, Documents, Weights
 from airflow_labelshift.report.formats import (
@@ -158,7 +157,7 @@ def performance_names(metric: str) -> dict[str, str]:
 def measured_table(audit: Audit, decision: Decision) -> Table | None:
     """Tabulate what the labels measured, beside the estimates if those are of the same version and rows."""
     versions = {audit.serving_version, decision.serving_version} - {None}
-    is_comparable = len(versions) < 2 and audit.outcome != AuditOutcome.UNREPRESENTATIVE
+    is_comparable = len(versions) < 2 and audit.outcome.is_usable
     has_estimates = is_comparable and decision.figures.get("estimated_accuracy") is not None
     table: Table = [("", *["Estimated"] * has_estimates, "Measured")]
     for name, title in performance_names(decision.metric).items():

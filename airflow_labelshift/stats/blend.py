@@ -6,7 +6,7 @@ Shares are compared as the arcsine of their root, on which a rare class's errors
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from airflow_labelshift.stats.arrays import Floats
 
@@ -60,18 +60,40 @@ def blend(
     trust = earned if trust is None else trust
     centre, discounts = trust @ now, _SPREAD_RATE**ages
     seen = discounts @ (trust @ said - truth) ** 2 / discounts.sum()
-    smoothed = np.clip(record.truth, record.variance**0.5, 1 - record.variance**0.5)
-    of_labels = discounts @ (record.variance / (4 * smoothed * (1 - smoothed) + 1e-12)) / discounts.sum()
+    of_labels = discounts @ _of_labels(record) / discounts.sum()
     # A few labels cannot show that the error is far below their own.
     variance = np.maximum(seen - of_labels, of_labels / (discounts.sum() + 1))
     variance += _DISAGREEMENT * trust @ (now - centre) ** 2 + 1 / (8 * rows)
-    # With later labels, neighbouring errors share the drift of the batches between, and tell half as much.
-    margin = stdtrit(discounts.sum() / min(record.delay, 2) + 1, (1 + confidence_level) / 2) * np.sqrt(
-        variance
-    )
+    margin = stdtrit(_degrees(discounts.sum(), record.delay), (1 + confidence_level) / 2) * np.sqrt(variance)
     shares = np.sin(centre) ** 2 / (np.sin(centre) ** 2).sum()
     low, high = (np.sin(np.clip(_angle(shares) + side, 0, np.pi / 2)) ** 2 for side in (-margin, margin))
     return BestEstimate(shares, low, high, confidence_level, trust)
+
+
+def widened(limits: Floats, record: Record, confidence_level: float) -> tuple[Floats, Floats]:
+    """Return limits that also allow for the error which an estimator has shown beyond its own intervals.
+
+    `limits`, and each batch of `record.said`, are an estimate with its lower and its upper limit.
+    """
+    (centre, low, high), said = _angle(limits), _angle(record.said)
+    discounts, level = _SPREAD_RATE ** np.arange(len(said))[::-1], (1 + confidence_level) / 2
+    stated = ((said[:, 2] - said[:, 1]) / 2 / ndtri(level)) ** 2 + _of_labels(record)
+    excess = discounts @ ((said[:, 0] - _angle(record.truth)) ** 2 - stated) / discounts.sum()
+    margin = stdtrit(_degrees(discounts.sum(), record.delay), level) * np.sqrt(np.maximum(excess, 0))
+    ends = centre - np.hypot(centre - low, margin), centre + np.hypot(high - centre, margin)
+    low, high = (np.sin(np.clip(end, 0, np.pi / 2)) ** 2 for end in ends)
+    return np.where(margin > 0, low, limits[1]), np.where(margin > 0, high, limits[2])
+
+
+def _of_labels(record: Record) -> Floats:
+    """Return the variance of each batch's labelled shares, as angles."""
+    smoothed = np.clip(record.truth, record.variance**0.5, 1 - record.variance**0.5)
+    return np.asarray(record.variance / (4 * smoothed * (1 - smoothed) + 1e-12))
+
+
+def _degrees(batches: float, delay: int) -> float:
+    """With later labels, neighbouring errors share the drift in between, and tell half as much."""
+    return float(batches / min(delay, 2) + 1)
 
 
 def _angle(shares: Floats) -> Floats:

@@ -20,6 +20,7 @@ from airflow_labelshift.stats.segments.rows import Segments
 _KEPT_ROWS = 1000
 # A segment's weights may be learnt from its rows alone, so each adds some, up to what a run may store.
 _ROWS_PER_SEGMENT, _MOST_KEPT = 200, 6000
+PENDING = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,34 +38,116 @@ class Labels:
 
     @property
     def effective_rows(self) -> float:
-        """Kish's: how many equally weighted rows would tell as much."""
-        return float(self.weights.sum() ** 2 / (self.weights @ self.weights)) if self.count else 0.0
+        """How many equally weighted rows would tell as much.
+
+        That is Kish's figure, or less where the heavy rows are the uncertain ones, as in a holdback.
+        """
+        if not self.count:
+            return 0.0
+        weights, scores = self.weights, self.predictions.scores
+        squares = weights @ weights / weights.sum()
+        if scores is not None and np.ptp(weights):
+            mass = weights * (1 + 1e-9 - np.einsum("ij,ij->i", scores, scores))
+            squares = max(squares, mass @ weights / mass.sum())
+        return float(weights.sum() / squares)
 
 
-def labels_from_arrays(
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """Rows of one batch with a model's predictions, and what is known of their labels by now.
+
+    Attributes
+    ----------
+    labels
+        Positions in the classes, or `PENDING`.
+    chances
+        Each row's chance of ever being labelled. With 0, its label is not believed.
+    weights
+        If the rows were thinned, how many each stands for.
+    known_after
+        The time from the batch to each label's arrival, on the gate's clock.
+    default
+        The class that a row turns out to have if no label comes.
+    is_settled
+        Whether no more labels are expected.
+    """
+
+    labels: Indices
+    predictions: Predictions
+    chances: Floats | None = None
+    weights: Floats | None = None
+    known_after: Floats | None = None
+    default: int | None = None
+    is_settled: bool = False
+
+    def __post_init__(self) -> None:
+        if self.chances is not None:
+            own = self.chances[self.labels != PENDING]
+            weights_from_chances(own[own != 0] if own.any() else own, what="sampling_probability")
+
+    @cached_property
+    def counts(self) -> Floats:
+        return np.ones(len(self.labels)) if self.weights is None else self.weights
+
+    @cached_property
+    def _inverse_chances(self) -> Floats:
+        chances = np.ones(len(self.labels)) if self.chances is None else self.chances
+        return np.asarray(1 / np.where((chances > 0) & (chances <= 1), chances, np.inf))
+
+    @cached_property
+    def is_known(self) -> Mask:
+        return np.asarray((self.labels != PENDING) & (self._inverse_chances > 0))
+
+    @cached_property
+    def known(self) -> Labels:
+        """The rows that have a label."""
+        rows, weights = self.is_known, self.counts * self._inverse_chances
+        count = round(self.counts[rows].sum())
+        return Labels(self.labels[rows], self.predictions.take(rows), weights[rows], count)
+
+    def with_default(self) -> "Outcomes":
+        """Return them with the default, if there is one, in place of each pending label."""
+        if self.default is None:
+            return self
+        return replace(self, labels=np.where(self.labels == PENDING, self.default, self.labels))
+
+    def stands_for(self, batch_rows: float) -> Floats:
+        """Return how many of the batch's rows each stands for, pending ones too.
+
+        If rows that were not drawn are given their chance as well, far too many seem to be. The pending ones
+        then stand for what the known ones leave.
+        """
+        inverse = self._inverse_chances
+        weights, is_unsure = self.counts * inverse, (self.labels == PENDING) & (inverse > 1)
+        if not is_unsure.any() or weights.sum() <= batch_rows + 4 * np.sqrt(weights @ np.abs(inverse - 1)):
+            return weights
+        left = max(batch_rows - weights[~is_unsure].sum(), 1e-6)
+        return np.where(is_unsure, self.counts * left / self.counts[is_unsure].sum(), weights)
+
+
+def outcomes_from_arrays(
     y_true: Any, raw: Any, measurement: Measurement, chances: Any = None, segment: Any = None
-) -> Labels:
-    """The rows whose label is not missing. `raw` is predicted labels or probabilities."""
+) -> Outcomes:
+    """Return the rows, of which one with a missing label is pending. `raw` is labels or probabilities."""
     column, predictions = (
         as_column(y_true, what="The labels"),
         parse_predictions(raw, measurement).by(segment),
     )
     try:
-        chances = np.broadcast_to(np.asarray(1 if chances is None else chances, np.float64), len(column))
+        chances = None if chances is None else np.broadcast_to(np.asarray(chances, np.float64), len(column))
     except (TypeError, ValueError):
         raise DataError(
             f"sampling_probability must be one number, or one for each of the {len(column):,} rows."
         ) from None
-    if len(column) != len(predictions):
+    if len(column) != len(predictions) or not len(column):
         raise DataError(
             f"There are {len(column):,} labels but {len(predictions):,} predictions. Give both for the same "
-            "rows."
+            "rows, and for one at least."
         )
-    if not len(rows := np.flatnonzero(has_label(column))):
-        raise DataError(f"None of the {len(column):,} rows has a label. Call again once some have.")
-    labels = encode_labels(column[rows], measurement.classes, what="The labels")
-    weights = weights_from_chances(chances[rows], what="sampling_probability")
-    return Labels(labels, predictions.take(rows), weights, len(rows))
+    labels, rows = np.full(len(column), PENDING), has_label(column)
+    if rows.any():
+        labels[rows] = encode_labels(column[rows], measurement.classes, what="The labels")
+    return Outcomes(labels, predictions, chances)
 
 
 def weights_from_chances(chances: Floats, *, what: str) -> Floats:
@@ -121,31 +204,40 @@ class KeptRows:
         return curvature, curvature @ self.bias + unexplained
 
     def reordered(self, order: list[int]) -> "KeptRows":
-        labels = np.argsort(order)[self.labels]
+        labels = np.append(np.argsort(order), len(order))[self.labels]
         return replace(self, scores=self.scores[:, order], labels=labels, bias=self.bias[order])
 
 
 def keep_rows(holdout: Holdout, rows: Labels, *, size: float) -> KeptRows:
-    """A bounded sample of `rows`, worth `size` independent ones, in which each class keeps its share."""
-    sample, segments = (
-        ScoreSample(holdout.scores_of(rows.predictions), rows.labels, rows.weights),
-        rows.predictions.segments,
-    )
+    """Return a bounded sample of `rows`, worth `size` independent ones, with each class at its share."""
+    kept, _ = keep_partial(holdout, rows, size=size)
+    return replace(with_bias(holdout, kept.scores, kept.labels, kept.weights), segments=kept.segments)
+
+
+def keep_partial(holdout: Holdout, rows: Labels, *, size: float) -> tuple[KeptRows, Indices]:
+    """Return such a sample with no bias fitted, and its positions. Pending rows get the label k."""
+    scores, segments = holdout.scores_of(rows.predictions), rows.predictions.segments
     most = min(_KEPT_ROWS + _ROWS_PER_SEGMENT * len(segments.names if segments else ()), _MOST_KEPT)
-    kept, weights = np.arange(len(sample)), sample.weights
-    if len(sample) > most:
-        kept, weights = spaced_rows(sample, most, segments.codes if segments else None)
+    is_pending, parts = rows.labels == PENDING, []
+    for at, limit in ((np.flatnonzero(~is_pending), most), (np.flatnonzero(is_pending), most // 2)):
+        classes = np.where(is_pending[at], rows.predictions.predicted[at], rows.labels[at])
+        sample = ScoreSample(scores[at], classes, rows.weights[at])
+        chosen, weights = np.arange(len(at)), sample.weights
+        if len(at) > limit:
+            chosen, weights = spaced_rows(sample, limit, segments.codes[at] if segments else None)
+        parts.append((at[chosen], weights))
+    kept, weights = (np.concatenate(each) for each in zip(*parts, strict=True))
     # In the precision in which they are stored, so that both stores give the same answers.
-    scores = np.maximum(sample.scores[kept], SMALLEST_PROBABILITY).astype(np.float32).astype(np.float64)
-    found = _with_bias(holdout, scores, rows.labels[kept], weights * (size / weights.sum()))
-    return replace(found, segments=segments and segments.take(kept))
+    scores = np.maximum(scores[kept], SMALLEST_PROBABILITY).astype(np.float32).astype(np.float64)
+    labels, weights = rows.labels[kept] % (scores.shape[1] + 1), weights * (size / weights.sum())
+    return KeptRows(scores, labels, weights, own_bias(holdout), segments and segments.take(kept)), kept
 
 
 def some_of(rows: KeptRows, kept: Mask, holdout: Holdout) -> KeptRows:
-    return _with_bias(holdout, rows.scores[kept], rows.labels[kept], rows.weights[kept])
+    return with_bias(holdout, rows.scores[kept], rows.labels[kept], rows.weights[kept])
 
 
-def _with_bias(holdout: Holdout, scores: Floats, labels: Indices, weights: Floats) -> KeptRows:
+def with_bias(holdout: Holdout, scores: Floats, labels: Indices, weights: Floats) -> KeptRows:
     own, size = own_bias(holdout), weights.sum()
     factors = fit_offset(reweight_scores(scores, np.exp(own)), labels, weights / size, rows=size)
     return KeptRows(scores, labels, weights, own + np.log(factors))

@@ -27,7 +27,8 @@ _POWER = 0.8
 class Shares:
     """Each class's share of one batch, with the variance that labelling only some rows gives it.
 
-    `step` is how far one more row, of the weight that is typical of the batch, could move a share.
+    `step` is how far one more row, of the weight that is typical of the sampled ones, could move
+    a share.
     """
 
     prevalence: Floats
@@ -58,8 +59,7 @@ def estimate_shares(
     if batch_rows is not None and n >= batch_rows:
         return Shares(np.bincount(labels, minlength=k) / n, np.zeros(k), 0.0)
     parts = weights / weights.sum()
-    # What a row's squared residual adds to the variance: nothing, if it was sure to be labelled.
-    noise = parts**2 if batch_rows is None else parts * np.maximum(parts - 1 / batch_rows, 0)
+    noise = sampling_noise(parts, batch_rows)
     shares = np.bincount(labels, weights, minlength=k) / weights.sum()
     residuals = (labels[:, None] == np.arange(k)) - shares
     fitted = np.ones(k)
@@ -69,9 +69,17 @@ def estimate_shares(
         residuals -= slopes * (scores - mean)
         shares = np.maximum(shares + slopes * (batch_mean - mean), 0)
         fitted += slopes > 0
-    step = float(np.sqrt(parts @ noise))
+    step = float(np.sqrt(noise @ noise / noise.sum())) if noise.any() else 0.0
     variance = noise @ residuals**2 * n / np.maximum(n - fitted, 1) + _UNSEEN_ROWS * step**2
     return Shares(shares / shares.sum(), variance, step)
+
+
+def sampling_noise(parts: Floats, batch_rows: int | None) -> Floats:
+    """Return what each row's squared residual adds to the variance of a mean (Horvitz and Thompson).
+
+    `parts` are the rows' shares of the batch. A row that was sure to be labelled adds nothing.
+    """
+    return parts**2 if batch_rows is None else parts * np.maximum(parts - 1 / max(batch_rows, 1), 0)
 
 
 def _expected_shares(

@@ -25,7 +25,7 @@ from airflow_labelshift.stats.predictions import concatenate
 from airflow_labelshift.steps.candidates import predict_holdout
 from airflow_labelshift.steps.labels import score_trial, select_labelled
 from airflow_labelshift.steps.loading import loaded
-from airflow_labelshift.steps.record import Plan
+from airflow_labelshift.steps.record import Plan, viewpoint
 from airflow_labelshift.steps.scoring import hash_source
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import read_document
@@ -52,13 +52,13 @@ def check_candidate(
     candidate, fault = plan.candidate, progress.build.fault if progress.build else None
     is_external = progress.build is not None and progress.build.method == "external"
     segments = read_document(session, run.run_id, "segments", Segmented).results if plan.segment else ()
-    judged = (
-        [batch for batch in gate.store.labelled() if batch.key in candidate.trial.batches]
-        if candidate.trial.batches
-        else []
-    )
+    view = viewpoint(session, run, policy) if candidate.trial.batches else None
+    known = gate.recall(holdout, view).history.labelled if view else ()
+    judged = [batch for batch in known if batch.key in candidate.trial.batches]
     names = {spelling: batch.key for batch in judged for spelling in batch.spellings}
-    has_features = labels and names and not labels.readable.logged
+    # Labels that are still coming mislead as they stand. The gate's own rows allow for the pending ones.
+    are_whole = candidate.renewal or all(batch.known == 1 for batch in judged)
+    has_features = labels and names and are_whole and not labels.readable.logged
     if candidate.renewal and not has_features:
         raise ConfigurationError(
             "A renewed model is judged on labelled rows with their features, and this task finds none. Pass "
@@ -92,12 +92,7 @@ def check_candidate(
         return gone
     correction = gate.correction_of(run.model_version)
     over = correction.under(holdout).transform if correction else None
-    evidence = evidence_for(
-        candidate,
-        holdout,
-        [each for batch in judged if (each := batch.in_order_of(holdout.classes))],
-        segments,
-    )
+    evidence = evidence_for(candidate, holdout, judged, segments)
     return check_by_transform(candidate, over, evidence, policy, built=after, holdout_rows=read, fault=fault)
 
 

@@ -22,15 +22,15 @@ from airflow_labelshift.decision.case import Labelled, Place
 from airflow_labelshift.decision.judge import served
 from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.errors import DataError, NoFilesError
-from airflow_labelshift.gate.audit import Audit, require_no_more_rows
+from airflow_labelshift.gate.audit import AUDIT_ALPHA, Audit, require_no_more_rows
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.gate.intake import AUDIT_ALPHA, stand_in, take_in
-from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES
+from airflow_labelshift.gate.intake import Intake, stand_in
+from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import AuditOutcome, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.labelled import Labels
+from airflow_labelshift.stats.labelled import Labels, Outcomes
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.steps.loading import loaded, scorer_for
 from airflow_labelshift.steps.predictors import (
@@ -192,7 +192,7 @@ def take_in_labels(
         store.add_labelled([], batches=policy.remembered)
         return [], []
     with ExitStack() as stack:
-        auditor = Auditor(session, store.run, holdout, late, policy, stack)
+        auditor = Auditor(session, store.run, holdout, late, policy, stack, earlier=store.labelled())
         try:
             survey = late.survey(auditor.selection, holdout.measurement, store.book.survey)
         except NoFilesError:
@@ -277,6 +277,7 @@ class Auditor:
     policy: Policy
     stack: ExitStack
     alpha: float = AUDIT_ALPHA
+    earlier: Sequence[Labelled] = ()
 
     def __post_init__(self) -> None:
         self._base = self.stack.enter_context(scorer_for(self.session, self.run, self.late.readable))
@@ -303,7 +304,7 @@ class Auditor:
         )
         rows = self._score(frame, self.run.base_uri, scores)
         event = audit = None
-        options: dict[str, Any] = {"place": entry.place, "policy": self.policy, "alpha": self.alpha}
+        intake = Intake(self.holdout, self.policy, self.earlier, (self.run.time.timestamp(), 0), self.alpha)
         is_ours = own is not None and own.memory_key == self.run.memory_key
         # A batch that an earlier base assessed is audited as it was assessed.
         if own and (is_ours or self._can_score(own.base_uri)):
@@ -314,13 +315,19 @@ class Auditor:
                 if is_whole_batch:
                     require_no_more_rows(assessed, file.record)
                 as_served, version = self._as_served(own, file.serving_version, assessed, frame, scores)
-                event, audit = take_in(holdout, assessed, file.record, served=as_served, **options)
+                event, audit = replace(intake, holdout=holdout).take_in(
+                    _outcomes(assessed), file.record, place=entry.place, served=as_served.predictions
+                )
                 audit = structs.replace(audit, source=self.late.readable.description, serving_version=version)
                 scores.save()
                 _record(self.session, own, audit)
         if event is None or audit is None or not is_ours:
-            record = stand_in(self.holdout, rows, self.policy, batch_id=entry.batch_id, batch_time=entry.time)
-            event, found = take_in(self.holdout, rows, record, is_assessed=audit is not None, **options)
+            record = stand_in(
+                self.holdout, _outcomes(rows), self.policy, batch_id=entry.batch_id, batch_time=entry.time
+            )
+            event, found = intake.take_in(
+                _outcomes(rows), record, place=entry.place, is_assessed=audit is not None
+            )
             if audit and audit.outcome == AuditOutcome.UNREPRESENTATIVE:
                 event = replace(event, outcome=audit.outcome, rows=None)
             audit = audit or found
@@ -362,6 +369,12 @@ class Auditor:
         model = self._other[1] if self._other and uri != self.run.base_uri else self._base
         assert model is not None
         return score_frame(model, features_of(frame, model, self.selection), self.holdout.measurement)
+
+
+def _outcomes(rows: Labels) -> Outcomes:
+    if len(rows.labels) < rows.count:
+        return Outcomes(rows.labels, rows.predictions, weights=rows.weights * rows.count / rows.weights.sum())
+    return Outcomes(rows.labels, rows.predictions, 1 / rows.weights)
 
 
 def _groups(entries: Sequence[Entry], limit: int) -> Iterator[list[Entry]]:

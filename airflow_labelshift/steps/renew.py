@@ -16,7 +16,7 @@ from airflow_labelshift.decision.labels import fair
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import LEAST_ROWS, first_prevalence, renewed_base, unseen_trial
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.gate.memory import BEFORE_ALL_TIMES
+from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Progress
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
@@ -98,7 +98,8 @@ def offer_renewal(
     )
     policy = read_provenance(session, run).policy
     entries, _ = take_in_labels(gate, measured, labels, policy)
-    batches = [batch for batch in fair(gate.store.labelled()) if batch.place < (run.time.timestamp(), 0)]
+    evidence = gate.recall(measured, viewpoint(session, run, policy)).history.labelled
+    batches = [batch for batch in fair(evidence) if batch.is_final]
     waiting = [
         each for each in gate.standing.renewals if each.state == State.BUILT and each.id != run.run_id
     ][-1:]

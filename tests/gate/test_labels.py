@@ -329,7 +329,6 @@ def test_what_is_kept_of_the_labels_is_bounded():
     ("change", "message"),
     [
         ({"y_true": [0, 1]}, "2 labels but 100 predictions"),
-        ({"y_true": [None] * 100}, "None of the 100 rows has a label"),
         ({"y_true": [7] * 100}, "hold .*7.*, but the classes are"),
         ({"sampling_probability": np.zeros(100)}, "sampling_probability is 0 in 100 labelled"),
         ({"sampling_probability": 20}, "above 0 and at most 1"),

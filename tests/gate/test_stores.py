@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from airflow_labelshift import Action, Verdict
+from airflow_labelshift import Action, Monitor, Verdict
 from airflow_labelshift.correction.transforms import ClassWeights
 from airflow_labelshift.decision.case import BatchRecord, State
 from airflow_labelshift.gate.events import AliasMoved, Assessed, CandidateMoved, Proposed, SourceFixed
@@ -66,8 +66,9 @@ def assessed(day, *, classes=("a", "b"), verdict=Verdict.STABLE):
 
 def memory_on(store_on, day, *, classes=("a", "b"), batches=3):
     view = Viewpoint(batch_id=str(day), batch_time=time_of(day), version="1", batches=batches)
+    holdout = Monitor(classes * 2, classes * 2, classes=classes).holdout
     return remember(
-        store_on(day).read(view), view, **WHO, classes=classes, base="1", correction_of=lambda _: None
+        store_on(day).read(view), view, **WHO, holdout=holdout, base="1", correction_of=lambda _: None
     )
 
 

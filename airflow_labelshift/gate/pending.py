@@ -1,0 +1,304 @@
+"""From labels as they came to evidence. Pending rows count for what they are expected to be, or it waits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy
+
+from airflow_labelshift.decision import causes
+from airflow_labelshift.decision.case import BatchRecord, Labelled, Place
+from airflow_labelshift.decision.labels import KEPT_BATCHES, skew_limit
+from airflow_labelshift.decision.rules import Rule
+from airflow_labelshift.gate.audit import outcome_of_shares
+from airflow_labelshift.policy import AuditOutcome
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.delays import (
+    SURELY_SOME,
+    Delays,
+    count_rows,
+    expected_pending,
+    fit_delays,
+    information,
+    quartiles,
+)
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.labelled import KeptRows, own_bias, with_bias
+from airflow_labelshift.stats.losses import reweight_scores
+from airflow_labelshift.stats.shares import Shares
+
+BEFORE_ALL_TIMES = -1e18
+# Below this share of a batch's information, its labels are multiplied so much that any change in their speed
+# would pass for a shift.
+_LEAST_KNOWN = 0.25
+# Past this share, what is still to come is within the noise of the rest.
+_ALL_KNOWN = 0.99
+# Batches differ in how fast their labels come: the error of the pending part, in log odds.
+_SPEED_ERROR = 0.1
+# An unseen tail that leaves the log odds open by more than this makes a bound of the labels, and no measure.
+_WIDEST_RANGE = 0.5
+# With more rows than this never labelled, the others are a sample, and must score like one.
+_MOST_LOST = 0.2
+# A reweighted sample is unfair only if its mean score is off by this many standard deviations of a row's.
+_MATERIAL_SKEW = 0.1
+# Labels may pause for this many batches, which covers a weekly export to a daily gate.
+_LONGEST_PAUSE = 8
+# They have stopped after this many of their usual intervals, and had such a thing if they came so often.
+_MISSED_DELIVERIES = 3
+# First labels with under this share of the usual rows outside one class look like a column that was filled.
+_NEARLY_FILLED = 0.2
+# Under this many rows are the traces that sharing out leaves.
+_NO_ROW = 0.1
+
+
+def clock(place: Place) -> float:
+    """Return the gate's time at a place: in seconds, or in batches if they have no times."""
+    return (place[0] if place[0] > BEFORE_ALL_TIMES else 0.0) + place[1]
+
+
+def usual_step(times: Sequence[float]) -> float | None:
+    steps = np.diff(np.unique(times))
+    return float(np.median(steps)) if len(steps) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Completed:
+    """A batch's labels with its pending rows shared out among the classes.
+
+    Attributes
+    ----------
+    shares
+        The mix that is expected once all are known.
+    known
+        The share of a whole batch's information that the labels hold. If 0, they say nothing yet.
+    rows, origins
+        A pending row is there once for each class. `origins` are the positions of the rows that were given.
+    """
+
+    shares: Shares
+    known: float
+    rows: KeptRows | None = None
+    origins: Indices | None = None
+    is_fair: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """A gate's labelled `batches` as they came, oldest first, seen at the time `now` on its clock.
+
+    `step` is the time between two batches, if they show it. `serving` are the serving model's weights.
+    """
+
+    holdout: Holdout
+    batches: Sequence[Labelled]
+    now: float
+    step: float | None = None
+    serving: Floats | None = None
+
+    @cached_property
+    def news(self) -> list[float]:
+        """The times at which labels are known to have come, in order."""
+        return sorted({time for each in self.batches if each.arrivals for time in each.arrivals.news})
+
+    @cached_property
+    def delays(self) -> Delays | None:
+        """The curves as of the last news, so that a feed that has died is not taken for one that is done."""
+        arrivals = [each.arrivals for each in self.batches if each.arrivals]
+        if not self.news or not Rule.DELAY_CURVES.is_on:
+            return None
+        return fit_delays(arrivals, self.holdout.source_prevalence, now=self.news[-1], step=self._step)
+
+    @cached_property
+    def silence(self) -> int:
+        """For how many batches no label has come, if that is so long that they have stopped. Otherwise 0."""
+        if not self.news or self.step is None or not Rule.LABELS_AGE.is_on:
+            return 0
+        usual, silent = usual_step(self.news), round((self.now - self.news[-1]) / self.step)
+        allowed = max(_MISSED_DELIVERIES * usual / self.step, _LONGEST_PAUSE) if usual else KEPT_BATCHES
+        return silent if silent > allowed else 0
+
+    @property
+    def fault(self) -> causes.LabelsStopped | causes.UnrelatedLabels | None:
+        """What a person should mend in the source of the labels."""
+        if self.silence:
+            return causes.LabelsStopped(self.silence) if len(self.news) >= _MISSED_DELIVERIES else None
+        latest = (
+            each for each in self.batches if each.arrivals and [*each.arrivals.news[-1:]] == self.news[-1:]
+        )
+        wrong = [each for each in latest if each.outcome == AuditOutcome.UNRELATED]
+        return causes.UnrelatedLabels(wrong[-1].record.batch_id) if wrong else None
+
+    def evidence(self) -> tuple[Labelled, ...]:
+        """Return the batches as a decision sees them. Only the latest that can speak have rows."""
+        found, room = [], 0 if self.silence else KEPT_BATCHES
+        for batch in reversed(self.batches):
+            # Labels that were still coming when they stopped will never be the batch's.
+            outcome = (
+                AuditOutcome.UNREPRESENTATIVE if batch.outcome == AuditOutcome.PENDING else batch.outcome
+            )
+            dropped = replace(batch, outcome=outcome, rows=None, partial=None)
+            found.append(self._as_evidence(batch) if room else dropped)
+            room -= found[-1].rows is not None
+        return tuple(reversed(found))
+
+    def complete(self, batch: Labelled, *, now: float) -> Completed | None:
+        """Return a batch with its pending rows shared out, or None if its labels can be taken as they are."""
+        delays, rows, k = self.delays, batch.partial or batch.rows, len(self.holdout.classes)
+        if (
+            delays is None
+            or rows is None
+            or batch.arrivals is None
+            or batch.outcome == AuditOutcome.UNRELATED
+        ):
+            return None
+        known, bins = delays.known(now - batch.arrivals.origin), quartiles(self.holdout, rows.scores)
+        labels = np.where(rows.labels == delays.silent, k, rows.labels)
+        is_sample = delays.lost > _MOST_LOST or not (labels == k).any()
+        if batch.rows and (not batch.skew and delays.silent is None):
+            return None
+        if batch.rows and known[..., np.arange(k) != delays.silent].min() > _ALL_KNOWN * (1 - delays.lost):
+            return None
+        table = count_rows(bins, labels, rows.weights, k)
+        if is_sample:
+            table[:, -1] = 0
+            added = table[:, :-1] * (1 / np.maximum(known, 1e-3) - 1)
+        else:
+            added = expected_pending(table, known, self.holdout.source_prevalence)
+        totals = table[:, :-1] + added
+        mixes = totals.sum(axis=1) / np.maximum(totals.sum(axis=(1, 2))[:, None], 1e-12)
+        expected = rows.weights @ reweight_scores(rows.scores, self._factors) / rows.size
+        blend = _nearest(mixes, expected)
+        mix, total = blend @ mixes, np.tensordot(blend, totals, 1)
+        by_class = (np.tensordot(blend, known, 1) * (total + 1e-9)).sum(axis=0) / (total + 1e-9).sum(axis=0)
+        if is_sample:
+            share = float(by_class.min() / (1 - delays.lost))
+            size = table.sum() * by_class.min() / max(float(mix @ by_class), 1e-9)
+        else:
+            # A batch with far fewer labels than its age promises is late, whatever the others did.
+            share = information(mix, by_class) * min(
+                table[:, :-1].sum() / rows.size / (mix @ by_class + 1e-9), 1
+            )
+            size = rows.size * share
+        shares, size = self._shares(batch.record, mix, mixes, size=size, share=share)
+        is_wide = np.ptp(mixes, axis=0).sum() > _WIDEST_RANGE * (mix @ (1 - mix))
+        is_beyond = (np.abs(mix - expected) > 3 * np.sqrt(expected * (1 - expected) / size)).any()
+        is_open = is_wide and not is_beyond and Rule.UNSEEN_TAIL.is_on
+        if is_open or share < _LEAST_KNOWN * Rule.YOUNG_LABELS.is_on or not table[:, :-1].any():
+            return Completed(shares, 0.0)
+        added = np.tensordot(blend, added, 1)
+        origins, labels, weights = _shared_out(rows, labels, bins, table, added, is_sample=is_sample)
+        whole = with_bias(self.holdout, rows.scores[origins], labels, weights * size / weights.sum())
+        whole = replace(whole, segments=rows.segments and rows.segments.take(origins))
+        is_fair = not is_sample or _scores_alike(whole, batch.record)
+        return Completed(shares, share, whole, origins, is_fair)
+
+    @property
+    def _step(self) -> float:
+        origins = [each.arrivals.origin for each in self.batches if each.arrivals]
+        return self.step or usual_step([*origins, self.now]) or 1.0
+
+    @property
+    def _factors(self) -> Floats:
+        return np.asarray(np.exp(own_bias(self.holdout)) * (1 if self.serving is None else self.serving))
+
+    def _shares(
+        self, record: BatchRecord, mix: Floats, mixes: Floats, *, size: float, share: float
+    ) -> tuple[Shares, float]:
+        """Return the final mix with its error, and how many observed labels would tell as much."""
+        assert self.delays is not None
+        spread, is_told = mix * (1 - mix), np.arange(len(mix)) != self.delays.silent
+        of_curves = (_SPEED_ERROR**2 + 1 / self.delays.rows[is_told].mean()) * (1 - share) ** 2
+        size = max(1 / (1 / max(size, 1e-9) + of_curves * float(spread.max())), 1.0)
+        step = max(1 / size - 1 / max(record.rows, 1), 1e-9)
+        return Shares(mix, spread * step + (np.abs(mixes - mix).max(axis=0) / 2) ** 2, step), size
+
+    def _as_evidence(self, batch: Labelled) -> Labelled:
+        found = self.complete(batch, now=self.news[-1]) if self.news else None
+        if found:
+            outcome = outcome_of_shares(batch.record, found.shares, batch.count)
+            batch = replace(
+                batch,
+                outcome=AuditOutcome.UNREPRESENTATIVE if not found.is_fair else outcome,
+                prevalence=tuple(found.shares.prevalence.tolist()),
+                variance=tuple(found.shares.variance.tolist()),
+                skew=(),
+                expected_loss=self.holdout.log_loss_at(found.shares.prevalence),
+                rows=found.rows if found.is_fair else None,
+                known=found.known,
+            )
+        if (found and not found.known) or (batch.rows and self._is_in_doubt(batch)):
+            batch = replace(batch, outcome=AuditOutcome.PENDING, rows=None, known=0.0)
+        return replace(batch, partial=None)
+
+    def _is_in_doubt(self, batch: Labelled) -> bool:
+        """Tell whether the labels show what late ones would, and nothing yet rules that out."""
+        assert batch.rows is not None
+        source, shares, record = self.holdout.source_prevalence, np.array(batch.prevalence), batch.record
+        if batch.arrivals is None or not self.news or not Rule.FIRST_LABELS.is_on:
+            return False
+        most = np.maximum(
+            batch.rows.weights @ batch.rows.at(own_bias(self.holdout)) / batch.rows.size, source
+        )
+        if record.low and record.high and not record.fits_poorly:  # The scores may show that a class rose.
+            most = np.where(np.array(record.low) > source, np.maximum(record.high, most), most)
+        is_over = shares > most + 2 * np.sqrt(most * (1 - most) / batch.rows.size)
+        # Silence is filled with the negative class or the commonest, but any class may be known soonest.
+        is_filler = np.isin(
+            np.arange(len(source)), [int(not self.holdout.measurement.positive), int(source.argmax())]
+        )
+        filled = is_over & is_filler & ((1 - most) * batch.rows.size > SURELY_SOME)
+        # No row of any other class, while the scores are as ever, is a join that has lost its outcomes.
+        if (filled & ((1 - shares) * batch.rows.size < _NO_ROW)).any() and not record.fits_poorly:
+            return True
+        if self.delays or batch.arrivals.is_dated:
+            return False
+        watched = (self.now - self.news[0]) / self._step
+        if (
+            watched <= KEPT_BATCHES
+            and (filled & (1 - self._least_share < _NEARLY_FILLED * (1 - source))).any()
+        ):
+            return True
+        is_first = len(self.news) == 1 and watched <= _LONGEST_PAUSE
+        return is_first and bool((is_over & (is_filler | bool(batch.skew))).any())
+
+    @cached_property
+    def _least_share(self) -> Floats:
+        return np.asarray(np.min([each.prevalence for each in self.batches if each.count], axis=0))
+
+
+def _nearest(mixes: Floats, expected: Floats) -> Floats:
+    """Return the blend of scenarios that is nearest to no change, so that what is unseen moves nothing."""
+    if np.ptp(mixes, axis=0).max() < 1e-6:
+        return np.full(len(mixes), 1 / len(mixes))
+    gaps = ((mixes - expected) / np.sqrt(expected + 1e-6)).T
+    # The last row fixes the weights' scale alone, and so leaves the best blend as it is.
+    blend = scipy.optimize.nnls(np.vstack([gaps, np.ones(len(mixes))]), np.eye(len(gaps) + 1)[-1])[0]
+    return np.asarray(blend / blend.sum())
+
+
+def _shared_out(
+    rows: KeptRows, labels: Indices, bins: Indices, table: Floats, added: Floats, *, is_sample: bool
+) -> tuple[Indices, Indices, Floats]:
+    """Return positions, labels and weights in which each quartile has its `added` rows of each class.
+
+    In a sample the known rows stand for them. Otherwise the pending rows do, each as its scores suggest.
+    """
+    k = added.shape[1]
+    seen, pending = np.flatnonzero(labels < k), np.flatnonzero(labels == k)
+    if is_sample:
+        growth = (added / np.maximum(table[:, :k], 1e-12))[bins[seen], labels[seen]]
+        return seen, labels[seen], rows.weights[seen] * (1 + growth)
+    members, parts = np.eye(len(added))[bins[pending]], rows.scores[pending] + 1e-4
+    for _ in range(20):  # Iterative proportional fitting, which ends on the classes' totals.
+        parts *= (rows.weights[pending] / (parts.sum(axis=1) + 1e-300))[:, None]
+        parts *= members @ (added / (members.T @ parts + 1e-300))
+    at, classes = np.nonzero(parts > 1e-4 * parts.sum(axis=0) / len(parts))
+    weights = np.concatenate([rows.weights[seen], parts[at, classes]])
+    return np.concatenate([seen, pending[at]]), np.concatenate([labels[seen], classes]), weights
+
+
+def _scores_alike(rows: KeptRows, record: BatchRecord) -> bool:
+    limit = max(skew_limit(len(record.mean)) / np.sqrt(rows.size), _MATERIAL_SKEW)
+    gap = np.abs(rows.weights @ rows.scores / rows.size - record.mean)
+    return not record.has_scores or bool((gap <= limit * np.sqrt(record.variance) + 1e-6).all())

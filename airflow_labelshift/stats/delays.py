@@ -1,0 +1,270 @@
+"""How long each class takes to be known, and what that makes of the rows that are still pending.
+
+The delay curves are the chain ladder of insurance: of the batches that have reached both of two ages, the
+labels known at the first over those known at the second. What comes after the oldest age is unseen, so
+there is a set of curves for each class that it might favour.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.holdout import Holdout
+
+# Delay depends on the row too, so each quartile of the score has curves of its own.
+BINS = 4
+# A quartile's curve is pulled towards its class's by this many rows, the least that show a curve at all.
+_BIN_PRIOR = 20
+# What a batch counts for against the next. Delays change slowly, and need many batches to be seen.
+_DISCOUNT = 0.95
+# Bounds the work, at over a year of daily batches.
+_MOST_AGES = 400
+# Real delays have heavier tails than a geometric decay, so this many times more or fewer labels may come.
+_TAIL_DOUBT = 2
+# Arrivals that have not slowed may go on for this many more of the spans in which they were counted.
+_LONGEST_TAIL = 100
+# Pending rows are late, and not lost, up to this many times what the classes' tails can account for.
+_LATE_OR_LOST = 4
+# Where this many rows were expected, seeing none has a chance of 0.1%.
+SURELY_SOME = 6.9
+# The classes whose unseen tails are explored. The rest are too small to matter.
+_MOST_SCENARIOS = 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Arrivals:
+    """How a batch's labels grew. Times are on the gate's clock, on which the batch is at `origin`.
+
+    Attributes
+    ----------
+    times, counts
+        When the labels were looked at, and the rows then: by look, quartile and class, pending ones last.
+    news
+        When labels first came, and when they last changed. Empty while there are none.
+    default
+        The class that silence was said to mean.
+    settled
+        The age at which the batch was first said to have settled.
+    is_dated
+        Whether the source says when each label became known.
+    """
+
+    origin: float
+    times: Floats
+    counts: Floats
+    news: tuple[float, ...] = ()
+    default: int | None = None
+    settled: float | None = None
+    is_dated: bool = False
+
+    @property
+    def has_changed(self) -> bool:
+        return len(self.times) > 1 and bool(np.ptp(self.counts[..., :-1].sum(axis=1), axis=0).max() > 0.5)
+
+    def at(self, times: Floats) -> Floats:
+        """Return the counts at `times`, which grow evenly between two looks."""
+        places = np.interp(times, self.times, np.arange(len(self.times)))
+        below, part = places.astype(np.intp), (places % 1)[:, None, None]
+        above = np.minimum(below + 1, len(self.times) - 1)
+        return np.asarray(self.counts[below] * (1 - part) + self.counts[above] * part)
+
+    def reordered(self, order: list[int]) -> "Arrivals":
+        default = None if self.default is None else order.index(self.default)
+        return replace(self, counts=self.counts[..., [*order, len(order)]], default=default)
+
+
+def quartiles(holdout: Holdout, scores: Floats) -> Indices:
+    """Return the holdout's quartile in which each row's score for the commonest class lies."""
+    common = int(holdout.source_prevalence.argmax())
+    edges = holdout.derived(
+        "quartiles",
+        lambda: np.quantile(holdout.scores_of(holdout.predictions)[:, common], np.arange(1, BINS) / BINS),
+    )
+    # Kept rows are stored in single precision, and a tie must stay one.
+    return np.searchsorted(edges.astype(np.float32), scores[:, common].astype(np.float32))
+
+
+def count_rows(bins: Indices, labels: Indices, weights: Floats, n_classes: int) -> Floats:
+    """Return the rows by quartile and class. A label of -1 or `n_classes` is pending, and comes last."""
+    cells = bins * (n_classes + 1) + labels % (n_classes + 1)
+    return np.bincount(cells, weights, BINS * (n_classes + 1)).reshape(BINS, -1).astype(np.float64)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Delays:
+    """The share of each class that is known by each age. An age is a number of `step`s.
+
+    Attributes
+    ----------
+    ladder
+        By age, quartile and class: the labels known, as a share of those known at the oldest age.
+    reached
+        By scenario and class: the share that is known at the oldest age.
+    lost
+        The share of the rows whose labels are not expected at all.
+    rows
+        By class, how many labels the curves rest on.
+    silent
+        The class that rows are given until another is known, if there is one.
+    outlasts
+        Whether labels went on changing in batches that were said to have settled.
+    """
+
+    step: float
+    ladder: Floats
+    reached: Floats
+    lost: float
+    rows: Floats
+    silent: int | None
+    outlasts: bool
+
+    def known(self, age: float) -> Floats:
+        """Return the share known at an age on the gate's clock, by scenario, quartile and class."""
+        at = min(max(round(age / self.step), 0), len(self.ladder) - 1)
+        return np.asarray(self.ladder[at] * self.reached[:, None] * (1 - self.lost))
+
+    @property
+    def curves(self) -> Floats:
+        """By age and class, over all quartiles and scenarios."""
+        return np.asarray(self.ladder.mean(axis=1) * self.reached.mean(axis=0) * (1 - self.lost))
+
+
+def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step: float) -> Delays | None:
+    """Return the curves of `batches`, oldest first, as of `now`. None if their labels come all at once."""
+    k, silent = len(source), _silent_class(batches)
+    batches = [each for each in batches if each.origin <= now + step / 2]
+    if not batches or (silent is None and not any(each.has_changed for each in batches)):
+        return None
+    ages = [min(round((now - each.origin) / step), _MOST_AGES) for each in batches]
+    firsts = [max(round((each.times[0] - each.origin) / step), 0) for each in batches]
+    oldest = max(ages)
+    before, after = np.zeros((2, oldest, BINS, k))
+    for at, (batch, first, age) in enumerate(zip(batches, firsts, ages, strict=True)):
+        times = batch.origin + step * np.arange(first, age + 1.0)
+        times[-1:] = now
+        counts = batch.at(times)[..., :k] * _DISCOUNT ** (len(batches) - 1 - at)
+        before[first:age] += counts[:-1]
+        after[first:age] += counts[1:]
+    # Old batches alone reach the high ages, and their rows are no fewer for that.
+    scale = _DISCOUNT ** -np.array([sum(age <= each for age in ages) for each in range(oldest)], float)
+    before, after = (each * scale[:, None, None] * (np.arange(k) != silent) for each in (before, after))
+    overall = _ratios(before.sum(axis=(1, 2)), after.sum(axis=(1, 2)), 1.0, 1e-9)
+    by_class = _ratios(before.sum(axis=1), after.sum(axis=1), overall[:, None], 1)
+    by_bin = _ratios(before, after, by_class[:, None], _BIN_PRIOR)
+
+    first = min((first for first, age in zip(firsts, ages, strict=True) if first < age), default=oldest)
+    rows = np.maximum(after.sum(axis=1).max(axis=0, initial=0), 1)
+    settled = [round(each.settled / step) for each in batches if each.settled is not None]
+    least, most, outlasts = _tails(_developed(by_class), first, rows, min(settled, default=None))
+    table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
+    reached, lost = _reached(table, least, most, source, silent)
+    return Delays(
+        step=step,
+        ladder=_developed(by_bin),
+        reached=reached,
+        lost=lost,
+        rows=rows,
+        silent=silent,
+        outlasts=outlasts,
+    )
+
+
+def _silent_class(batches: Sequence[Arrivals]) -> int | None:
+    """The stated default, or else the class whose rows have been turning into others."""
+    if batches and batches[-1].default is not None:
+        return batches[-1].default
+    changes = [(each.counts[-1] - each.counts[0]).sum(axis=0) for each in batches]
+    total = np.sum(changes, axis=0)[:-1] if changes else np.zeros(1)
+    # Labels that are taken back turn into pending rows, and into no other class.
+    return int(total.argmin()) if total.min() < -0.5 and total.max() > 0.5 else None
+
+
+def _ratios(before: Floats, after: Floats, prior: Floats | float, rows: float) -> Floats:
+    return np.asarray(np.minimum((before + rows * prior) / (after + rows), 1))
+
+
+def _developed(ratios: Floats) -> Floats:
+    return np.cumprod(np.concatenate([ratios, np.ones((1, *ratios.shape[1:]))])[::-1], axis=0)[::-1]
+
+
+def _tails(curves: Floats, first: int, rows: Floats, settled: int | None) -> tuple[Floats, Floats, bool]:
+    """Return the least and the most that each class may yet grow by, and whether any grew after settling.
+
+    The last third of the ages that were watched is compared with the third before it.
+    """
+    oldest, span = len(curves) - 1, max((len(curves) - first) // 3, 1)
+    if first >= oldest:
+        return np.zeros(len(rows)), np.full(len(rows), np.inf), False
+    start, middle = curves[max(oldest - 2 * span, first)], curves[oldest - span]
+    earlier, latest = middle - start, 1 - middle
+    rate = latest / np.maximum(earlier, 1e-12)
+    noise = np.exp(np.minimum(np.sqrt(1 / (rows * latest + 1) + 1 / (rows * earlier + 1)), 1))
+    low, high = (np.minimum(each, 1 - 1 / _LONGEST_TAIL) for each in (rate / noise, rate * noise))
+    least = latest * np.minimum(low / (1 - low), 1) / _TAIL_DOUBT
+    most = latest * high / (1 - high) * _TAIL_DOUBT
+    if settled is None or settled >= oldest:
+        return least, most, False
+    # The stated age is believed once the labels are seen to stop there, where some were due.
+    since = float(rows @ (1 - curves[settled]))
+    has_stopped = since < 0.5 and rows @ latest / span * (oldest - settled) > SURELY_SOME / 2
+    return least * (not has_stopped), most * (not has_stopped), since >= 1
+
+
+def _reached(
+    table: Floats, least: Floats, most: Floats, source: Floats, silent: int | None
+) -> tuple[Floats, float]:
+    """Share the oldest batch's pending rows out among the classes, favouring each class in turn."""
+    is_silent = np.arange(len(source)) == silent
+    seen, pending = table[:-1] * ~is_silent, float(table[-1] + table[:-1] @ is_silent)
+    due = source * (table.sum() if silent is not None else seen.sum())
+    is_unseen = is_silent | ((seen == 0) & ((due > SURELY_SOME) | (not seen.any())))
+    seen = np.where(is_unseen, 0, np.maximum(seen, 0.5))
+    most = np.where(is_unseen, pending, np.minimum(np.maximum(seen, 0.5) * most, pending))
+    least = np.minimum(seen * least, most)
+    if most.sum() < pending <= _LATE_OR_LOST * most.sum():
+        most = most * pending / most.sum()
+    late = min(pending, float(most.sum()))
+    least = least * min(late / max(least.sum(), 1e-12), 1)
+    room, spare = most - least, late - least.sum()
+    scenarios = []
+    for favoured in np.argsort(-room, kind="stable")[:_MOST_SCENARIOS]:
+        own = min(room[favoured], spare)
+        extra = room * (spare - own) / max(room.sum() - room[favoured], 1e-12)
+        extra[favoured] = own
+        scenarios.append(seen / np.maximum(seen + least + extra, 1e-12))
+    return np.array(scenarios), (pending - late) / max(float(table.sum()), 1.0)
+
+
+def expected_pending(table: Floats, known: Floats, source: Floats) -> Floats:
+    """Return how many of the pending rows belong to each class, by scenario, quartile and class.
+
+    `table` is from `count_rows`, and `known` from `Delays.known`. This maximises the likelihood in which a
+    row known to be of class c adds log q_c, and a pending one log sum_c q_c (1 - known_c). It takes nothing
+    from the scores but their quartile, so a model that is overconfident or has drifted cannot mislead it.
+    """
+    # A trace of each class lets one that has no label yet take the rows that no other can.
+    seen, pending = table[:, :-1] + 1e-3 * source, table[:, -1:]
+    waiting = np.maximum(1 - known, 1e-6)
+    waiting = waiting / waiting.max(axis=2, keepdims=True)
+    low, high = np.zeros((*waiting.shape[:2], 1)), np.ones((*waiting.shape[:2], 1))
+    for _ in range(40):
+        middle = (low + high) / 2
+        expected = seen * middle * waiting / (1 - middle * waiting)
+        is_over = expected.sum(axis=2, keepdims=True) > pending
+        low, high = np.where(is_over, low, middle), np.where(is_over, middle, high)
+    return np.asarray(expected * pending / expected.sum(axis=2, keepdims=True))
+
+
+def information(shares: Floats, known: Floats) -> float:
+    """Return the share of a whole batch's Fisher information on its mix that its labels so far hold.
+
+    `known` is the share of each class that is known. That a row is still pending tells something too.
+    """
+    shares = np.clip(shares, 1e-9, 1 - 1e-9)
+    others = np.clip((shares @ known - shares * known) / (1 - shares), 0, 1)
+    spread = shares * (1 - shares)
+    of_pending = spread * (known - others) ** 2 / max(1 - float(shares @ known), 1e-9)
+    each = np.minimum(known * (1 - shares) + others * shares + of_pending, 1)
+    return float(spread @ each / spread.sum())

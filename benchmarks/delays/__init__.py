@@ -1,0 +1,1 @@
+"""Outcomes that trickle in, are implied by silence, or never come."""

@@ -1,0 +1,65 @@
+"""The gate with outcomes that trickle in: `python -m benchmarks.delays`."""
+
+import pandas as pd
+
+from benchmarks.common import data_parser, show
+from benchmarks.delays import streams
+
+WAYS = ("at once", "waiting", "marked", "zero-filled")
+
+
+def chargebacks(options):
+    files = sorted((options.data / "replays").glob(f"{options.replays}.parquet"))
+    binary = [file for file in files if "p2" not in pd.read_parquet(file)]
+    for how in options.ways:
+        played = {file.stem: streams.play(streams.chargebacks(file, options.seed), how)[0] for file in binary}
+        table = pd.DataFrame({name: streams.figures(rows) for name, rows in played.items()}).T
+        show(f"Chargebacks, {how}", pd.concat([table, table.agg(["mean", "max"])]), digits=1)
+
+
+def real(options):
+    files = sorted((options.data / "delays").glob(f"{options.replays}.parquet"))
+    table = {
+        (file.stem, how): streams.figures(streams.play(streams.real(file), how)[0])
+        for how in options.ways
+        for file in files
+        # An incident that is still open is not taken to have met its service level.
+        if how != "zero-filled" or not file.stem.startswith("incidents")
+    }
+    show("Real delays", pd.DataFrame(table).T, digits=1)
+
+
+def fraud(options):
+    table = {}
+    for how in options.ways:
+        for year in range(options.years):
+            rows, audits = streams.play(
+                streams.fraud(options.days, [options.seed, year]), how, threshold=0.13
+            )
+            judged = [outcome for outcome in audits if outcome != "pending"]
+            table[how, year] = streams.figures(rows) | {
+                "audits": len(judged),
+                "contradict, %": 100 * sum(each.contradicts for each in judged) / max(len(judged), 1),
+                "not usable, %": 100 * sum(not each.is_usable for each in judged) / max(len(judged), 1),
+            }
+    show(f"{options.days} quiet days of fraud with a holdback", pd.DataFrame(table).T, digits=2)
+
+
+PARTS = {part.__name__: part for part in (chargebacks, real, fraud)}
+
+
+def main():
+    parser = data_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="how the gate is given labels")
+    parser.add_argument("--replays", default="*", help="a pattern for the streams' names")
+    parser.add_argument("--years", type=int, default=1, help="simulated streams of fraud")
+    parser.add_argument("--days", type=int, default=365, help="the length of each")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    for name in options.only:
+        PARTS[name](options)
+
+
+if __name__ == "__main__":
+    main()
