@@ -3,10 +3,11 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from datetime import timedelta
+from datetime import timedelta, tzinfo
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
 
 import airflow
 
@@ -83,6 +84,7 @@ __all__ = [
     "redact",
     "response_time_limit",
     "run_after",
+    "schedule_zone",
 ]
 
 
@@ -90,6 +92,12 @@ def run_after(context: Context) -> Any:
     """Return when the DAG run was due, which is known even where it has no logical date."""
     dag_run: Any = context["dag_run"]
     return dag_run.run_after if AIRFLOW_VERSION >= (3, 0) else dag_run.logical_date
+
+
+def schedule_zone(dag: Any) -> tzinfo:
+    """Return the time zone of a DAG's calendar: its timetable's, which only the SDK's classes make public."""
+    zone = getattr(dag.timetable, "timezone", None) or getattr(dag.timetable, "_timezone", dag.timezone)
+    return ZoneInfo(zone) if isinstance(zone, str) else zone
 
 
 def object_storage() -> Any:

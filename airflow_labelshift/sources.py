@@ -188,29 +188,56 @@ class LoggedPredictions:
 class LateLabels:
     """All the labels so far. Each run takes in those that are new or revised.
 
-    :param source: Any source of rows with their features, or logged scores, and the label. A row without
-        a label is unlabelled.
+    :param source: With `id`, the outcomes: an id and a label each. Without it, rows that already have their
+        batch, their features or logged scores, and the label. A row without a label is pending.
+    :param id: The column that the outcomes and `rows` share.
+    :param rows: Every scored row, with its id, its batch, and its features or logged scores.
     :param batch: The column with each row's batch id. Dates and times match as instants.
-    :param sampling_probability: The column with each row's chance of being labelled, if chances differ.
-    :param settled_after: A batch's labels are not used until it is this old.
+    :param known_at: The column of `source` with the time at which each label became known.
+    :param default_label: The label that a row comes to have if no outcome ever arrives.
+    :param settled_after: The age of a batch after which no more labels are expected.
+    :param sampling_probability: The column with each row's chance of ever being labelled, if chances differ.
+        It is 0 for a row that cannot be.
     """
 
-    template_fields: ClassVar[Sequence[str]] = ("source", "batch", "sampling_probability")
+    template_fields: ClassVar[Sequence[str]] = (
+        "source",
+        "id",
+        "rows",
+        "batch",
+        "known_at",
+        "sampling_probability",
+    )
 
     source: Source
     _: KW_ONLY
+    id: str | None = None
+    rows: Source | None = None
     batch: str
-    sampling_probability: str | None = None
+    known_at: str | None = None
+    default_label: str | int | bool | None = None
     settled_after: timedelta | None = None
+    sampling_probability: str | None = None
 
     def __post_init__(self) -> None:
         wait = self.settled_after
         if wait is not None and (not isinstance(wait, timedelta) or wait < timedelta(0)):
             raise ConfigurationError(f"settled_after is {wait!r}, but must be like timedelta(days=30).")
-        self.source = for_rendering(self.source)
+        if (self.id is None) != (self.rows is None):
+            raise ConfigurationError(
+                "LateLabels needs id= and rows= together: the column to join by, and the scored rows to join "
+                "the outcomes to. Leave out both if the source already has the rows with their labels."
+            )
+        if self.rows is not None and isinstance(self.source, LoggedPredictions):
+            raise ConfigurationError(
+                "The outcomes of LateLabels are LoggedPredictions. Pass those as rows=, and first the table "
+                "of ids and labels."
+            )
+        self.source, self.rows = for_rendering(self.source), for_rendering(self.rows)
 
     def __repr__(self) -> str:
-        return f"LateLabels({_shown(self.source)}, batch={self.batch!r})"
+        joined = "" if self.rows is None else f", id={self.id!r}, rows={_shown(self.rows)}"
+        return f"LateLabels({_shown(self.source)}{joined}, batch={self.batch!r})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -243,6 +270,8 @@ def for_rendering(source: Any) -> Any:
     if isinstance(source, LoggedPredictions | LateLabels):
         duplicate = copy.copy(source)
         duplicate.source = for_rendering(source.source)
+        if isinstance(duplicate, LateLabels):
+            duplicate.rows = for_rendering(duplicate.rows)
         return duplicate
     if isinstance(source, Sql) and isinstance(source.query, str) and re.fullmatch(r"\S+\.sql", source.query):
         # As `template_ext` would, without loading every other argument that ends so.

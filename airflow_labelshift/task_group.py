@@ -288,7 +288,7 @@ def _check(
 
 
 def _check_renewal(labels: LateLabels | None, correction: str) -> None:
-    if labels and (correction == "adjust" or isinstance(labels.source, LoggedPredictions)):
+    if labels and (correction == "adjust" or isinstance(labels.rows or labels.source, LoggedPredictions)):
         raise ConfigurationError(
             "renew=True trains on features. Use correction='retrain', and labels that are not "
             "LoggedPredictions."

@@ -12,7 +12,7 @@ import pandas as pd
 from airflow_labelshift.cli.options import Inputs, paragraph, parse_reader_options, print_json, working
 from airflow_labelshift.cli.reading import Calendar, measure, open_model, open_source
 from airflow_labelshift.data import Readable
-from airflow_labelshift.data.late import LabelledFrame
+from airflow_labelshift.data.batch_rows import LabelledFrame
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection
 from airflow_labelshift.errors import ConfigurationError, DataError

@@ -1,64 +1,169 @@
 """A source of late labels: which batches it has, which of them have changed, and their rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, timedelta, tzinfo
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from airflow_labelshift.correction.holdout_checks import hash_rows
+from airflow_labelshift.data.batch_rows import BatchRows, LabelledFrame, Reservoir
+from airflow_labelshift.data.outcomes import OutcomeTable, labels_in, read_outcomes, times_in
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
-from airflow_labelshift.data.values import GAPS
 from airflow_labelshift.decision.batch_ids import batch_key
-from airflow_labelshift.errors import DataError
-from airflow_labelshift.stats.arrays import Floats, Indices
-from airflow_labelshift.stats.classes import encode_labels, match_labels
-from airflow_labelshift.stats.labelled import weights_from_chances
+from airflow_labelshift.errors import ConfigurationError, DataError
+from airflow_labelshift.stats.arrays import Floats, Indices, Mask
+from airflow_labelshift.stats.classes import match_labels, show
+from airflow_labelshift.stats.labelled import PENDING, weights_from_chances
 from airflow_labelshift.stats.predictions import Measurement
 
 # Over five years of hourly batches. More means that the column holds each row's own time or id.
 _MAX_BATCHES = 50_000
+# The rows that are joined at once: enough to hide the cost of the hash table that each join builds.
+_JOINED_ROWS, _JOINED_BYTES = 2_000_000, 64 << 20
 
-Tally = dict[str, tuple[int, int]]
-"""By batch id, as the source spells it: the labelled rows, and a checksum that ignores their order."""
-Survey = dict[str, Tally]
-"""A tally for each part of the source, by its fingerprint."""
+
+class Count(NamedTuple):
+    """What a source has of one batch. The `checksum` is of the labelled rows, and ignores their order.
+
+    `repeated` rows have the id of an earlier labelled row. `upcoming` labels are dated in the future.
+    """
+
+    labelled: int = 0
+    checksum: int = 0
+    rows: int = 0
+    repeated: int = 0
+    upcoming: int = 0
+
+    def plus(self, other: "Count") -> "Count":
+        return Count(*((ours + theirs) % 2**63 for ours, theirs in zip(self, other, strict=True)))
+
+
+Tally = dict[str, Count]
+"""By batch id, as the source spells it."""
+Survey = dict[str, Mapping[str, tuple[int, ...]]]
+"""The tally of each part of the source as it is stored, by its fingerprint and that of the outcomes."""
 
 
 @dataclass(frozen=True, eq=False)
-class LabelledFrame:
-    """Rows of one batch: `count` were labelled, and each of these stands for `weights` rows."""
+class _Known:
+    """The labels of the rows `at` these positions of a table, and where among the `outcomes` they are."""
 
-    features: pd.DataFrame
+    at: Indices
     labels: Indices
-    weights: Floats
-    count: int
+    times: Floats
+    upcoming: Indices
+    outcomes: Indices | None = None
 
 
 @dataclass(frozen=True)
 class LateSource:
-    """An opened `LateLabels`. Without a `batch` column, all rows are of one batch, whose id is empty."""
+    """An opened `LateLabels`. `readable` has the rows, and their labels too unless there are `outcomes`.
+
+    Without a `batch` column, all rows are of one batch, whose id is empty. Labels that became known after
+    `now`, in seconds since 1970, are pending. `zone` is that of the DAG's calendar.
+    """
 
     readable: Readable
     batch: str | None = None
     chance: str | None = None
     settled_after: timedelta | None = None
+    outcomes: Readable | None = None
+    id: str | None = None
+    known_at: str | None = None
+    default_label: Any = None
+    zone: tzinfo = UTC
+    now: float = math.inf
+    _read: dict[float, OutcomeTable] = field(default_factory=dict, repr=False)
 
-    def survey(self, selection: Selection, measurement: Measurement, known: Survey) -> Survey:
-        """Reads only the parts that `known` does not have."""
-        found: Survey = {}
+    @property
+    def description(self) -> str:
+        return (self.outcomes or self.readable).description
+
+    def default_class(self, measurement: Measurement) -> int | None:
+        if self.default_label is None:
+            return None
+        if (at := match_labels([self.default_label], measurement.classes)[0]) < 0:
+            raise ConfigurationError(
+                f"default_label is {self.default_label!r}, but must be one of {show(measurement.classes)}."
+            )
+        return at
+
+    def first_id(self) -> Any:
+        """Return the id of one of the rows, for a message."""
+        selection = Selection(columns=(str(self.id),), types={str(self.id): "id"})
+
+        def first(stream: Stream) -> Any:
+            return next((each.as_py() for table in stream for each in table[self.id].drop_null()), None)
+
+        return scan(self.readable.started(), selection, first)
+
+    def own_columns(self, label: str) -> dict[str, str]:
+        """Return the types of the columns of `readable` that say how a row is labelled."""
+        types = {self.id: "id"} if self.outcomes else {label: "label", self.known_at: "datetime"}
+        return {
+            name: kind for name, kind in (types | {self.batch: "label", self.chance: "float"}).items() if name
+        }
+
+    def known_outcomes(self, measurement: Measurement) -> OutcomeTable | None:
+        if self.outcomes and self.id and self.now not in self._read:
+            self._read[self.now] = read_outcomes(
+                self.outcomes, measurement, id=self.id, known_at=self.known_at, now=self.now
+            )
+        return self._read.get(self.now)
+
+    def survey(
+        self, selection: Selection, measurement: Measurement, known: Survey, *, closed: Collection[str] = ()
+    ) -> Survey:
+        """Count each batch's rows and labels.
+
+        What `known` says of a part stands if it cannot have changed, and so does what it says of the
+        `closed` batches if that saves reading them.
+        """
+        outcomes, found = self.known_outcomes(measurement), Survey()
+        earlier = {name.partition("/")[0]: name for name in known}
+        is_matched = np.zeros(len(outcomes or ()), bool)
         for name, part in self._parts(selection):
-            is_known = name in known and part.fingerprint() is not None
+            version = f"{name}/{outcomes.digest}" if outcomes else name
+            before = known.get(earlier.get(name, ""), {})
             # An earlier release may have spelled the ids otherwise.
-            is_known = is_known and all(batch_key(spelling) == spelling for spelling in known[name])
-            tally = partial(self._tally, measurement=measurement)
-            found[name] = known[name] if is_known else self._scan(part, selection, tally)
+            if name in earlier and part.fingerprint() and all(batch_key(each) == each for each in before):
+                is_same = version in known and not any(Count(*each).upcoming for each in before.values())
+                if is_same or (before and all(spelling in closed for spelling in before)):
+                    found[earlier[name]] = before
+                    continue
+            needed = self._narrowed(part, lambda spelling: spelling not in closed) if closed else part
+            tally = partial(self._tally, measurement=measurement, is_matched=is_matched)
+            # Features do not change once they are scored, so a join needs only its own columns here.
+            own = self.own_columns(measurement.label)
+            counts, is_matched = self._scan(
+                needed, Selection(columns=tuple(own), types=own) if self.outcomes else selection, tally
+            )
+            unread = () if needed is part else before.keys() & set(closed)
+            found[version] = {spelling: before[spelling] for spelling in unread} | counts
         return found
 
     def read(
+        self, selection: Selection, measurement: Measurement, batches: Mapping[str, str], **options: Any
+    ) -> dict[str, LabelledFrame]:
+        """Return the labelled rows of batches whose labels are all in, as `read_all` finds them."""
+        found, default = (
+            self.read_all(selection, measurement, batches, **options),
+            self.default_class(measurement),
+        )
+        return {name: rows for name, each in found.items() if (rows := each.labelled(default)).count}
+
+    def read_all(
         self,
         selection: Selection,
         measurement: Measurement,
@@ -66,138 +171,164 @@ class LateSource:
         *,
         limit: int | None = None,
         survey: Survey | None = None,
-    ) -> dict[str, LabelledFrame]:
-        """The rows of `batches`, which maps each spelling to a name. `survey` says which parts to skip.
+    ) -> dict[str, BatchRows]:
+        """Return the rows of `batches`, which maps spellings to names. `survey` says which parts to skip.
 
         A batch of over `limit` rows is sampled class by class, and its weights keep the classes' shares.
         """
-        kept: dict[str, _Reservoir] = {}
-
-        def collect(stream: Stream) -> dict[str, _Reservoir]:
-            found: dict[str, _Reservoir] = {}
-            for spelling, frame in self._by_batch(stream, measurement, wanted=batches.__contains__):
-                if len(frame):
-                    rows = self._labelled(frame, measurement, stream.description)
-                    found.setdefault(batches[spelling], _Reservoir(measurement, limit)).add(rows)
-            return found
-
+        kept = defaultdict[str, Reservoir](partial(Reservoir, len(measurement.classes), limit))
+        tallies = {name.partition("/")[0]: tally for name, tally in (survey or {}).items()}
+        collect = partial(self._collect, measurement=measurement, batches=batches, limit=limit)
         for name, part in self._parts(selection):
-            if survey and name in survey and survey[name].keys().isdisjoint(batches):
+            if name not in tallies or not tallies[name].keys().isdisjoint(batches):
+                needed = self._narrowed(part, batches.__contains__)
+                for batch, rows in self._scan(needed, selection, collect).items():
+                    kept[batch].add(rows)
+        found = {batch: reservoir.rows() for batch, reservoir in kept.items()}
+        return {batch: rows.without_copies() for batch, rows in found.items()} if self.outcomes else found
+
+    def _collect(
+        self, stream: Stream, *, measurement: Measurement, batches: Mapping[str, str], limit: int | None
+    ) -> dict[str, BatchRows]:
+        n_classes, place = len(measurement.classes), stream.description
+        kept = defaultdict[str, Reservoir](partial(Reservoir, n_classes, limit))
+        # The same draws in each run, so that most of a sample has been scored before.
+        rng = np.random.default_rng(list(hashlib.sha256(place.encode()).digest()))
+        for table in self._blocks(stream):
+            codes, spellings = self._batch_codes(table, place)
+            if batches.keys().isdisjoint(spellings):
                 continue
-            for batch, found in self._scan(part, selection, collect).items():
-                kept.setdefault(batch, _Reservoir(measurement, limit)).add(found.rows())
+            rows = self._rows(table, self._labels(table, measurement, place), rng, place)
+            for code in (code for code, spelling in enumerate(spellings) if spelling in batches):
+                own = rows if (is_own := codes == code).all() else rows.take(is_own)
+                own = replace(own, count=int((own.labels != PENDING).sum()), rows=len(own.labels))
+                own = own.sampled(n_classes, limit)
+                features = to_frame(table.take(own.features.index.to_numpy()))
+                kept[batches[spellings[code]]].add(replace(own, features=features))
         return {batch: reservoir.rows() for batch, reservoir in kept.items()}
 
     def _scan(self, part: Readable, selection: Selection, consume: Callable[[Stream], Result]) -> Result:
         # A label request, which has chances, escapes its text for spreadsheets.
-        return scan(part.started(), replace(selection, escaped=bool(self.chance)), consume)
+        is_request = bool(self.chance) and not self.outcomes
+        return scan(part.started(), replace(selection, escaped=is_request), consume)
 
     def _parts(self, selection: Selection) -> Iterator[tuple[str, Readable]]:
-        columns = f"{hash_rows(pd.DataFrame({'columns': [repr(selection.columns)]}))[0]:x}"[:6]
+        settings = hashlib.sha256(repr(selection.columns).encode()).hexdigest()[:6]
         for number, part in enumerate(self.readable.parts()):
-            yield columns + (part.fingerprint() or str(number))[:20], part
+            yield settings + (part.fingerprint() or str(number))[:20], part
 
-    def _tally(self, stream: Stream, *, measurement: Measurement) -> Tally:
-        """A batch whose rows are all unlabelled counts too, as its labels may have been taken back."""
-        tally: Tally = {}
-        for spelling, frame in self._by_batch(stream, measurement, wanted=lambda _: True):
-            add_to_tally(tally, spelling, 0, 0)
-            if len(frame):
-                rows = self._labelled(frame, measurement, stream.description)
-                hashes = hash_rows(rows.features.assign(**{" label": rows.labels, " weight": rows.weights}))
-                add_to_tally(tally, spelling, rows.count, int(pd.util.hash_array(hashes).sum()))
-        return tally
+    def _narrowed(self, part: Readable, wanted: Callable[[str], bool]) -> Readable:
+        return part.narrowed(self.batch, lambda value: wanted(batch_key(value))) if self.batch else part
 
-    def _by_batch(
-        self, stream: Stream, measurement: Measurement, *, wanted: Callable[[str], bool]
-    ) -> Iterator[tuple[str, pd.DataFrame]]:
-        """The labelled rows of each wanted batch in each chunk, even if there are none."""
-        seen = set[str]()
-        for frame in map(to_frame, stream):
-            is_labelled = _has_label(frame[measurement.label], measurement).to_numpy()
-            codes, ids = pd.factorize(frame[self.batch] if self.batch else np.full(len(frame), ""))
-            if (codes[is_labelled] < 0).any():
+    def _blocks(self, stream: Stream) -> Iterator[pa.Table]:
+        waiting, rows, size = list[pa.Table](), 0, 0
+        for table in stream:
+            waiting.append(table)
+            rows, size = rows + len(table), size + table.nbytes
+            if not self.outcomes or rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
+                yield pa.concat_tables(waiting)
+                waiting, rows, size = [], 0, 0
+        if waiting:
+            yield pa.concat_tables(waiting)
+
+    def _labels(self, table: pa.Table, measurement: Measurement, place: str) -> _Known:
+        if (outcomes := self.known_outcomes(measurement)) is not None:
+            at, found = outcomes.match(table[self.id])
+            return _Known(at, outcomes.labels[found], outcomes.known_at[found], at[:0], found)
+        labels, times = labels_in(table, measurement, place), times_in(table, self.known_at, place)
+        at = np.flatnonzero((labels != PENDING) & ~(times > self.now))
+        return _Known(at, labels[at], times[at], np.flatnonzero(times > self.now))
+
+    def _rows(self, table: pa.Table, known: _Known, rng: np.random.Generator, place: str) -> BatchRows:
+        """Return a table's rows with their positions in place of features, which only a sample will need."""
+        size = len(table)
+        labels, times, chances = np.full(size, PENDING), np.full(size, np.nan), np.ones(size)
+        labels[known.at], times[known.at] = known.labels, known.times
+        if self.chance:
+            given = table[self.chance].cast(pa.float64()).to_numpy()
+            chances = np.nan_to_num(given)
+            is_checked = (chances != 0) | (np.isnan(given) & (labels != PENDING))
+            weights_from_chances(given[is_checked], what=f"Column {self.chance!r} of {place}")
+            # An outcome of a blocked row stands for no others. If every row is blocked, the gate objects.
+            labels[(chances == 0) & chances.any()] = PENDING
+        draws = _draws_by_id(table[self.id], rng) if self.outcomes else rng.random(size)
+        positions = pd.DataFrame(index=pd.RangeIndex(size))
+        return BatchRows(positions, labels, chances, times, np.ones(size), draws, len(known.at), size)
+
+    def _tally(self, stream: Stream, *, measurement: Measurement, is_matched: Mask) -> tuple[Tally, Mask]:
+        """Count a part's rows. `is_matched` marks the outcomes that have found a row, before it and after."""
+        tally, is_matched = Tally(), is_matched.copy()
+        for table in self._blocks(stream):
+            codes, spellings = self._batch_codes(table, stream.description)
+            known = self._labels(table, measurement, stream.description)
+            labelled, size = codes[known.at], len(spellings) + 1
+            if (labelled == len(spellings)).any():
                 raise DataError(
                     f"{stream.description} has labelled rows with nothing in column {self.batch!r}. Give "
                     "each its batch's id, or filter them out."
                 )
-            if len(ids) > _MAX_BATCHES or len(seen := seen | set(map(str, ids))) > _MAX_BATCHES:
-                raise DataError(
-                    f"Column {self.batch!r} of {stream.description} has over {_MAX_BATCHES:,} values, such "
-                    f"as {str(ids[0])!r}. Name a column that holds the id of each row's batch, such as its "
-                    "day."
-                )
-            for code, positions in pd.Series(codes).groupby(codes).indices.items():
-                if code >= 0 and wanted(spelling := batch_key(ids[code])):
-                    yield spelling, frame.iloc[positions[is_labelled[positions]]]
+            is_repeated, checksums = np.zeros(len(labelled), bool), np.zeros(size, np.uint64)
+            if known.outcomes is not None:
+                is_repeated = is_matched[known.outcomes] | pd.Index(known.outcomes).duplicated()
+                is_matched[known.outcomes] = True
+            if len(labelled):
+                np.add.at(checksums, labelled, self._hashes(table.take(known.at), known))
+            kinds = labelled, codes, labelled[is_repeated], codes[known.upcoming]
+            counts = np.array([np.bincount(kind, minlength=size) for kind in kinds]).T.tolist()
+            for spelling, checksum, (count, *rest) in zip(
+                spellings, checksums.tolist(), counts, strict=False
+            ):
+                tally[spelling] = tally.get(spelling, Count()).plus(Count(count, checksum, *rest))
+            self._require_few(tally, stream.description)
+        return tally, is_matched
 
-    def _labelled(self, frame: pd.DataFrame, measurement: Measurement, place: str) -> LabelledFrame:
-        label = measurement.label
-        labels = encode_labels(
-            frame[label].to_numpy(), measurement.classes, what=f"In {place}, the labels in {label!r}"
-        )
-        chances = frame[self.chance].to_numpy(float, na_value=np.nan) if self.chance else np.ones(len(frame))
-        weights = weights_from_chances(chances, what=f"Column {self.chance!r} of {place}")
-        return LabelledFrame(frame, labels, weights, len(frame))
+    def _hashes(self, labelled: pa.Table, known: _Known) -> NDArray[np.uint64]:
+        if self.outcomes:
+            row = {name: labelled[name].to_numpy() for name in (self.id, self.chance) if name}
+        else:
+            row = {"features": hash_rows(to_frame(labelled))}
+        frame = pd.DataFrame(dict(enumerate([known.labels, known.times, *row.values()])))
+        return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))
+
+    def _batch_codes(self, table: pa.Table, place: str) -> tuple[NDArray[np.uint16], list[str]]:
+        """Return the batches' ids, and each row's position among them. A row with none is past the end."""
+        if self.batch is None:
+            return np.zeros(len(table), np.uint16), [""]
+        ids = table[self.batch]
+        ids = ids.cast(ids.type.value_type) if pa.types.is_dictionary(ids.type) else ids
+        if not ids.null_count and pc.all(pc.equal(ids, ids[0])).as_py():  # as in most files, and far quicker
+            return np.zeros(len(table), np.uint16), [batch_key(ids[:1].to_pandas().iloc[0])]
+        coded = pc.dictionary_encode(ids.combine_chunks())
+        self._require_few(coded.dictionary, place)
+        values = coded.dictionary.to_pandas()
+        indices, used = coded.indices.fill_null(len(values)).to_numpy(), np.flatnonzero(values.notna())
+        codes, spellings = pd.factorize(np.array([batch_key(values.iloc[at]) for at in used], object))
+        by_value = np.full(len(values) + 1, len(spellings), np.uint16)
+        by_value[used] = codes
+        return by_value[indices], spellings.tolist()
+
+    def _require_few(self, ids: Collection[Any], place: str) -> None:
+        if len(ids) > _MAX_BATCHES:
+            raise DataError(
+                f"Column {self.batch!r} of {place} has over {_MAX_BATCHES:,} values, such as "
+                f"{str(next(iter(ids)))!r}. Name a column that holds the id of each row's batch, such as "
+                "its day."
+            )
+
+
+def _draws_by_id(ids: pa.ChunkedArray, rng: np.random.Generator) -> Floats:
+    """Return a uniform draw for each id, so that a row's copies are sampled with it, in whatever order."""
+    draws = np.asarray(pd.util.hash_array(ids.drop_null().to_numpy(), categorize=False) / 2.0**64)
+    if not ids.null_count:
+        return draws
+    filled = rng.random(len(ids))
+    filled[ids.is_valid().to_numpy()] = draws
+    return filled
 
 
 def total(survey: Survey) -> Tally:
-    tally: Tally = {}
+    tally = Tally()
     for part in survey.values():
-        for spelling, (rows, checksum) in part.items():
-            add_to_tally(tally, spelling, rows, checksum)
+        for spelling, count in part.items():
+            tally[spelling] = tally.get(spelling, Count()).plus(Count(*count))
     return tally
-
-
-def add_to_tally(tally: Tally, batch: str, rows: int, checksum: int) -> None:
-    before = tally.get(batch, (0, 0))
-    tally[batch] = before[0] + rows, (before[1] + checksum) % 2**63
-
-
-def join_frames(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """pandas turns categories that differ into plain objects, which a booster would refuse."""
-    joined = pd.concat(frames, ignore_index=True)
-    lost = [
-        name for name, kind in frames[0].dtypes.items() if kind == "category" and joined[name].dtype != kind
-    ]
-    return joined.astype(dict.fromkeys(lost, "category"))
-
-
-class _Reservoir:
-    """At most about `limit` rows, thinned as they come. Rare classes are kept whole for longest."""
-
-    def __init__(self, measurement: Measurement, limit: int | None) -> None:
-        self._classes, self._limit = len(measurement.classes), limit
-        self._parts: list[LabelledFrame] = []
-
-    def add(self, rows: LabelledFrame) -> None:
-        self._parts.append(rows)
-        if self._limit and sum(len(part.labels) for part in self._parts) > 2 * self._limit:
-            self._parts = [self.rows()]
-
-    def rows(self) -> LabelledFrame:
-        parts = self._parts
-        labels, weights = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in ("labels", "weights")
-        )
-        rows = LabelledFrame(
-            join_frames([part.features for part in parts]), labels, weights, sum(part.count for part in parts)
-        )
-        if not self._limit or len(labels) <= self._limit:
-            return rows
-        totals = np.bincount(labels, weights, self._classes)
-        # A row's chance follows its weight, so that rows which were thinned before are not thinned twice.
-        quotas = self._limit * np.sqrt(totals) / np.sqrt(totals).sum()
-        chances = np.minimum(weights * np.maximum(quotas, 30)[labels] / totals[labels], 1)
-        drawn = np.random.default_rng(len(labels)).random(len(labels)) < chances
-        labels, weights = labels[drawn], (weights / chances)[drawn]
-        weights *= totals[labels] / np.bincount(labels, weights)[labels]
-        return replace(rows, features=rows.features[drawn], labels=labels, weights=weights)
-
-
-def _has_label(values: pd.Series, measurement: Measurement) -> pd.Series:
-    """Text such as "NULL" is a gap, unless it is a class."""
-    words = GAPS.to_pylist()
-    gaps = [word for word, at in zip(words, match_labels(words, measurement.classes), strict=True) if at < 0]
-    blank = [value for value in values.dropna().unique() if isinstance(value, str) and value.strip() in gaps]
-    return values.notna() & ~values.isin(blank)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_labelshift.data.ids import as_ids
 from airflow_labelshift.data.source import Chunk, fold, show_names
 from airflow_labelshift.data.values import infer_type, learn_decimal_separators, parse
 from airflow_labelshift.errors import DataError
@@ -33,7 +34,12 @@ class Schema:
         """The chunk in the columns, order and types of those before it."""
         self.untyped |= chunk.untyped
         names = self.match_columns(chunk)
-        table = pa.table({name: _plain(chunk.table[own]) for name, own in names.items()})
+        table = pa.table(
+            {
+                name: _plain(chunk.table[own], is_id=self._kinds.get(name) == "id")
+                for name, own in names.items()
+            }
+        )
         untyped = frozenset(name for name, own in names.items() if own in chunk.untyped)
         chunk = replace(chunk, table=table, untyped=untyped)
 
@@ -61,7 +67,7 @@ class Schema:
 
     def _kind(self, name: str, chunk: Chunk) -> str | None:
         for given, stated in chunk.notation.options.types.items():
-            if fold(given) == fold(name):
+            if fold(given) == fold(name) and self._kinds.get(name) != "id":
                 return "clock" if (stated, self._kinds.get(name)) == ("datetime", "clock") else stated
         so_far = self._kinds.get(name)
         if name in self._declared or name not in chunk.untyped or so_far == "text":
@@ -75,13 +81,16 @@ class Schema:
     def _settle(self, name: str, values: pa.ChunkedArray, chunk: Chunk) -> pa.ChunkedArray:
         before = self._types.get(name)
         settled = values.type if before is None else _wider(before, values.type)
+        is_id = self._kinds.get(name) == "id"
+        if settled is None and is_id:
+            settled = pa.string()
         if settled is None:
             raise DataError(
                 f"{chunk.where(0)}: from here column {name!r} is of type {values.type}, but it is {before} "
                 f"at the start of {self._first_place}. Give it one type throughout."
             )
         has_gaps = values.null_count or before == pa.null() or name in self._with_gaps
-        if has_gaps and (pa.types.is_integer(settled) or pa.types.is_boolean(settled)):
+        if has_gaps and not is_id and (pa.types.is_integer(settled) or pa.types.is_boolean(settled)):
             settled = pa.float64()  # as pandas must, to hold NaN
         if before is not None and settled != before:
             self.widened.add(name)
@@ -91,6 +100,10 @@ class Schema:
 
 def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     values = chunk.table[name]
+    if kind == "id":
+        stated = {fold(given): each for given, each in chunk.notation.options.types.items()}
+        is_untyped = name in chunk.untyped and stated.get(fold(name)) != "text"
+        return as_ids(values, is_untyped=is_untyped, what=f"Column {name!r} of {chunk.place}")
     if kind in _PARSED and _is_text(values.type):
         return parse(name, kind, chunk)
     if kind in ("datetime", "clock") and (
@@ -109,7 +122,7 @@ def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     return values
 
 
-def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _plain(values: pa.ChunkedArray, *, is_id: bool) -> pa.ChunkedArray:
     """Remove the differences between writers that mean nothing to a model."""
     kind = values.type
     if pa.types.is_dictionary(kind):
@@ -119,6 +132,8 @@ def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
         if kind.scale == 0:  # Snowflake's and Oracle's integers. As floats, long ids would lose digits.
             with suppress(pa.ArrowInvalid):
                 return values.cast(pa.int64())
+        if is_id:
+            return values
         return values.cast(pa.string()).cast(pa.float64())  # the direct cast can be off in the last digit
     return values.cast(pa.string()) if _is_text(kind) else values
 

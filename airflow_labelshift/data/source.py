@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ class Selection:
     without: tuple[str, ...] = ()
     """Left out of the others."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, ``clock``, or ``label`` to keep it."""
+    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, ``clock``, ``id`` or ``label``."""
     complete: tuple[str, ...] = ()
     """Columns in which a gap is an error."""
     escaped: bool = False
@@ -122,6 +122,10 @@ class Readable(ABC):
     def parts(self) -> list[Readable]:
         """Sources that together hold these rows, and whose fingerprints change one by one."""
         return [self]
+
+    def narrowed(self, column: str, wanted: Callable[[Any], bool]) -> Readable:
+        """A source with at least the rows whose value in `column` is `wanted`. A query fetches no others."""
+        return self
 
     def started(self) -> Readable:
         """The source to read now. It differs only for a callable, whose result decides what it is."""

@@ -4,10 +4,12 @@
 """
 
 import hashlib
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -16,9 +18,15 @@ from airflow_labelshift.data.source import Chunk, Readable, Selection, Shard, ch
 from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.sources import Sql, hide_credentials
 
+log = logging.getLogger(__name__)
+
 # Rows are Python objects until they are converted, which takes about ten times their size in Arrow.
 _FETCH_FRACTION = 8
 _SHORTEST_SECRET = 4
+# The longest list that every database takes after IN.
+_MOST_LISTED = 1000
+# A column with more distinct values is not worth narrowing by.
+_MOST_VALUES = 100_000
 _SHARD_NAMES = ("shard_index", "shard_count")
 _PLACEHOLDERS = {
     "qmark": "?",
@@ -58,6 +66,8 @@ class Driver:
     backslashes: bool = False
     """Whether a backslash escapes a quote in a string."""
     line_comment: str = "--"
+    quote: str = '"'
+    """The mark around a column's name."""
     has_arrays: bool = False
     """Whether an empty list is PostgreSQL's empty array, which takes the type of any column."""
 
@@ -65,6 +75,7 @@ class Driver:
 _POSTGRES = Driver(has_arrays=True)
 _MYSQL = Driver(
     backslashes=True,
+    quote="`",
     line_comment=r"--(?=\s)|#",
     # MySQL calls an unknown column an operational error too.
     may_pass=lambda error: bool(error.args) and error.args[0] in _PASSING_IN_MYSQL,
@@ -85,8 +96,8 @@ _DRIVERS = {
     "pymssql": Driver(reads_percent=False),
     "sqlite3": Driver(may_pass=lambda error: "locked" in str(error)),
     "snowflake.connector": Driver(backslashes=True, line_comment="--|//"),
-    "google.cloud.bigquery.dbapi": Driver(backslashes=True, line_comment="--|#"),
-    "databricks.sql": Driver(backslashes=True),
+    "google.cloud.bigquery.dbapi": Driver(backslashes=True, line_comment="--|#", quote="`"),
+    "databricks.sql": Driver(backslashes=True, quote="`"),
 }
 
 
@@ -105,6 +116,38 @@ def _driver_of(connection: Any, conn_id: str) -> Driver:
     )
 
 
+@dataclass(frozen=True)
+class _Around:
+    """A query around the user's: for its columns, for a `column`'s values, or for the rows with `values`."""
+
+    column: str | None = None
+    values: Sequence[Any] | None = None
+
+    def applied(self, arguments: tuple[Any, ...], driver: Driver) -> tuple[Any, ...]:
+        """Return the arguments of ``execute``, given those of the user's query. No value enters the text."""
+        inner, *bound = arguments
+        style, mark = driver.paramstyle, driver.quote
+        name = mark + (self.column or "").replace(mark, 2 * mark) + mark
+        if driver.reads_percent and style.endswith("format") and (bound or self.values):
+            name, inner = name.replace("%", "%%"), inner if bound else inner.replace("%", "%%")
+        # On a line of its own, since the query may end in a comment.
+        source = f"FROM (\n{inner}\n) labelshift_rows"
+        if self.column and self.values is None:
+            return f"SELECT DISTINCT {name} {source}", *bound
+        if not self.values:
+            return f"SELECT * {source} WHERE 1 = 0", *bound
+        given = bound[0] if bound else {} if style in ("named", "pyformat") else ()
+        ours = {f"labelshift_{at}": value for at, value in enumerate(self.values)}
+        if isinstance(given, Mapping):
+            written, given = _PLACEHOLDERS["named" if style == "named" else "pyformat"], {**given, **ours}
+        else:
+            by_position = {"pyformat": "format", "named": "numeric"}.get(style, style)
+            written, given = _PLACEHOLDERS.get(by_position, "?"), (*given, *self.values)
+        first = len(given) - len(ours) + 1
+        listed = ", ".join(written.format(name=key, number=at) for at, key in enumerate(ours, first))
+        return f"SELECT * {source} WHERE {name} IN ({listed})", given
+
+
 class SqlSource(Readable):
     def __init__(self, sql: Sql, connect: Callable[[], Any], *, secrets: Sequence[str] = ()) -> None:
         # The query's text may hold anything, so only its hash is shown.
@@ -113,15 +156,28 @@ class SqlSource(Readable):
         self._sql = sql
         self._connect = connect
         self._secrets = secrets
+        self._around: _Around | None = None
+
+    def narrowed(self, column: str, wanted: Callable[[Any], bool]) -> Readable:
+        """Ask the database for the column's values, and bind those that are wanted in its own types."""
+        try:
+            with self._cursor(_Around()) as cursor:
+                cursor.fetchall()
+                names = [each[0] for each in cursor.description]
+            name = names[Selection(columns=(column,)).match(names, self.description)[column]]
+            with self._cursor(_Around(name)) as cursor:
+                found = [row[0] for row in cursor.fetchmany(_MOST_VALUES) if row[0] is not None]
+        except DataError as error:  # Not every statement can be a subquery. Any other fault will recur.
+            log.info("The %s cannot be narrowed, so all of it is read. %s", self.description, error)
+            return self
+        values, narrow = [value for value in found if wanted(value)], copy(self)
+        if len(values) < len(found) < _MOST_VALUES - 1 and len(values) <= _MOST_LISTED:
+            narrow._around = _Around(name, values)
+        return narrow
 
     def chunks(self, selection: Selection, shard: Shard | None = None) -> Iterator[Chunk]:
-        connection = self._open()
-        try:
-            yield from self._query(connection, selection, shard or (0, 1))
-        finally:
-            # Never committed. The cursor is left open, since MySQL's would first fetch all that remains.
-            with suppress(Exception):
-                connection.close()
+        with self._cursor(self._around, shard or (0, 1)) as cursor:
+            yield from self._fetch(cursor, selection)
 
     def _open(self) -> Any:
         try:
@@ -133,23 +189,34 @@ class SqlSource(Readable):
         except Exception as error:  # hooks and drivers share no class of error
             raise ConnectionError(f"Connection {self._sql.conn_id!r} failed: {self._reason(error)}") from None
 
-    def _query(self, connection: Any, selection: Selection, shard: Shard) -> Iterator[Chunk]:
-        driver = _driver_of(connection, self._sql.conn_id)
-        parameters = self._parameters(driver, shard)
+    @contextmanager
+    def _cursor(self, around: _Around | None, shard: Shard = (0, 1)) -> Iterator[Any]:
+        """Run the query, by itself or inside another, on a connection of its own."""
+        connection = self._open()
         try:
-            cursor = driver.cursor(connection)
-            cursor.execute(*bind(self._sql.query, parameters, driver))
-            yield from self._fetch(cursor, selection)
-        except LabelShiftError:
-            raise
-        except Exception as error:
-            message = f"The {self.description} failed: {self._reason(error)}"
-            if driver.may_pass(error):
-                raise ConnectionError(message) from None
-            given = parameters if isinstance(parameters, Mapping) else ()
-            unbound = [name for name in _parameter_names(self._sql.query, driver) if name not in given]
-            hint = f". If it has a parameter {unbound[0]!r}, give that a value." if unbound else ""
-            raise DataError(message.removesuffix("." if hint else "") + hint) from None
+            driver = _driver_of(connection, self._sql.conn_id)
+            parameters = self._parameters(driver, shard)
+            try:
+                cursor, arguments = driver.cursor(connection), bind(self._sql.query, parameters, driver)
+                cursor.execute(*(around.applied(arguments, driver) if around else arguments))
+                yield cursor
+            except LabelShiftError:
+                raise
+            except Exception as error:
+                raise self._failure(error, driver, parameters) from None
+        finally:
+            # Never committed. The cursor is left open, since MySQL's would first fetch all that remains.
+            with suppress(Exception):
+                connection.close()
+
+    def _failure(self, error: Exception, driver: Driver, parameters: Any) -> Exception:
+        message = f"The {self.description} failed: {self._reason(error)}"
+        if driver.may_pass(error):
+            return ConnectionError(message)
+        given = parameters if isinstance(parameters, Mapping) else ()
+        unbound = [name for name in _parameter_names(self._sql.query, driver) if name not in given]
+        hint = f". If it has a parameter {unbound[0]!r}, give that a value." if unbound else ""
+        return DataError(message.removesuffix("." if hint else "") + hint)
 
     def _fetch(self, cursor: Any, selection: Selection) -> Iterator[Chunk]:
         # psycopg2 knows the columns of a cursor on the server only once it has fetched.

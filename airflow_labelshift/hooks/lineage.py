@@ -49,7 +49,7 @@ def operator_lineage(arguments: Mapping[str, Any], added: Mapping[str, Any]) -> 
 def _names(source: Any, mlflow: str) -> Iterator[Name]:
     """None for a callable, whose origin only it knows."""
     if isinstance(source, LoggedPredictions | LateLabels):
-        yield from _names(source.source, mlflow)
+        yield from _names([source.source, getattr(source, "rows", None)], mlflow)
     elif isinstance(source, Files | DeltaTable):
         yield from _names(source.path, mlflow)
     elif isinstance(source, list | tuple):

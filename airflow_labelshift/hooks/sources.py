@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import UTC
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from airflow_labelshift.compat import schedule_zone
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.hooks.connections import connect_to_database, required_connection, sql_hook, url_of
 from airflow_labelshift.hooks.stores import delta_options, is_path, locate, mask_secrets, resolve
@@ -58,15 +60,26 @@ def open_labels(labels: LateLabels | None, context: Mapping[str, Any] | None = N
 
     if labels is None:
         return None
-    if not (isinstance(labels.batch, str) and labels.batch.strip()) or not isinstance(
-        labels.sampling_probability, str | None
-    ):
-        raise ConfigurationError(
-            f"LateLabels has batch={labels.batch!r} and "
-            f"sampling_probability={labels.sampling_probability!r}. Give the names of columns."
-        )
-    readable = open_source(labels.source, role="labels", context=context)
-    return LateSource(readable, labels.batch, labels.sampling_probability, labels.settled_after)
+    columns = {name: getattr(labels, name) for name in ("id", "known_at", "sampling_probability")}
+    columns = {"batch": labels.batch} | {name: value for name, value in columns.items() if value is not None}
+    for name, value in columns.items():
+        if not (isinstance(value, str) and value.strip()):
+            raise ConfigurationError(f"LateLabels has {name}={value!r}. Give the name of a column.")
+    if len(set(columns.values())) < len(columns):
+        raise ConfigurationError(f"LateLabels has one column for two purposes: {columns}. Name one for each.")
+    source = open_source(labels.source, role="labels", context=context)
+    rows = None if labels.rows is None else open_source(labels.rows, role="rows of labels", context=context)
+    return LateSource(
+        rows or source,
+        labels.batch,
+        labels.sampling_probability,
+        labels.settled_after,
+        outcomes=rows and source,
+        id=labels.id,
+        known_at=labels.known_at,
+        default_label=labels.default_label,
+        zone=schedule_zone(context["dag"]) if context and "dag" in context else UTC,
+    )
 
 
 def open_destination(destination: Location | Files, *, role: str) -> tuple[Any, str]:

@@ -201,7 +201,7 @@ def open_late(labels: LateLabels | None, context: Context) -> LateSource | None:
     from airflow_labelshift.hooks.sources import open_labels
 
     if late := open_labels(labels, context):
-        _noted(context, "labels", late.readable)
+        _noted(context, "labels", late.outcomes or late.readable)
     return late
 
 

@@ -130,7 +130,7 @@ class ChallengeOperator(GateOperator, NotifyingOperator):
             )
         self.candidate = output_of(candidate)
         self.labels = checked_labels(labels, renew=renew)
-        if renew and labels and isinstance(labels.source, LoggedPredictions):
+        if renew and labels and isinstance(labels.rows or labels.source, LoggedPredictions):
             raise ConfigurationError(
                 "renew=True judges your model on the features of labelled rows. Pass labels that are not "
                 "LoggedPredictions."

@@ -23,7 +23,8 @@ from airflow_labelshift.report.documents import Documents, Origin, Progress, Pro
 from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.labels import Entry, take_in_labels
+from airflow_labelshift.steps.label_batches import Entry
+from airflow_labelshift.steps.labels import take_in_labels
 from airflow_labelshift.steps.loading import check_before_promising, check_log, scorer_for
 from airflow_labelshift.steps.measure import merge_shards
 from airflow_labelshift.steps.record import (

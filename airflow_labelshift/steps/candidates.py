@@ -17,7 +17,7 @@ from airflow_labelshift.correction.holdout_checks import (
 )
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
-from airflow_labelshift.data.late import LabelledFrame, join_frames
+from airflow_labelshift.data.batch_rows import LabelledFrame, join_frames
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models.scorer import Scorer, Training, are_codes
 from airflow_labelshift.stats.arrays import Floats

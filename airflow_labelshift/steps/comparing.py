@@ -22,8 +22,9 @@ from airflow_labelshift.report.documents import Progress, Segmented
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import concatenate
+from airflow_labelshift.steps.audit import select_labelled
 from airflow_labelshift.steps.candidates import predict_holdout
-from airflow_labelshift.steps.labels import score_trial, select_labelled
+from airflow_labelshift.steps.labels import as_of, score_trial
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import Plan, viewpoint
 from airflow_labelshift.steps.scoring import hash_source
@@ -72,7 +73,7 @@ def check_candidate(
         }
         built, serving = models[uris[0]], models[run.serving_uri]
         if labels and has_features:
-            survey = read_book(session, run).survey
+            labels, survey = as_of(labels, run), read_book(session, run).survey
             # The base is known to be sound, so any labels may bring it back.
             if not candidate.is_base:
                 trained = _seen_by(candidate, gate, survey) if is_external else []

@@ -19,8 +19,10 @@ from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Progress
+from airflow_labelshift.steps.audit import select_labelled
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
-from airflow_labelshift.steps.labels import Entry, select_labelled, take_in_labels
+from airflow_labelshift.steps.label_batches import Entry
+from airflow_labelshift.steps.labels import as_of, take_in_labels
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import (
     Plan,
@@ -62,9 +64,8 @@ def build_renewal(
     measured, parent = under_source(session, run, open_gate(session, run)), read_renewal(session, run)
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
         names, folder = {each: each for each in plan.training}, Path(scratch, "model")
-        frames = list(
-            labels.read(select_labelled(labels, base, measured), measured.measurement, names).values()
-        )
+        selection = select_labelled(labels, base, measured)
+        frames = list(as_of(labels, run).read(selection, measured.measurement, names).values())
         if not frames:
             raise DataError(
                 f"{labels.readable.description} no longer has the labels that were taken in. Clear the gate "

@@ -6,7 +6,7 @@ batch, on that batch's run, and the next run takes it up.
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -36,12 +36,13 @@ _SCORES = "labels/scores.npz"
 class LabelBook(Struct, frozen=True):
     """The labelled batches that a gate knows.
 
-    `survey` is what each part of the source held when last read, and `audits` the time of each audit that
-    is included, by its run.
+    `survey` is what each part of the source held when it was last read, by the run whose batch's time is
+    `surveyed`. `audits` is the time of each audit that is included, by its run.
     """
 
     events: tuple[Labelled, ...] = ()
-    survey: dict[str, dict[str, tuple[int, int]]] = {}
+    survey: dict[str, Mapping[str, tuple[int, ...]]] = {}
+    surveyed: float | None = None
     audits: dict[str, str] = {}
 
 

@@ -63,6 +63,10 @@ def test_each_task_reports_what_it_read_and_wrote(fraud, run_dag, events):
     [
         (Files("s3a://lake@ml/fraud/day=1/*.csv"), [("s3://ml", "fraud/day=1")]),
         (LateLabels(DeltaTable("gs://ml/labels"), batch="day"), [("gs://ml", "labels")]),
+        (
+            LateLabels("s3://ml/outcomes", id="id", rows="s3://ml/scored", batch="day"),
+            [("s3://ml", "outcomes"), ("s3://ml", "scored")],
+        ),
         (IcebergTable("risk.payments", catalog="lake"), [("iceberg://lake", "risk.payments")]),
         ("runs:/0123/train.csv", [("mlflow://127.0.0.1:5000", "runs/0123/train.csv")]),
         (print, []),

@@ -2,12 +2,14 @@ import json
 from importlib import import_module
 
 import pandas as pd
+import pendulum
 import pytest
+from airflow.timetables.interval import CronDataIntervalTimetable
 
-from airflow_labelshift import Files, LoggedPredictions, SparkTable, Sql
-from airflow_labelshift.compat import AIRFLOW_VERSION
+from airflow_labelshift import Files, LateLabels, LoggedPredictions, SparkTable, Sql
+from airflow_labelshift.compat import AIRFLOW_VERSION, DAG
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.hooks.sources import open_source
+from airflow_labelshift.hooks.sources import open_labels, open_source
 from airflow_labelshift.sources import for_rendering
 from tests.support.tables import read_table
 
@@ -86,3 +88,14 @@ def test_an_attached_store_is_read():
     assert read("archive://cold@days/") == read(Files("archive://days/a.csv", conn_id="cold")) == [1]
     with pytest.raises(ConfigurationError, match="or attach its file system"):
         read("archive://other@days/")
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("schedule", ["@daily", None, CronDataIntervalTimetable("@daily", "Asia/Tokyo")])
+def test_the_dates_of_labels_are_those_of_the_dags_calendar(schedule):
+    start = pendulum.datetime(2026, 1, 1, tz="Asia/Tokyo" if schedule in ("@daily", None) else "UTC")
+    context = {"dag": DAG("daily", schedule=schedule, start_date=start)}
+
+    late = open_labels(LateLabels("labelled", batch="day"), context)
+
+    assert str(late.zone) == "Asia/Tokyo"

@@ -21,7 +21,7 @@ from airflow_labelshift.hooks.sources import open_source
 from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.mlflow_server import free_port
-from tests.support.postgres import PASSWORD, running_postgres
+from tests.support.postgres import PASSWORD, USER, running_postgres
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY, running_s3
 from tests.support.tables import read_table
 
@@ -77,6 +77,27 @@ def test_postgres_takes_an_empty_list_for_any_type(postgres, value):
     columns = ", ".join(f"{condition} AS c{at}" for at, condition in enumerate(conditions))
     source = query(f"SELECT {columns} FROM (SELECT {value} AS x) AS t", {"none": [], "one": [1]})
     assert read_table(source).iloc[0].tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.parametrize(
+    ("least", "parameters"), [("7 % 7", None), (":n", {"n": 0}), ("%(n)s", {"n": 0}), ("%s", [0])]
+)
+@pytest.mark.parametrize(
+    "values", [("DATE '2026-01-01'", "DATE '2026-01-02'"), ("'a'", "'x'' OR ''1''=''1'")]
+)
+def test_postgres_narrows_a_query_by_values_that_stay_values(postgres, driver, least, parameters, values):
+    text = f'SELECT * FROM (VALUES (1, {values[0]}), (2, {values[1]})) AS t (id, "Da""y") WHERE id > {least};'
+    options = {"host": "127.0.0.1", "port": postgres.port, "user": USER, "password": PASSWORD}
+    source = SqlSource(
+        Sql(text, conn_id="db", parameters=parameters),
+        lambda: import_module(driver).connect(**options, dbname="postgres"),
+    )
+
+    second = source.narrowed('da"y', lambda value: str(value) not in ("a", "2026-01-01"))
+
+    assert read_table(second)["id"].tolist() == [2]
+    assert read_table(source.narrowed('da"y', lambda _: False)).empty
 
 
 def test_postgres_sends_the_first_chunk_before_it_has_made_the_last_row(postgres):

@@ -212,6 +212,8 @@ promote = partial(PromoteModelOperator, task_id="task", gate={}, holdout="holdou
         (promote, {"renew": True, "candidate": "model", "labels": LOGGED}, "not LoggedPredictions"),
         (promote, {"candidate": "model", "trained_until": "2026-01-01"}, "Pass renew=True"),
         (partial(LateLabels, "labelled/", batch="day"), {"settled_after": 30}, "must be like timedelta"),
+        (partial(LateLabels, "outcomes/", batch="day"), {"id": "id"}, "needs id= and rows= together"),
+        (partial(LateLabels, LOGGED.source, batch="day"), {"id": "id", "rows": "a"}, "Pass those as rows="),
     ],
 )
 def test_wrong_arguments_are_refused_when_the_dag_is_parsed(build, arguments, message):

@@ -118,13 +118,13 @@ def test_history_from_before_the_first_run_informs_it(fraud):
     assert "Of 4 labelled batches, label shift held on 0" in gate.document("verdict")["assumption"]
 
 
-def test_labels_that_have_not_settled_are_not_used(fraud):
+def test_labels_younger_than_settled_after_are_used(fraud):
     days = Days(fraud)
     days.labels = LateLabels(str(days.folder), batch="day", settled_after=timedelta(days=2))
 
-    actions = [days.run(day, unseen_fraud).result["action"] for day in (1, 2, 3)]
+    actions = [days.run(day, unseen_fraud).result["action"] for day in (1, 2)]
 
-    assert actions == ["keep", "keep", "retrain"]
+    assert actions == ["keep", "retrain"]
 
 
 def test_only_the_flagged_rows_never_pass_for_the_mix(fraud):

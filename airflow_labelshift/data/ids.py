@@ -1,0 +1,82 @@
+"""Row ids as people store them: as whole numbers, as text, or as the floats that a gap turned them into."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_labelshift.decision.batch_ids import id_text
+from airflow_labelshift.errors import DataError
+
+_WHOLE = r"^-?(\d{1,18}|[0-8]\d{18}|9[01]\d{17}|92[01]\d{16}|922[0-2]\d{15})$"
+_GROUPED = r"^[1-9]\d{0,2}([.,' \x{a0}\x{202f}]\d{3})+$"
+_UUID = r"^[[:xdigit:]]{8}(-?[[:xdigit:]]{4}){3}-?[[:xdigit:]]{12}$"
+_EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
+
+
+def as_ids(values: pa.ChunkedArray, *, is_untyped: bool, what: str) -> pa.ChunkedArray:
+    """Return the ids as whole numbers if they were stored as such, or else as text without padding.
+
+    `is_untyped` text, as that of a CSV file, counts as numbers unless that would lose a leading zero.
+    """
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if values.type in _EXACT_UP_TO:
+        if (pc.max(pc.abs(values)).as_py() or 0) >= _EXACT_UP_TO[values.type]:
+            raise _digits_lost(what, f"{pc.max(values).as_py():.0f}")
+        values = pc.if_else(pc.is_nan(values), None, values)
+    if values.type in _EXACT_UP_TO or pa.types.is_integer(values.type) or pa.types.is_null(values.type):
+        try:
+            return values.cast(pa.int64())
+        except pa.ArrowInvalid:  # fractions, or hashes of 64 bits
+            pass
+    if isinstance(values.type, pa.BaseExtensionType):  # a database's UUIDs
+        values = pa.chunked_array([[each and str(each) for each in values.to_pylist()]], pa.string())
+    try:
+        texts = _unpadded(values.cast(pa.string()), what)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise DataError(f"{what} is of type {values.type}. Store ids as text or as whole numbers.") from None
+    is_number = is_untyped and _all(texts[:100], _WHOLE) and _all(texts, _WHOLE)
+    return texts.cast(pa.int64()) if is_number and _all(texts, r"^-?([1-9]|0$)") else texts
+
+
+def as_numbers(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the ids for a match with whole numbers: "007" is 7, and "A7" is a gap."""
+    if ids.type == pa.int64():
+        return ids
+    if pc.any(grouped := pc.match_substring_regex(ids, _GROUPED)).as_py():
+        ids = pc.if_else(grouped, pc.replace_substring_regex(ids, r"\D", ""), ids)
+    ids = pc.replace_substring_regex(ids, r"^0+(\d)", r"\1")
+    return pc.if_else(pc.match_substring_regex(ids, _WHOLE), ids, None).cast(pa.int64())
+
+
+def are_uuids(ids: pa.ChunkedArray) -> bool:
+    return ids.type == pa.string() and _all(ids, _UUID)
+
+
+def as_uuids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the ids in one of the several spellings that databases give a UUID."""
+    return pc.replace_substring(pc.ascii_lower(ids), "-", "")
+
+
+def _unpadded(texts: pa.ChunkedArray, what: str) -> pa.ChunkedArray:
+    # Most ids have none of these bytes, and a search of the buffers is far quicker than one of each id.
+    content = b"".join(part.buffers()[2] or b"" for part in texts.chunks)
+    if not any(mark in content for mark in (b".", b",", b" ", b"\t", b"\xa0", b"E+", b"e+")):
+        return texts
+    texts = pc.utf8_trim_whitespace(texts)
+    if len(rounded := texts.filter(pc.match_substring_regex(texts, r"^\d([.,]\d+)?[eE]\+\d\d$"))):
+        raise _digits_lost(what, rounded[0].as_py())
+    if pc.any(pc.match_substring_regex(texts, r"^\d\.\d+E\d\d?$")).as_py():  # as Spark writes a float
+        texts = pa.chunked_array([[each and id_text(each) for each in texts.to_pylist()]], pa.string())
+    # Three zeros after a short number may be its thousands.
+    return pc.replace_substring_regex(texts, r"^(-?\d+)[.,](0|00|0{4,})$|^(\d{4,})\.000$", r"\1\3")
+
+
+def _all(texts: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts, pattern), min_count=0).as_py())
+
+
+def _digits_lost(what: str, example: str) -> DataError:
+    return DataError(
+        f"{what} holds ids such as {example}, which have lost digits as floating-point numbers. Export the "
+        "column again, as text or as whole numbers."
+    )
