@@ -43,7 +43,7 @@ def test_the_gate_believes_what_serves_and_promotes_only_what_is_better():
                 is_base = not world.serving.added_log_odds
                 assert is_base or mean == pytest.approx(share, abs=0.08), (seed, arguments)
 
-    assert min(seen.values()) >= 5, seen
+    assert min(*seen.values(), seen["declined"], seen["refused"]) >= 5, seen
     # Promotion rests on a one-sided 95% bound.
     assert harmful <= binom.ppf(0.999, seen["promoted"], 0.05)
 

@@ -3,6 +3,7 @@
 A story is a list of acts, each a method with its arguments. Label shift holds in all sound batches.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -14,15 +15,19 @@ from sklearn.linear_model import LogisticRegression
 from airflow_labelshift import Policy
 from airflow_labelshift.decision.case import State
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
+from airflow_labelshift.errors import ModelError
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.memory import SavedCorrection, Viewpoint
 from airflow_labelshift.gate.source_mix import Lead
 from airflow_labelshift.gate.store import ProcessAlias, ProcessStore
 from airflow_labelshift.reasons import because
+from airflow_labelshift.report.documents import Approval
 from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.summary import summarize
+from airflow_labelshift.steps.promote import promote_model, record_decision
+from airflow_labelshift.tracking.session import connect
 from tests.support import gate_steps
 from tests.support.fraud import LABEL, SOURCE, draw
 
@@ -31,6 +36,7 @@ SHARES = (0.05, SOURCE, SOURCE, 0.45, 0.6, 0.85)
 PEOPLE = (
     "accept",
     "roll_back",
+    "save_again",
     "pick",
     "switch_alias",
     "copy",
@@ -63,7 +69,12 @@ def story(seed, length):
                 "seed": int(rng.integers(10, 10**6)),
                 "broken": rng.random() < 0.07,
             }
-            yield "run", days.setdefault(at, batch | {"promote": bool(rng.random() < 0.6)})
+            yield (
+                "run",
+                days.setdefault(
+                    at, batch | {"promote": (True, True, True, False, "decline")[rng.integers(5)]}
+                ),
+            )
 
 
 @cache
@@ -183,7 +194,7 @@ class ProcessWorld:
         self.results[self.watched, day] = (
             answer,
             base,
-            outcome in ("challenger", "promoted"),
+            outcome in ("challenger", "promoted", "declined"),
             self.alias.version("serving"),
         )
         return answer
@@ -195,6 +206,8 @@ class ProcessWorld:
             view.version,
             assessment.case.holdout,
         )
+        if hasattr(base.model, "was_corrected"):
+            return "refused"
         built = base
         if not asked.is_base:
             built = Version(
@@ -214,6 +227,8 @@ class ProcessWorld:
             candidate = gate.enlist(
                 name, why, register=lambda: self._add(Version(base.model, base) if asked.is_base else built)
             )
+        if promote == "decline":
+            return gate.move(name, State.DECLINED, because("declined", by="A person")).state
         return (gate.promote(name, why, over=over) if promote else candidate).state
 
     def _add(self, version):
@@ -237,6 +252,15 @@ class ProcessWorld:
 
     def roll_back(self, **_):
         return self._move(self.alias.version("previous"))
+
+    def save_again(self, **_):
+        """The serving correction is loaded and registered as if it were a model of its own."""
+        if not self.serving.correction:
+            return None
+        model = deepcopy(self.serving.model)
+        model.intercept_, model.was_corrected = model.intercept_ + self.serving.added_log_odds, True
+        self._move(self._add(Version(model)))
+        return ("save_again",)
 
     def pick(self, seed, **_):
         return self._move(list(self.versions)[seed % len(self.versions)])
@@ -299,8 +323,18 @@ class MlflowWorld:
         batch_rows(share, seed, broken).to_parquet("batch.parquet")
         uri = f"models:/{self.fraud.name}@{self.watched}"
         gate = gate_steps.Gate(
-            self.fraud, "batch.parquet", day=day, promote=promote, adjust=True, model_uri=uri
-        ).run()
+            self.fraud, "batch.parquet", day=day, promote=promote is True, adjust=True, model_uri=uri
+        )
+        try:
+            gate.run()
+        except ModelError as error:
+            if "on top of the first" not in str(error):
+                raise
+            gate.result["outcome"] = "refused"
+        if promote == "decline" and gate.result.get("outcome") == "challenger":
+            with connect(gate.endpoint) as session:
+                record_decision(session, gate.pinned, Approval("rejected", gate.batch.batch_time, "A person"))
+                gate.result["outcome"] = promote_model(session, gate.pinned, promote="approval").outcome
         self.runs[self.watched, day] = gate
         weights, version = gate.document("weights"), gate.document("verdict")["serving_version"]
         believed = logit(weights["serving_prevalence"][1]) - logit(weights["source_prevalence"][1])
@@ -315,6 +349,12 @@ class MlflowWorld:
 
     def move(self, number):
         self.fraud.move(number, self.watched)
+
+    def save_again(self):
+        model = self.fraud.registry.load(self.fraud.name, self.fraud.aliases[self.watched])
+        self.fraud.registry.register(
+            self.fraud.name, model, draw(10, SOURCE, 1)[FEATURES], alias=self.watched
+        )
 
     def watch(self, alias):
         self.watched = alias
