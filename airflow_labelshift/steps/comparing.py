@@ -72,12 +72,14 @@ def check_candidate(
             uri: stack.enter_context(loaded(session, uri, run.environment)) for uri in dict.fromkeys(uris)
         }
         built, serving = models[uris[0]], models[run.serving_uri]
-        if labels and has_features:
+        if labels and names and not labels.readable.logged:
             labels, survey = as_of(labels, run), read_book(session, run).survey
             # The base is known to be sound, so any labels may bring it back.
             if not candidate.is_base:
                 trained = _seen_by(candidate, gate, survey) if is_external else []
                 names = _without_shared(serving, holdout, rows, labels, names, trained, survey)
+                judged = [batch for batch in judged if batch.key in names.values()]
+        if labels and has_features:
             if not (batches := score_trial(built, serving, holdout, labels, names, survey)):
                 return gone
             evidence = evidence_for(

@@ -23,6 +23,8 @@ from airflow_labelshift.steps.predictors import Adjusted, VersionedLog, as_versi
 from airflow_labelshift.steps.scoring import summarize_batch
 from airflow_labelshift.tracking import corrections, registry
 from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.documents import read_document
+from airflow_labelshift.tracking.holdouts import HoldoutFile
 from airflow_labelshift.tracking.model_files import download_model
 from airflow_labelshift.tracking.session import Session
 
@@ -49,11 +51,13 @@ def scorer_for(
 ) -> Iterator[Scorer | None]:
     """Yield the base, or None for logged predictions, which then read as the base's scores.
 
-    `zones` are the time zones of the holdout's columns.
+    `zones` are the time zones in which columns are scored, by default those of the run's holdout.
     """
     if (logged := source.logged) is None:
         with loaded(session, run.base_uri, run.environment) as base:
-            base.zones = zones or {}
+            base.zones = (
+                read_document(session, run.run_id, "holdout", HoldoutFile).zones if zones is None else zones
+            )
             yield base
         return
     source.logged = _as_base_log(session, run, logged)

@@ -73,7 +73,7 @@ def _score_or_reuse(
         if measurement.segment and source.logged:
             can_differ = _logged_can_differ(session, run, measurement.segment)
             measurement = replace(measurement, weights_by_segment=can_differ)
-        with scorer_for(session, run, source) as base:
+        with scorer_for(session, run, source, zones={}) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:
                 zones = base.zones
