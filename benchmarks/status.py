@@ -20,8 +20,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 import pandas as pd
 
-from airflow_labelshift.tracking.batch_run import Batch
-from airflow_labelshift.tracking.names import Tag
+from airflow_labelshift.tracking.batch_run import Batch, Tag
 from benchmarks.common import show
 from tests.support.fraud import SHIFTED, SOURCE, Fraud
 from tests.support.gate_steps import run_gate

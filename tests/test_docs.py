@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 import airflow_labelshift
 from airflow_labelshift import operators
-from airflow_labelshift.tracking.names import Tag
+from airflow_labelshift.tracking.batch_run import Tag
 from tests.support.classifiers import save_sklearn
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
 from tests.support.model_kinds import KINDS

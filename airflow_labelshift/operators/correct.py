@@ -140,9 +140,8 @@ class ChallengeOperator(GateOperator, NotifyingOperator):
         self.arm_of = None if renew else Action.RETRAIN
 
     def challenge(self, session: Session, run: BatchRun, context: Context) -> Progress:
-        from airflow_labelshift.steps.correct import adopt_model
+        from airflow_labelshift.steps.correct import adopt_model, offer_renewal
         from airflow_labelshift.steps.promote import challenge
-        from airflow_labelshift.steps.renew import offer_renewal
 
         uri = self.candidate.get("candidate_uri") if isinstance(self.candidate, Mapping) else self.candidate
         uri, labels = fspath(uri) if isinstance(uri, PathLike) else uri, open_late(self.labels, context)

@@ -78,7 +78,7 @@ class NotifyingOperator(MlflowOperator):
     def _listeners(
         self, notice: Notice, context: Context, gate: Mapping[str, Any], links: dict[str, str]
     ) -> Iterator[tuple[str, Callable[[], None]]]:
-        from airflow_labelshift.tracking.names import digest
+        from airflow_labelshift.tracking.batch_run import digest
 
         for event in set(self.emits) & set(notice.events):
             yield "assets", partial(emit_asset, context, event, {**gate, "reason": notice.reason})

@@ -39,12 +39,11 @@ from airflow_labelshift.steps.record import (
 from airflow_labelshift.steps.scoring import summarize_batch
 from airflow_labelshift.steps.snapshot import note_batch
 from airflow_labelshift.tracking import runs
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, class_keys
 from airflow_labelshift.tracking.corrections import read_renewal
 from airflow_labelshift.tracking.documents import write_documents
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import HoldoutFile, load_holdout
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, class_keys
 from airflow_labelshift.tracking.recovery import RecordFile
 from airflow_labelshift.tracking.session import Session
 

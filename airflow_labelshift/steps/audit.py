@@ -43,12 +43,11 @@ from airflow_labelshift.steps.record import open_gate, publish_report, read_prov
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.steps.snapshot import note_audit
 from airflow_labelshift.tracking import runs
-from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun
+from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun, Tag, class_keys, digest, tag_filter
 from airflow_labelshift.tracking.corrections import read_correction
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import latest_holdout, load_holdout
 from airflow_labelshift.tracking.label_book import StoredScores, write_audited
-from airflow_labelshift.tracking.names import Tag, class_keys, digest, tag_filter
 from airflow_labelshift.tracking.recovery import RecordFile
 from airflow_labelshift.tracking.runs import get_run, log_values
 from airflow_labelshift.tracking.session import Session, if_exists

@@ -21,10 +21,9 @@ from airflow_labelshift.steps.promote import conclude
 from airflow_labelshift.steps.record import open_gate, publish_report, read_progress, upgraded
 from airflow_labelshift.steps.snapshot import change, note_challenger
 from airflow_labelshift.tracking import registry
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.corrections import with_base
 from airflow_labelshift.tracking.documents import read_document, write_documents
-from airflow_labelshift.tracking.names import Tag, tag_filter
 from airflow_labelshift.tracking.runs import search_runs
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import change_snapshot

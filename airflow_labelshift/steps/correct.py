@@ -1,31 +1,57 @@
-"""Make the run's candidate, and log it without registering it."""
+"""Make the run's candidate, a correction or a renewal, and log it without registering it."""
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from msgspec import structs
 
 from airflow_labelshift.correction.build import Build
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource
-from airflow_labelshift.decision.renewal import as_renewed
-from airflow_labelshift.errors import ConfigurationError, LabelShiftError
+from airflow_labelshift.decision.batch_ids import as_instant, batch_key
+from airflow_labelshift.decision.case import Place, Renewal, State
+from airflow_labelshift.decision.labels import fair
+from airflow_labelshift.decision.proposers import Candidate
+from airflow_labelshift.decision.renewal import (
+    LEAST_ROWS,
+    as_renewed,
+    first_prevalence,
+    renewed_base,
+    unseen_trial,
+)
+from airflow_labelshift.errors import ConfigurationError, DataError, LabelShiftError
 from airflow_labelshift.gate.memory import SavedCorrection
+from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
+from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Origin, Progress, Weights
-from airflow_labelshift.steps.candidates import Refit, build_candidate, check_not_a_copy
+from airflow_labelshift.steps.audit import select_labelled
+from airflow_labelshift.steps.candidates import Refit, build_candidate, check_not_a_copy, refit_with_labels
+from airflow_labelshift.steps.label_batches import Entry
+from airflow_labelshift.steps.labels import as_of, take_in_labels
 from airflow_labelshift.steps.loading import loaded
 from airflow_labelshift.steps.record import (
     Plan,
     is_sealed,
+    open_gate,
     read_plan,
     read_progress,
     read_provenance,
     restart,
+    under_source,
     upgraded,
+    viewpoint,
+    write_progress,
 )
-from airflow_labelshift.steps.renew import build_renewal
 from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import corrections_before, read_renewal, write_correction
+from airflow_labelshift.tracking.corrections import (
+    corrections_before,
+    read_renewal,
+    write_correction,
+    write_renewal,
+)
 from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.model_files import download_model, log_model
@@ -49,7 +75,7 @@ def correct_model(
     plan = read_plan(session, run)
     if plan.candidate.renewal:
         return restart(
-            session, run, *build_renewal(session, run, plan, holdout=holdout, refit=refit, labels=labels)
+            session, run, *_build_renewal(session, run, plan, holdout=holdout, refit=refit, labels=labels)
         )
     if (correction := _asked_correction(session, run, plan)) is None:
         return _propose_version(session, run, plan)
@@ -132,3 +158,109 @@ def _propose_version(session: Session, run: BatchRun, plan: Plan) -> Progress:
     uri = f"models:/{run.watch.name}/{confirms}" if confirms else run.base_uri
     log.info("The candidate is %s, which exists already.", uri)
     return restart(session, run, uri, Build(method="challenger" if confirms else "base"))
+
+
+def _build_renewal(
+    session: Session,
+    run: BatchRun,
+    plan: Plan,
+    *,
+    holdout: Readable,
+    refit: Refit | None,
+    labels: LateSource | None,
+) -> tuple[str, Build]:
+    """Refit the base on its training rows and the labelled ones, and log the result."""
+    if refit is None or labels is None or labels.readable.logged:
+        raise ConfigurationError(
+            "A renewal trains on `train` and on labelled rows with their features. Follow "
+            "ShiftTestOperator(renew=True) with ReweightedRetrainOperator(labels=...), whose labels are not "
+            "LoggedPredictions."
+        )
+    measured, parent = under_source(session, run, open_gate(session, run)), read_renewal(session, run)
+    with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
+        names, folder = {each: each for each in plan.training}, Path(scratch, "model")
+        selection = select_labelled(labels, base, measured)
+        frames = list(as_of(labels, run).read(selection, measured.measurement, names).values())
+        if not frames:
+            raise DataError(
+                f"{labels.readable.description} no longer has the labels that were taken in. Clear the gate "
+                "from its test."
+            )
+        source = first_prevalence(measured, parent)
+        build = refit_with_labels(base, folder, frames, source, holdout=measured, rows=holdout, refit=refit)
+        for warning in build.warnings:
+            log.warning("%s", warning)
+        write_renewal(folder, renewed_base(plan.candidate, measured, parent, parent=run.base_uri))
+        return log_model(session, run, folder), replace(build, weights=None)
+
+
+def offer_renewal(
+    session: Session, run: BatchRun, *, candidate_uri: str, labels: LateSource, trained_until: str | None
+) -> Progress:
+    """Take the user's retrained model as the run's candidate, or else one that has waited for new labels.
+
+    A model that may have seen all the labels waits in its turn.
+    """
+    progress = read_progress(session, run)
+    if is_sealed(session, run.run_id):
+        log.info(
+            "This run has a winner already, so %s is not judged.", session.endpoint.redact(candidate_uri)
+        )
+        return progress
+    gate = open_gate(session, run)
+    measured, build = (
+        under_source(session, run, gate),
+        Build(method="external", source=session.endpoint.redact(candidate_uri)),
+    )
+    policy = read_provenance(session, run).policy
+    entries, _ = take_in_labels(gate, measured, labels, policy)
+    evidence = gate.recall(measured, viewpoint(session, run, policy)).history.labelled
+    batches = [batch for batch in fair(evidence) if batch.is_final]
+    waiting = [
+        each for each in gate.standing.renewals if each.state == State.BUILT and each.id != run.run_id
+    ][-1:]
+    older = waiting[0].proposal.renewal if waiting else None
+    offered = Renewal(until=_until(entries, trained_until), rows=sum(batch.count for batch in batches))
+
+    def candidate_of(renewal: Renewal) -> Candidate:
+        unseen = [batch for batch in batches if batch.place > renewal.until and batch.spellings]
+        return Candidate(basis="labels", trial=unseen_trial(unseen, policy), renewal=renewal)
+
+    ready = next((each for each in (offered, older) if each and candidate_of(each).trial.batches), None)
+    # One that has begun to gather unseen labels keeps its place, or daily retraining would never be judged.
+    if ready or older is None or older.until >= offered.until:
+        with TemporaryDirectory() as scratch:
+            folder = download_model(session, candidate_uri, Path(scratch, "model"))
+            write_renewal(
+                folder,
+                renewed_base(
+                    candidate_of(offered), measured, read_renewal(session, run), parent=run.base_uri
+                ),
+            )
+            logged = structs.replace(offered, uri=log_model(session, run, folder))
+        if ready is not offered:
+            gate.propose(f"{run.run_id} offered", candidate_of(logged), (), viewpoint(session, run, policy))
+        ready = logged if ready is offered else ready
+        for each in waiting:
+            if each.id != f"{run.run_id} offered" or ready is logged:
+                gate.move(each.id, State.WITHDRAWN, because("taken_up" if ready is older else "newer"))
+    if ready is None or ready.uri is None:
+        return write_progress(
+            session, run, progress, outcome="untried", reason=str(because("untried", least=LEAST_ROWS))
+        )
+    plan = structs.replace(read_plan(session, run), candidate=candidate_of(ready))
+    write_documents(session, run.run_id, anchor=plan)
+    return restart(session, run, ready.uri, build if ready is not older else Build(method="external"))
+
+
+def _until(entries: list[Entry], trained_until: str | None) -> Place:
+    if trained_until is None:
+        return entries[-1].place if entries else (3 * BEFORE_ALL_TIMES, 0)
+    key, time = batch_key(trained_until), as_instant(trained_until)
+    named = next((entry.place for entry in entries if key in (entry.key, *entry.spellings)), None)
+    if found := named or (time and (time.timestamp(), 0)):
+        return found
+    raise ConfigurationError(
+        f"trained_until is {trained_until!r}, which is neither a date nor a batch in the labels. Give the "
+        "last batch whose labels the model was trained on."
+    )

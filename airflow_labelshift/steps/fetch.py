@@ -16,9 +16,8 @@ from airflow_labelshift.reasons import because
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.steps.record import is_sealed, open_gate, publish_report, read_progress
 from airflow_labelshift.tracking import registry, runs
-from airflow_labelshift.tracking.batch_run import Batch, BatchRun
+from airflow_labelshift.tracking.batch_run import PREFIX, Batch, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.corrections import registered_by, with_base
-from airflow_labelshift.tracking.names import PREFIX, Tag, digest, tag_filter
 from airflow_labelshift.tracking.runs import fail_run
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import hand_over, last_active

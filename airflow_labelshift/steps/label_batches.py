@@ -14,8 +14,7 @@ from airflow_labelshift.decision.case import Place
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
 from airflow_labelshift.reasons import Reason, because
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, digest, tag_filter
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.runs import search_runs
 from airflow_labelshift.tracking.session import Session
 

@@ -16,7 +16,7 @@ from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
 from airflow_labelshift.steps.loading import check_at_the_start, loaded, scorer_for
 from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
 from airflow_labelshift.steps.scoring import hash_source, score_holdout, summarize_batch
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BatchRun, digest
 from airflow_labelshift.tracking.documents import read_document, read_file, write_documents, write_files
 from airflow_labelshift.tracking.holdouts import (
     HoldoutFile,
@@ -25,7 +25,6 @@ from airflow_labelshift.tracking.holdouts import (
     load_holdout,
     store_holdout,
 )
-from airflow_labelshift.tracking.names import digest
 from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
 

@@ -19,13 +19,12 @@ from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.report.documents import Documents, Failure, Progress, Provenance, Segmented
 from airflow_labelshift.report.page import describe_run, render_report
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.corrections import read_correction, read_renewal, with_base
 from airflow_labelshift.tracking.documents import from_values, read_document, write_documents, write_files
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.migration import migrated_plan
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.recovery import earlier_source, recover
 from airflow_labelshift.tracking.registry import DryAlias, RegistryAlias
 from airflow_labelshift.tracking.runs import (

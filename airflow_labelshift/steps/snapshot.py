@@ -31,8 +31,7 @@ from airflow_labelshift.report.messages import Notice
 from airflow_labelshift.report.needs import Commands, standing_needs
 from airflow_labelshift.report.tables import class_rows, followed_rows, moved_names
 from airflow_labelshift.report.todo import call_of, cause_in
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.names import digest
+from airflow_labelshift.tracking.batch_run import BatchRun, digest
 from airflow_labelshift.tracking.registry import owner_in, registered_model, version_in
 from airflow_labelshift.tracking.runs import links_to
 from airflow_labelshift.tracking.session import Session

@@ -25,10 +25,9 @@ from airflow_labelshift.gate.snapshot import Challenger, Snapshot
 from airflow_labelshift.report.formats import class_name, moment
 from airflow_labelshift.report.needs import Commands, Need, mend_run, standing_needs
 from airflow_labelshift.report.status import Change, GateStatus, LastRun, PastRun, most_urgent_first
-from airflow_labelshift.tracking.batch_run import DRY_RUN, Watch, parse_model_uri
+from airflow_labelshift.tracking.batch_run import DRY_RUN, Tag, Watch, class_keys, parse_model_uri
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.migration import format_1_promotion
-from airflow_labelshift.tracking.names import Tag, class_keys
 from airflow_labelshift.tracking.registry import owner_in, version_in, watched_models
 from airflow_labelshift.tracking.runs import Events, failure_in, links_to, read_tag
 from airflow_labelshift.tracking.session import Session

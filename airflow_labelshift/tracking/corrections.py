@@ -17,10 +17,9 @@ from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.memory import SavedCorrection
 from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.tracking import registry
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BatchRun, Tag
 from airflow_labelshift.tracking.documents import FOLDER, decode, encode, read_file
 from airflow_labelshift.tracking.model_files import is_logged_by, logged_model_id, read_model_files, source_of
-from airflow_labelshift.tracking.names import Tag
 from airflow_labelshift.tracking.runs import plain_tags
 from airflow_labelshift.tracking.session import Session, if_exists
 

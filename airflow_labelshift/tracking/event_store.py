@@ -19,10 +19,9 @@ from airflow_labelshift.gate.lifecycle import Standing, standing_of, worth_keepi
 from airflow_labelshift.gate.memory import Viewpoint
 from airflow_labelshift.gate.store import merged
 from airflow_labelshift.tracking import registry
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.label_book import LabelBook, read_book, write_book
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.recovery import assessed_in_files
 from airflow_labelshift.tracking.runs import Events, as_tags, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, if_exists

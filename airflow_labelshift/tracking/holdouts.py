@@ -9,7 +9,7 @@ from msgspec import Struct
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.stats.columns import ColumnProfile
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.documents import (
     FOLDER,
     read_document,
@@ -17,7 +17,6 @@ from airflow_labelshift.tracking.documents import (
     write_documents,
     write_files,
 )
-from airflow_labelshift.tracking.names import Tag, tag_filter
 from airflow_labelshift.tracking.runs import log_values, search_runs
 from airflow_labelshift.tracking.session import Session, if_exists
 

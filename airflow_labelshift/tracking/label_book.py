@@ -20,9 +20,8 @@ from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.arrays import Indices, pack, unpack
 from airflow_labelshift.stats.predictions import Predictions, concatenate
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.documents import read_file, write_files
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, digest, tag_filter
 from airflow_labelshift.tracking.runs import log_values, search_runs
 from airflow_labelshift.tracking.session import Session
 

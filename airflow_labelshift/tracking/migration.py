@@ -18,7 +18,7 @@ from airflow_labelshift.policy import Action
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.segment_keys import segment_key
 from airflow_labelshift.stats.losses import floored_weights
-from airflow_labelshift.tracking.names import Tag
+from airflow_labelshift.tracking.batch_run import Tag
 from airflow_labelshift.tracking.session import Session
 
 Json = dict[str, Any]

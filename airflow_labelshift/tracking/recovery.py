@@ -20,11 +20,10 @@ from airflow_labelshift.reasons import because
 from airflow_labelshift.stats.classes import Label
 from airflow_labelshift.stats.losses import floored_weights
 from airflow_labelshift.tracking import registry
-from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, DRY_RUN, BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.corrections import UNKNOWN_ID, is_copy, read_correction, with_base
 from airflow_labelshift.tracking.documents import from_values, read_document
 from airflow_labelshift.tracking.migration import format_1_batch
-from airflow_labelshift.tracking.names import BATCH_TIMESTAMP, Tag, tag_filter
 from airflow_labelshift.tracking.runs import search_runs
 from airflow_labelshift.tracking.session import Session
 

@@ -12,9 +12,8 @@ from mlflow.exceptions import MlflowException
 
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.events import Role
-from airflow_labelshift.tracking.batch_run import Watch
+from airflow_labelshift.tracking.batch_run import Tag, Watch
 from airflow_labelshift.tracking.endpoint import without_credentials
-from airflow_labelshift.tracking.names import Tag
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 
 T = TypeVar("T")

@@ -18,9 +18,8 @@ from msgspec import Struct
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.events import Event
 from airflow_labelshift.policy import Action
-from airflow_labelshift.tracking.batch_run import Batch, Watch
+from airflow_labelshift.tracking.batch_run import Batch, Tag, Watch, digest, tag_filter
 from airflow_labelshift.tracking.documents import FOLDER, RUN_REMEDY, decode, encode
-from airflow_labelshift.tracking.names import Tag, digest, tag_filter
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 
 log = logging.getLogger(__name__)

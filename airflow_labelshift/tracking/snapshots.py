@@ -13,8 +13,8 @@ from msgspec import structs
 
 from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.snapshot import FailedRun, Snapshot
+from airflow_labelshift.tracking.batch_run import Tag, tag_filter
 from airflow_labelshift.tracking.migration import runs_without_snapshot, snapshot_from_tags
-from airflow_labelshift.tracking.names import Tag, tag_filter
 from airflow_labelshift.tracking.runs import as_tags, failure_in, log_values, read_tag, search_runs
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 

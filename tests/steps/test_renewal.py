@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 from airflow_labelshift.hooks.sources import open_labels
-from airflow_labelshift.steps.renew import offer_renewal
+from airflow_labelshift.steps.correct import offer_renewal
 from airflow_labelshift.tracking.session import connect
 from tests.support.classifiers import save_sklearn
 from tests.support.fraud import LABEL, draw

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_labelshift.tracking.names import class_keys
+from airflow_labelshift.tracking.batch_run import class_keys
 
 
 @pytest.mark.parametrize(
