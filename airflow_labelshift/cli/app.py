@@ -111,8 +111,14 @@ def backtest(
     labels_per_period: Annotated[
         int | None, Option(metavar="N", help="Give it a random N of them, by default one period later.")
     ] = None,
+    known_at: Annotated[
+        str | None, Option(metavar="COL", help="When each label became known. The gate gets it then.")
+    ] = None,
+    default_label: Annotated[
+        str | None, Option(metavar="LABEL", help="With --known-at: the class of a row that gets no label.")
+    ] = None,
     promote: Annotated[
-        str, Option(metavar="MODE", help="always, or confirmed: a label-free correction waits for labels.")
+        str, Option(metavar="MODE", help="always, or confirmed: a correction waits for later labels.")
     ] = "always",
     train: Annotated[
         str | None,
@@ -128,7 +134,7 @@ def backtest(
     """Replay a labelled history: would the gate have helped?
 
     The gate sees each period without its labels, and a correction serves from the next period. With
-    --label-delay or --labels-per-period, it learns from the labels of earlier periods.
+    --known-at, --label-delay or --labels-per-period, it learns from the labels of earlier periods.
     """
     inputs = replace(inputs, segment=segment)
     policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=horizon)
@@ -145,7 +151,9 @@ def backtest(
         train=train,
         calendar=calendar,
         policy=policy,
-        labelling=build_labelling(label_delay, labels_per_period, promote, policy),
+        labelling=build_labelling(label_delay, labels_per_period, promote, policy, is_dated=bool(known_at)),
+        known_at=known_at,
+        default_label=default_label,
         as_json=as_json,
         plot=plot,
         report=report,

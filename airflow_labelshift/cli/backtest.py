@@ -15,8 +15,10 @@ from airflow_labelshift.data import Readable
 from airflow_labelshift.data.batch_rows import LabelledFrame
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection
+from airflow_labelshift.decision.case import FINAL_SHARE
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.backtest import Backtest, Labelling, Period, Renewed, Retrain, replay
+from airflow_labelshift.gate.store import OPEN_BATCHES
 from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Policy
@@ -29,13 +31,17 @@ from airflow_labelshift.report.backtest import (
 )
 from airflow_labelshift.report.backtest_page import render_backtest
 from airflow_labelshift.report.formats import plain
-from airflow_labelshift.stats.arrays import Indices
+from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.classes import as_column, encode_labels
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.labelled import PENDING
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
 from airflow_labelshift.steps.scoring import read_features, score_frame, score_labelled
 
 
-def build_labelling(delay: int | None, count: int | None, promote: str, policy: Policy) -> Labelling | None:
+def build_labelling(
+    delay: int | None, count: int | None, promote: str, policy: Policy, *, is_dated: bool
+) -> Labelling | None:
     """From `--label-delay`, `--labels-per-period` and `--promote`. None if the gate gets no labels."""
     if promote not in ("always", "confirmed"):
         raise ConfigurationError(f"--promote is {promote!r}, but must be always or confirmed.")
@@ -43,17 +49,19 @@ def build_labelling(delay: int | None, count: int | None, promote: str, policy: 
         raise ConfigurationError(
             f"--label-delay is {delay}, but must be 1 or more: a period is checked before its labels come."
         )
-    if delay is not None and delay > policy.remembered:
+    if delay is not None and delay > (most := max(policy.remembered, OPEN_BATCHES)):
         raise ConfigurationError(
-            f"--label-delay is {delay}, but the gate remembers {policy.remembered} periods. Raise --horizon, "
-            "or make the periods longer with --every."
+            f"--label-delay is {delay}, but the gate remembers {most} periods. Raise --horizon, or make the "
+            "periods longer with --every."
         )
     if count is not None and count < 1:
         raise ConfigurationError(
             f"--labels-per-period is {count}, but must be 1 or more. Leave it out to use all the labels."
         )
-    if delay or count:
-        return Labelling(delay=delay or 1, per_period=count, confirms=promote == "confirmed")
+    if delay or count or is_dated:
+        return Labelling(
+            delay=delay or 1, per_period=count, confirms=promote == "confirmed", is_dated=is_dated
+        )
     if promote == "confirmed":
         raise ConfigurationError(
             "--promote confirmed waits for labels, and the gate gets none. Add --label-delay N."
@@ -69,6 +77,8 @@ def run_backtest(
     calendar: Calendar,
     policy: Policy,
     labelling: Labelling | None,
+    known_at: str | None,
+    default_label: str | None,
     as_json: bool,
     plot: Path | None,
     report: Path | None,
@@ -77,10 +87,15 @@ def run_backtest(
         raise ConfigurationError(
             "--train refits the model on late labels, so it needs --model and --label-delay."
         )
-    with working(log_first=True) as say, ExitStack() as stack:
+    if default_label is not None and known_at is None:
+        raise ConfigurationError(
+            "--default-label needs --known-at, to tell a row that got no label from one that may yet get it."
+        )
+    aside = (calendar.column, *filter(None, [known_at]))
+    with ExitStack() as stack, ExitStack() as reading:
+        say = reading.enter_context(working())
         labelled, later = (
-            open_source(path, inputs, say, not_features=(calendar.column,))
-            for path in (inputs.holdout, history)
+            open_source(path, inputs, say, not_features=aside) for path in (inputs.holdout, history)
         )
         # Read apart from the features and before them, so that a mistake here costs no scoring.
         keys = _read_keys(later, calendar, inputs)
@@ -92,22 +107,37 @@ def run_backtest(
             )
         model = stack.enter_context(open_model(inputs.model, say, inputs.environment))
         holdout = measure(labelled, model, inputs)
-        labels, predictions = score_labelled(later, model, holdout.measurement)
+        labels, predictions = score_labelled(later, model, holdout.measurement, may_be_pending=True)
         if len(labels) != len(keys):
             raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
         entities = None if inputs.entity is None else keys[inputs.entity].to_numpy()
+
+        waits = None
+        if known_at and labelling:
+            default = None if default_label is None else _position(default_label, holdout)
+            times = _read_times(later, calendar, known_at, keys[calendar.column])
+            labels, waits = _arrivals(labels, *times, [rows for _, rows in divisions], default, known_at)
+            labelling = replace(labelling, default=None if default is None else holdout.classes[default])
 
         def periods() -> Iterator[Period]:
             for number, (name, rows) in enumerate(divisions, 1):
                 say(f"Replaying period {number} of {len(divisions)}")
                 yield Period(
-                    name, labels[rows], predictions.take(rows), None if entities is None else entities[rows]
+                    name,
+                    labels[rows],
+                    predictions.take(rows),
+                    None if entities is None else entities[rows],
+                    None if waits is None else waits[rows],
                 )
 
         retrain = None
         if train and model:
-            refit = Refit(train=open_source(train, inputs, say, not_features=(calendar.column,)))
-            retrain = _retrainer(model, holdout, labelled, later, [rows for _, rows in divisions], refit)
+            refit = Refit(train=open_source(train, inputs, say, not_features=aside))
+            retrain = _retrainer(
+                model, holdout, labelled, later, [rows for _, rows in divisions], labels, refit
+            )
+        reading.close()
+        say = stack.enter_context(working(log_first=True))
         result = replay(holdout, periods(), policy=policy, labelling=labelling, retrain=retrain)
     _show(
         result,
@@ -143,16 +173,18 @@ def _retrainer(
     labelled: Readable,
     history: Readable,
     periods: Sequence[Indices],
+    labels: Indices,
     refit: Refit,
 ) -> Retrain:
     """Return what refits `model` as a DAG's renewal does. `periods` are each one's rows in the `history`."""
     measurement = holdout.measurement
-    known, later = (read_features(each, model, measurement) for each in (labelled, history))
+    known = read_features(labelled, model, measurement)
+    later = read_features(history, model, measurement, may_be_pending=True)
 
     def retrain(training: Mapping[int, Indices]) -> Renewed:
         taught = [periods[at][rows] for at, rows in training.items()]
         frames = [
-            LabelledFrame(later.frame.iloc[rows], later.labels[rows], np.ones(len(rows)), len(rows))
+            LabelledFrame(later.frame.iloc[rows], labels[rows], np.ones(len(rows)), len(rows))
             for rows in taught
         ]
         with TemporaryDirectory() as scratch:
@@ -179,3 +211,64 @@ def _read_keys(source: Readable, calendar: Calendar, inputs: Inputs) -> pd.DataF
     if keys.empty:
         raise DataError(f"There are no rows in {source.description}. Give labelled rows to replay.")
     return keys
+
+
+def _position(label: str, holdout: Holdout) -> int:
+    return int(encode_labels(as_column([label], what=""), holdout.classes, what="--default-label")[0])
+
+
+def _read_times(
+    source: Readable, calendar: Calendar, known_at: str, periods: pd.Series
+) -> tuple[Floats, Floats]:
+    """Return each row's time and that of its label, on one scale: numbers if the periods are, or instants."""
+    are_numbers = calendar.every is None and not pd.api.types.is_datetime64_any_dtype(periods)
+    are_numbers = are_numbers and bool(pd.to_numeric(periods, errors="coerce").notna().all())
+    types = dict.fromkeys((calendar.column, known_at), "float" if are_numbers else "datetime")
+    frame = read_selection(source, Selection(columns=tuple(types), types=types))
+    columns = [frame[calendar.column], frame[known_at]]
+    is_right = pd.api.types.is_numeric_dtype if are_numbers else pd.api.types.is_datetime64_any_dtype
+    if not all(map(is_right, columns)):
+        raise DataError(
+            f"Columns {calendar.column!r} and {known_at!r} are of the types {columns[0].dtype} and "
+            f"{columns[1].dtype}. For --known-at, both must hold dates or times, or both numbers of periods."
+        )
+    if not are_numbers:
+        columns = [
+            (pd.to_datetime(each, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+            for each in columns
+        ]
+    return columns[0].to_numpy(float, na_value=np.nan), columns[1].to_numpy(float, na_value=np.nan)
+
+
+def _arrivals(
+    labels: Indices,
+    times: Floats,
+    known: Floats,
+    periods: Sequence[Indices],
+    default: int | None,
+    column: str,
+) -> tuple[Indices, Floats]:
+    """Return the labels as they stand at the history's end, and the periods for which each was awaited.
+
+    Silence is taken for the default only in periods as old as nearly all labels were when they came.
+    """
+    is_silent = (labels == PENDING) | (np.isnan(known) & (labels == default))
+    if (undated := np.isnan(known) & ~is_silent).any():
+        raise DataError(
+            f"{undated.sum():,} labelled row(s) have nothing in column {column!r}. Fill it in, or if their "
+            "label only means that none came, name it with --default-label."
+        )
+    labels, waits = np.where(is_silent, PENDING, labels), np.full(len(labels), np.inf)
+    starts, told = (
+        np.array([times[rows].min() for rows in periods]),
+        [rows[~is_silent[rows]] for rows in periods],
+    )
+    for at, rows in enumerate(told):
+        waits[rows] = np.maximum(np.searchsorted(starts, known[rows], side="right") - 1 - at, 0)
+    # The oldest periods have had the longest to show how late a label can be.
+    delays = np.concatenate([known[rows] - starts[at] for at, rows in enumerate(told[: len(told) // 3 + 1])])
+    if default is not None and len(delays):
+        ages = max(known[~is_silent].max(), times.max()) - starts
+        for at in np.flatnonzero(ages >= np.quantile(delays, FINAL_SHARE)).tolist():
+            labels[periods[at][is_silent[periods[at]]]] = default
+    return labels, waits

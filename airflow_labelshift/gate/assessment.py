@@ -21,6 +21,7 @@ from airflow_labelshift.decision.renewal import Renewable, decide_on_renewal
 from airflow_labelshift.decision.segments import Segmented, decide_by_segment
 from airflow_labelshift.decision.survey import room
 from airflow_labelshift.decision.wording import assumption, explain, name_the_moved
+from airflow_labelshift.gate.arriving import Arriving, arriving
 from airflow_labelshift.gate.memory import Memory
 from airflow_labelshift.gate.pending import Feed
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
@@ -116,6 +117,11 @@ class Assessment:
     @property
     def candidate(self) -> Candidate | None:
         return self.decision.candidate
+
+    @property
+    def arriving(self) -> Arriving | None:
+        """The earlier batches whose labels are still coming, and each class's delay. None without either."""
+        return arriving(self.memory.feed, self.case.history.labelled)
 
     @property
     def classes(self) -> tuple[Label, ...]:

@@ -43,13 +43,14 @@ class Labelling:
     """How labels reach the gate: `delay` periods late, and all of them or a random `per_period`.
 
     With `confirms`, a correction waits until labels that it was not fitted to bear it out. `default` is the
-    class that the gate is told a row has if no label comes.
+    class that the gate is told a row has if no label comes. With `is_dated`, the periods have `waits`.
     """
 
     delay: int = 1
     per_period: int | None = None
     confirms: bool = False
     default: Label | None = None
+    is_dated: bool = False
 
 
 @dataclass(frozen=True, eq=False)

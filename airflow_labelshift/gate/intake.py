@@ -26,7 +26,7 @@ from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES, Feed, clock
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
 from airflow_labelshift.reasons import because
 from airflow_labelshift.stats.arrays import Floats, Indices
-from airflow_labelshift.stats.delays import Arrivals, count_rows, quartiles
+from airflow_labelshift.stats.delays import Arrivals, count_rows, quartiles, turned_from
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import PENDING, KeptRows, Labels, Outcomes, keep_partial, keep_rows
 from airflow_labelshift.stats.predictions import Predictions
@@ -121,9 +121,11 @@ class Intake:
             partial=kept if sample.skew is not None else None,
         )
         found = self._feed.complete(replace(event, partial=kept), now=clock(self.now))
-        if found is None and rows.default is not None and not self._feed.delays:
+        is_silent = arrivals.default is not None and not self._feed.delays
+        if is_silent or self._feed.lacks_outcomes(event):
             audit = unmeasured(batch, known, holdout, AuditOutcome.PENDING, because("silence_unsettled"))
-        elif found is None:
+        # A sample that scores like its batch is audited as one, until its delays are known.
+        elif found is None or (not found.known and sample.is_fair and sample.skew is not None):
             as_served = replace(known, predictions=served.take(rows.is_known))
             audit = audit_sample(holdout, sample, as_served, policy=self.policy, alpha=self.alpha)
         else:
@@ -190,10 +192,25 @@ class Intake:
             times=times[is_needed],
             counts=counts[is_needed],
             news=(*news[:1], now) if is_new and latest[:, :-1].any() else news,
-            default=rows.default,
+            default=_default_of(rows, before, latest),
             settled=None if not rows.is_settled else now - origin if settled is None else settled,
-            is_dated=rows.known_after is not None,
         )
+
+
+def _default_of(rows: Outcomes, before: Arrivals | None, latest: Floats) -> int | None:
+    """Return the class that stands for silence, if it is stated or dated labels give it away.
+
+    Their counts are rebuilt from the dates on every run, and would hide that a label had been another.
+    """
+    if rows.default is not None or rows.known_after is None:
+        return rows.default
+    undated = np.unique(rows.labels[np.isnan(rows.known_after) & (rows.labels != PENDING)])
+    if len(undated) == 1:
+        return int(undated[0])
+    if before is None:
+        return None
+    turned = turned_from((latest - before.counts[-1]).sum(axis=0))
+    return before.default if turned is None else turned
 
 
 def stand_in(
@@ -203,9 +220,11 @@ def stand_in(
     weights = rows.stands_for(rows.counts.sum())
     # Rows that could get no label are given only where the whole batch is.
     weights = weights if weights.all() else rows.counts
-    ends = np.cumsum(weights) / weights.sum()
-    # The estimators take unweighted rows, so each is repeated as often as its weight asks.
-    even = rows.predictions.take(np.searchsorted(ends, (np.arange(len(ends)) + 0.5) / len(ends)))
+    # The estimators take unweighted rows: here as many as the weighted ones are worth, spread evenly.
+    order = np.argsort(rows.predictions.scores_or_one_hot()[:, -1], kind="stable")
+    worth = round(Labels(rows.labels, rows.predictions, weights, len(weights)).effective_rows)
+    ends = np.cumsum(weights[order]) / weights.sum()
+    even = rows.predictions.take(order[np.searchsorted(ends, (np.arange(worth) + 0.5) / worth)])
     estimate = try_estimate(holdout, summarize(even), policy)
     moments = measure_moments(rows.predictions, weights / weights.mean())
     record = BatchRecord(

@@ -152,7 +152,7 @@ def remember(
         since_move=past[start:],
         holds=tuple(filter(None, (_hold(each, classes) for each in held))),
         labelled=known,
-        delay=_delay(told, [event.place for event in before], place),
+        delay=_delay(told, place, step),
         barrier=causes.Owned(owner) if owner else _old(after, past, place),
     )
     return Memory(
@@ -178,17 +178,14 @@ def _old(later: Sequence[BatchRecord], past: Sequence[BatchRecord], place: Place
     return causes.Old(later[-1].batch_id)
 
 
-def _delay(labelled: Sequence[Place], assessed: Sequence[Place], now: Place) -> int:
+def _delay(labelled: Sequence[Place], now: Place, step: float | None) -> int:
     """In steps between labelled batches, so that labels for every tenth batch are not ten batches late."""
-    if not labelled:
-        return 1
-    steps = np.diff([place[0] for place in labelled])
-    if len(steps) and labelled[0][0] > BEFORE_ALL_TIMES and np.median(steps) > 0:
-        return max(round((now[0] - labelled[-1][0]) / float(np.median(steps))), 1)
-    since = [1 + sum(place > each for place in assessed) for each in labelled if each in assessed] or [
-        1 + len(assessed)
-    ]
-    return max(round(since[-1] / (float(np.median(-np.diff(since))) if since[1:] else 1)), 1)
+    # History without times comes just before the first batch.
+    times = [clock(place) for place in labelled if place[0] >= BEFORE_ALL_TIMES]
+    if not times:
+        return 1 + now[1] * bool(labelled and now[0] == BEFORE_ALL_TIMES)
+    step = usual_step(times) or step
+    return max(round((clock(now) - times[-1]) / step), 1) if step else 1
 
 
 def _new_place(others: Sequence[Assessed], time: datetime | None) -> Place:

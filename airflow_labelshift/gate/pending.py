@@ -13,7 +13,7 @@ from airflow_labelshift.decision.labels import KEPT_BATCHES, skew_limit
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.gate.audit import outcome_of_shares
 from airflow_labelshift.policy import AuditOutcome
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Floats, Indices, Mask
 from airflow_labelshift.stats.delays import (
     SURELY_SOME,
     Delays,
@@ -31,7 +31,7 @@ from airflow_labelshift.stats.shares import Shares
 BEFORE_ALL_TIMES = -1e18
 # Below this share of a batch's information, its labels are multiplied so much that any change in their speed
 # would pass for a shift.
-_LEAST_KNOWN = 0.25
+_LEAST_KNOWN = 0.15
 # Past this share, what is still to come is within the noise of the rest.
 _ALL_KNOWN = 0.99
 # Batches differ in how fast their labels come: the error of the pending part, in log odds.
@@ -172,8 +172,9 @@ class Feed:
         mix, total = blend @ mixes, np.tensordot(blend, totals, 1)
         by_class = (np.tensordot(blend, known, 1) * (total + 1e-9)).sum(axis=0) / (total + 1e-9).sum(axis=0)
         if is_sample:
-            share = float(by_class.min() / (1 - delays.lost))
-            size = table.sum() * by_class.min() / max(float(mix @ by_class), 1e-9)
+            # Labels without the commonest class are a list of cases, and no sample.
+            share = float(by_class.min() / (1 - delays.lost)) * table[:, expected.argmax()].any()
+            size = float(table.sum() * by_class.min() / max(mix @ by_class, 1e-9))
         else:
             # A batch with far fewer labels than its age promises is late, whatever the others did.
             share = information(mix, by_class) * min(
@@ -227,44 +228,56 @@ class Feed:
                 rows=found.rows if found.is_fair else None,
                 known=found.known,
             )
+        elif batch.rows and batch.outcome == AuditOutcome.PENDING:  # It has settled since its audit.
+            batch = replace(batch, outcome=AuditOutcome.INCONCLUSIVE)
         if (found and not found.known) or (batch.rows and self._is_in_doubt(batch)):
             batch = replace(batch, outcome=AuditOutcome.PENDING, rows=None, known=0.0)
         return replace(batch, partial=None)
 
+    def lacks_outcomes(self, batch: Labelled) -> bool:
+        """Tell whether all rows have one label, which may stand for silence, and the scores are as ever."""
+        if batch.rows is None or batch.record.fits_poorly or not Rule.FIRST_LABELS.is_on:
+            return False
+        others = (1 - np.array(batch.prevalence)) * batch.rows.size
+        return bool((self._in_excess(batch) & self._may_fill & (others < _NO_ROW)).any())
+
     def _is_in_doubt(self, batch: Labelled) -> bool:
         """Tell whether the labels show what late ones would, and nothing yet rules that out."""
-        assert batch.rows is not None
-        source, shares, record = self.holdout.source_prevalence, np.array(batch.prevalence), batch.record
-        if batch.arrivals is None or not self.news or not Rule.FIRST_LABELS.is_on:
+        if batch.arrivals is None or not Rule.FIRST_LABELS.is_on:
             return False
-        most = np.maximum(
-            batch.rows.weights @ batch.rows.at(own_bias(self.holdout)) / batch.rows.size, source
-        )
-        if record.low and record.high and not record.fits_poorly:  # The scores may show that a class rose.
-            most = np.where(np.array(record.low) > source, np.maximum(record.high, most), most)
-        is_over = shares > most + 2 * np.sqrt(most * (1 - most) / batch.rows.size)
-        # Silence is filled with the negative class or the commonest, but any class may be known soonest.
-        is_filler = np.isin(
-            np.arange(len(source)), [int(not self.holdout.measurement.positive), int(source.argmax())]
-        )
-        filled = is_over & is_filler & ((1 - most) * batch.rows.size > SURELY_SOME)
-        # No row of any other class, while the scores are as ever, is a join that has lost its outcomes.
-        if (filled & ((1 - shares) * batch.rows.size < _NO_ROW)).any() and not record.fits_poorly:
+        if self.lacks_outcomes(batch) or (batch.arrivals.default is not None and not self.delays):
             return True
-        if self.delays or batch.arrivals.is_dated:
+        if not self.news or (self.delays and (self.delays.silent is not None or batch.skew or self.news[1:])):
             return False
-        watched = (self.now - self.news[0]) / self._step
-        if (
-            watched <= KEPT_BATCHES
-            and (filled & (1 - self._least_share < _NEARLY_FILLED * (1 - source))).any()
-        ):
+        is_over, watched = self._in_excess(batch), (self.now - self.news[0]) / self._step
+        source, so_far = (
+            self.holdout.source_prevalence,
+            np.array([each.prevalence for each in self.batches if each.count]),
+        )
+        if batch.skew and not so_far[:, source.argmax()].any():  # A list of cases, which is no sample.
             return True
+        is_filled = 1 - so_far.min(axis=0) < _NEARLY_FILLED * (1 - source)
+        if watched <= KEPT_BATCHES and (is_over & self._may_fill & is_filled).any():
+            return True
+        # Where rows lack a label, any class may be the one that is known soonest.
         is_first = len(self.news) == 1 and watched <= _LONGEST_PAUSE
-        return is_first and bool((is_over & (is_filler | bool(batch.skew))).any())
+        return is_first and bool((is_over & (self._may_fill | bool(batch.skew))).any())
+
+    def _in_excess(self, batch: Labelled) -> Mask:
+        """Return the classes of which the labels have more than the source, the base or the scores expect."""
+        assert batch.rows is not None
+        source, rows, record = self.holdout.source_prevalence, batch.rows, batch.record
+        most = np.maximum(rows.weights @ rows.at(own_bias(self.holdout)) / rows.size, source)
+        if record.low and record.high and not record.fits_poorly:
+            most = np.where(np.array(record.low) > source, np.maximum(record.high, most), most)
+        is_over = np.array(batch.prevalence) > most + 2 * np.sqrt(most * (1 - most) / rows.size)
+        return np.asarray(is_over & ((1 - most) * rows.size > SURELY_SOME))
 
     @cached_property
-    def _least_share(self) -> Floats:
-        return np.asarray(np.min([each.prevalence for each in self.batches if each.count], axis=0))
+    def _may_fill(self) -> Mask:
+        """Silence is filled with the negative class, or with the commonest."""
+        source, negative = self.holdout.source_prevalence, int(not self.holdout.measurement.positive)
+        return np.isin(np.arange(len(source)), [negative, int(source.argmax())])
 
 
 def _nearest(mixes: Floats, expected: Floats) -> Floats:

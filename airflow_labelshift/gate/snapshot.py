@@ -23,6 +23,8 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
         The class that matters most, and its share in the latest batches. None where that was unreliable.
     longest_gap
         In seconds, between those batches.
+    arriving
+        What the labels that are still coming show so far.
     """
 
     batch_id: str
@@ -40,6 +42,7 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
     trend: tuple[float | None, ...] = ()
     longest_gap: float | None = None
     moved_segments: tuple[str, ...] = ()
+    arriving: str | None = None
 
 
 class Call(Struct, frozen=True, kw_only=True):

@@ -182,7 +182,8 @@ def setting(result: Backtest) -> str:
     if count := labelling.per_period:
         which = f"a random sample of up to {counted(count, 'label')}"
     text = f"The gate got {which} of each period, {counted(labelling.delay, 'period')} late"
-    return text + (", and a label-free correction waited for them." if labelling.confirms else ".")
+    text = "The gate got each label in the period after it became known" if labelling.is_dated else text
+    return text + (", and a correction waited for labels to bear it out." if labelling.confirms else ".")
 
 
 def period_caption(result: Backtest, followed: int) -> str:
@@ -201,7 +202,10 @@ def period_table(result: Backtest, followed: int) -> Table:
 
 def footnotes(result: Backtest) -> list[str]:
     marks = {_mark(period) for period in result.periods}
-    return [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
+    notes = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
+    if pending := sum(bool(period.rows and not period.loss) for period in result.periods):
+        notes.append(f"The totals leave out {counted(pending, 'period')} whose labels are still to come.")
+    return notes
 
 
 def strategy_table(result: Backtest) -> Table:
@@ -266,7 +270,7 @@ def _period_row(period: PeriodResult, followed: int) -> dict[str, str]:
         "verdict": f"{period.verdict} {_mark(period)}".rstrip(),
         "action": period.action,
         "basis": period.basis,
-        **{name: f"{period.loss[name]:.4f}" if period.rows else "" for name in ("gate", "never", "paper")},
+        **{name: f"{period.loss[name]:.4f}" if period.loss else "" for name in ("gate", "never", "paper")},
     }
 
 

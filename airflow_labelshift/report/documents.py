@@ -11,6 +11,7 @@ from airflow_labelshift.decision.case import Basis, BatchRecord, Labelled, Numbe
 from airflow_labelshift.decision.diagnosis import serving_mix
 from airflow_labelshift.decision.labels import fair
 from airflow_labelshift.decision.promotion import PromotionCheck
+from airflow_labelshift.gate.arriving import Arriving
 from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.policy import Action, Policy, Verdict
@@ -135,6 +136,7 @@ class History(Struct, frozen=True):
     classes: tuple[Label, ...]
     serving_batch_id: str | None
     batches: list[PastBatch]
+    arriving: Arriving | None = None
 
 
 class Approval(Struct, frozen=True):
@@ -252,7 +254,12 @@ def describe(assessment: Assessment) -> Documents:
         else Test(reference),
         _decision(assessment, holdout),
         _fit(assessment),
-        History(holdout.classes, history.serving.reference.batch_id if history.serving else None, batches),
+        History(
+            holdout.classes,
+            history.serving.reference.batch_id if history.serving else None,
+            batches,
+            assessment.arriving,
+        ),
         segments=_segmented(assessment, holdout),
     )
 
@@ -296,7 +303,7 @@ def _true_shares(labelled: Sequence[Labelled]) -> dict[str, Numbers]:
     return {
         batch.key: batch.prevalence
         for batch in labelled
-        if batch.outcome.is_usable and not (doubts_samples and batch.skew)
+        if batch.outcome.is_usable and batch.is_final and not (doubts_samples and batch.skew)
     }
 
 

@@ -71,8 +71,9 @@ def span(low: float | None, high: float | None, show: Callable[[float], str] = p
     return MISSING if low is None or high is None else f"{show(low)} to {show(high)}"
 
 
-def interval_name(confidence_level: float) -> str:
-    return f"{100 * confidence_level:g}% interval"
+def interval_name(confidence_level: float, *, is_label_free: bool = False) -> str:
+    """A label-free interval holds only under label shift, which real streams often break, and says so."""
+    return f"{100 * confidence_level:g}% {'if label shift' if is_label_free else 'interval'}"
 
 
 def is_reliable(verdict: str | None) -> bool:

@@ -158,7 +158,11 @@ def _estimate(row: ClassRow, verdict: str, level: str) -> str:
     text = _move(row, "now") if row.best is None else f"{row.shown['now']} now"
     if not is_reliable(verdict):
         return f"{text}, but do not rely on that."
-    return f"{text}." if row.low is None else f"{text} ({level} {span(row.low, row.high)})."
+    return (
+        f"{text}."
+        if row.low is None
+        else f"{text} ({level} {span(row.low, row.high)}, if only the mix moved)."
+    )
 
 
 def _move(row: ClassRow, field: str) -> str:

@@ -49,7 +49,10 @@ def summary_lines(documents: Documents) -> list[str]:
         ("class", *(row.name for row in shown)),
         ("before", *(row.shown["before"] for row in shown)),
         ("by scores" if weights.best_prevalence else "now", *(row.shown["now"] for row in shown)),
-        (interval, *(span(row.low, row.high) for row in shown)),
+        (
+            interval_name(weights.confidence_level, is_label_free=True),
+            *(span(row.low, row.high) for row in shown),
+        ),
     ]
     if weights.best_prevalence:
         columns.append(("best estimate", *(row.shown["best"] for row in shown)))

@@ -25,6 +25,8 @@ _TASKS = {
     "newly_predicted": "find out why the model now predicts a class that it never predicted on the holdout",
     "unknown_segments": "check how the segments are spelled, or add rows of the new ones to the holdout",
     "unwatched_segment": "add rows of that segment to the holdout, or move the alias back to the base",
+    "labels_stopped": "find out why no labels are arriving",
+    "unrelated_labels": "check that the labels are not inverted, or joined to the wrong rows",
     "decayed": "train the model afresh on recent labels",
     "misdated": "correct the date of the batch that lies far ahead, or delete its MLflow run",
     **dict.fromkeys(

@@ -9,7 +9,7 @@ from math import sqrt
 from msgspec.structs import asdict, replace
 
 from airflow_labelshift.report import headline
-from airflow_labelshift.report.charts import BatchShare, Chart, history_chart, ratio_axis, share_axis
+from airflow_labelshift.report.charts import BatchShare, Chart, Line, history_chart, ratio_axis, share_axis
 from airflow_labelshift.report.documents import (
     Documents,
     Failure,
@@ -20,6 +20,7 @@ from airflow_labelshift.report.documents import (
 from airflow_labelshift.report.formats import is_reliable, markdown_text, plain
 from airflow_labelshift.report.tables import (
     ClassRow,
+    arriving_table,
     class_rows,
     comparison_table,
     followed_rows,
@@ -77,6 +78,8 @@ def render_report(documents: Documents | Failure, *, links: dict[str, str] | Non
         compared=comparison and comparison_table(comparison),
         measured=audit and measured_table(audit, documents.verdict),
         truth=truth,
+        arriving=arriving_table(documents, followed[0]),
+        delays=_delay_chart(history, rows),
         by_segment=segment_table(documents, _LISTED_SEGMENTS),
         split=split_sentence(documents),
     )
@@ -146,6 +149,18 @@ def _fit_cells(fit: Fit) -> list[tuple[str, float, float]]:
     if len(cells) <= _FIT_CELLS:
         return cells
     return nlargest(_FIT_CELLS, cells, key=lambda c: abs(c[1] - c[2]) / sqrt(c[1] + c[2] + 1e-12))
+
+
+def _delay_chart(history: History, rows: list[ClassRow]) -> Chart | None:
+    curves = history.arriving.curves if history.arriving else {}
+    styles = zip(("main", "truth", "aside"), curves.items(), strict=False)
+    lines = [Line(style, f"class {rows[at].name}", curve) for style, (at, curve) in styles]
+    if not lines or len(lines[0].values) < 2:
+        return None
+    names = [str(age) for age in range(len(lines[0].values))]
+    return Chart(
+        title="Share of each class that is known, by batches since", names=names, lines=lines, is_share=True
+    )
 
 
 def _history_chart(history: History, row: ClassRow, audited: PerClass) -> Chart:

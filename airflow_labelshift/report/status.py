@@ -93,6 +93,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     metric: str = "log_loss"
     moved_segments: tuple[str, ...] = ()
     measured: Measured | None = None
+    arriving: str | None = None
     links: dict[str, str] = {}
     history: list[PastRun] | None = None
     moves: list[Change] | None = None
@@ -150,7 +151,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     @property
     def measured_text(self) -> str:
         if self.measured is None:
-            return "no labels"
+            return "labels are still coming" if self.arriving else "no labels"
         figures, names = self.measured.figures, {"loss": METRIC_NAMES.get(self.metric, "loss")}
         shown = (
             f"{names.get(name, name)} {performance(name, figures[name])}"

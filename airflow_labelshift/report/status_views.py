@@ -52,6 +52,7 @@ def gate_lines(gate: GateStatus, *, can_draw: bool) -> Iterator[str]:
         ("Mix", gate.mix_text),
         ("Trend", _trend(gate, can_draw)),
         ("Measured", gate.measured_text),
+        ("Still coming", gate.arriving),
         ("Report", gate.links.get("report")),
     ]
     yield from ("", *aligned([(name, plain(text)) for name, text in facts if text], left=(0, 1)))

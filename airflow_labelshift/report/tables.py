@@ -11,6 +11,7 @@ from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.documents import Decision, Documents, Weights
 from airflow_labelshift.report.formats import (
     MISSING,
+    batch_name,
     class_name,
     interval_name,
     number,
@@ -170,6 +171,35 @@ def measured_table(audit: Audit, decision: Decision) -> Table | None:
     return table if len(table) > 1 else None
 
 
+def arriving_table(documents: Documents, row: ClassRow) -> Table | None:
+    """Tabulate the batches whose labels are still coming, with the share of the class in `row`."""
+    found = documents.history.arriving
+    if found is None or not found.batches:
+        return None
+    table: Table = [("Batch", "Rows labelled", f"Class {row.name} so far", "Expected in the end")]
+    return table + [
+        (
+            batch_name(each.batch_id),
+            percent(each.labelled),
+            percent(each.so_far[row.index]),
+            percent(each.expected[row.index]) if each.expected else "too early to say",
+        )
+        for each in found.batches
+    ]
+
+
+def arriving_sentence(documents: Documents, row: ClassRow) -> str | None:
+    """Say what the labels show so far, of the latest batch that can be told or else of the oldest."""
+    found = documents.history.arriving
+    if found is None or not found.batches:
+        return None
+    batch = next((each for each in reversed(found.batches) if each.expected), found.batches[0])
+    end = f"{percent(batch.expected[row.index])} expected" if batch.expected else "too early to say more"
+    return (
+        f"class {row.name} in {batch_name(batch.batch_id)}: {percent(batch.so_far[row.index])} so far, {end}"
+    )
+
+
 def segment_table(documents: Documents, limit: int) -> Table | None:
     """Tabulate one class's share in the `limit` segments that moved most. None without segments."""
     if (found := documents.segments) is None:
@@ -177,7 +207,10 @@ def segment_table(documents: Documents, limit: int) -> Table | None:
     at = _followed(documents)
     labelled = documents.audit.segments if documents.audit else {}
     weights = found.weights if documents.verdict.action == "retrain" else {}
-    heading = ("Segment", "Rows", "Before", "Now", interval_name(documents.weights.confidence_level), "Moved")
+    interval = interval_name(
+        documents.weights.confidence_level, is_label_free=not documents.weights.best_prevalence
+    )
+    heading = ("Segment", "Rows", "Before", "Now", interval, "Moved")
     table = [(*heading, *["Own weight"] * bool(weights), *["Labelled"] * bool(labelled))]
     for each in found.results[:limit]:
         key = str(each.name)

@@ -20,6 +20,9 @@ _SHARPNESS = 0.35
 _APART = 0.25
 # How much of the explanations' disagreement today counts as error that the record cannot know of.
 _DISAGREEMENT = 0.5
+# How far a share may go in one batch beyond all that labels and trusted explanations have shown: 20 points
+# at a half. One or two errors leave Student's t so wide that it would otherwise rule nothing out.
+_LONGEST_STEP = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +62,23 @@ def blend(
     earned = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
     trust = earned if trust is None else trust
     centre, discounts = trust @ now, _SPREAD_RATE**ages
-    seen = discounts @ (trust @ said - truth) ** 2 / discounts.sum()
+    # The first batches were forecast from less far back than today's is, and drift adds up with time.
+    stretch = np.maximum(record.delay / np.maximum(np.arange(len(truth)), 1), 1)[:, None]
+    errors = (trust @ said - truth) ** 2
+    seen = discounts @ (errors + (stretch - 1) * np.maximum(errors - _of_labels(record), 0)) / discounts.sum()
     of_labels = discounts @ _of_labels(record) / discounts.sum()
     # A few labels cannot show that the error is far below their own.
     variance = np.maximum(seen - of_labels, of_labels / (discounts.sum() + 1))
     variance += _DISAGREEMENT * trust @ (now - centre) ** 2 + 1 / (8 * rows)
     margin = stdtrit(_degrees(discounts.sum(), record.delay), (1 + confidence_level) / 2) * np.sqrt(variance)
     shares = np.sin(centre) ** 2 / (np.sin(centre) ** 2).sum()
-    low, high = (np.sin(np.clip(_angle(shares) + side, 0, np.pi / 2)) ** 2 for side in (-margin, margin))
+    shown = np.vstack([_angle(shares), truth, now[trust >= 1 / len(trust)]])
+    reach = _LONGEST_STEP * np.sqrt(record.delay) + ndtri((1 + confidence_level) / 2) * np.sqrt(of_labels)
+    ends = (
+        np.maximum(shown[0] - margin, shown.min(axis=0) - reach),
+        np.minimum(shown[0] + margin, shown.max(axis=0) + reach),
+    )
+    low, high = (np.sin(np.clip(end, 0, np.pi / 2)) ** 2 for end in ends)
     return BestEstimate(shares, low, high, confidence_level, trust)
 
 
@@ -92,8 +104,8 @@ def _of_labels(record: Record) -> Floats:
 
 
 def _degrees(batches: float, delay: int) -> float:
-    """With later labels, neighbouring errors share the drift in between, and tell half as much."""
-    return float(batches / min(delay, 2) + 1)
+    """With later labels, neighbouring errors share the drift in between, and so tell less."""
+    return float(batches / max(min(delay, 2), np.sqrt(delay)) + 1)
 
 
 def _angle(shares: Floats) -> Floats:

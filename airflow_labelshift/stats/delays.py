@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.gain import ONE_SIDED_95
 from airflow_labelshift.stats.holdout import Holdout
 
 # Delay depends on the row too, so each quartile of the score has curves of its own.
@@ -47,8 +48,6 @@ class Arrivals:
         The class that silence was said to mean.
     settled
         The age at which the batch was first said to have settled.
-    is_dated
-        Whether the source says when each label became known.
     """
 
     origin: float
@@ -57,7 +56,6 @@ class Arrivals:
     news: tuple[float, ...] = ()
     default: int | None = None
     settled: float | None = None
-    is_dated: bool = False
 
     @property
     def has_changed(self) -> bool:
@@ -156,8 +154,9 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
 
     first = min((first for first, age in zip(firsts, ages, strict=True) if first < age), default=oldest)
     rows = np.maximum(after.sum(axis=1).max(axis=0, initial=0), 1)
+    came = np.maximum((after - before).sum(axis=1), 0)
     settled = [round(each.settled / step) for each in batches if each.settled is not None]
-    least, most, outlasts = _tails(_developed(by_class), first, rows, min(settled, default=None))
+    least, most, outlasts = _tails(_developed(by_class), came, first, min(settled, default=None))
     table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
     reached, lost = _reached(table, least, most, source, silent)
     return Delays(
@@ -173,12 +172,16 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
 
 def _silent_class(batches: Sequence[Arrivals]) -> int | None:
     """The stated default, or else the class whose rows have been turning into others."""
-    if batches and batches[-1].default is not None:
-        return batches[-1].default
+    if stated := [each.default for each in batches if each.default is not None]:
+        return stated[-1]
     changes = [(each.counts[-1] - each.counts[0]).sum(axis=0) for each in batches]
-    total = np.sum(changes, axis=0)[:-1] if changes else np.zeros(1)
+    return turned_from(np.sum(changes, axis=0)) if changes else None
+
+
+def turned_from(change: Floats) -> int | None:
+    """Return the class that lost rows to another, given the change in each count and in the pending rows."""
     # Labels that are taken back turn into pending rows, and into no other class.
-    return int(total.argmin()) if total.min() < -0.5 and total.max() > 0.5 else None
+    return int(change[:-1].argmin()) if change[:-1].min() < -0.5 and change[:-1].max() > 0.5 else None
 
 
 def _ratios(before: Floats, after: Floats, prior: Floats | float, rows: float) -> Floats:
@@ -189,27 +192,34 @@ def _developed(ratios: Floats) -> Floats:
     return np.cumprod(np.concatenate([ratios, np.ones((1, *ratios.shape[1:]))])[::-1], axis=0)[::-1]
 
 
-def _tails(curves: Floats, first: int, rows: Floats, settled: int | None) -> tuple[Floats, Floats, bool]:
+def _tails(curves: Floats, came: Floats, first: int, settled: int | None) -> tuple[Floats, Floats, bool]:
     """Return the least and the most that each class may yet grow by, and whether any grew after settling.
 
-    The last third of the ages that were watched is compared with the third before it.
+    The last third of the ages that were watched is compared with the third before it. `came` are the labels
+    that were seen to arrive after each age.
     """
     oldest, span = len(curves) - 1, max((len(curves) - first) // 3, 1)
     if first >= oldest:
-        return np.zeros(len(rows)), np.full(len(rows), np.inf), False
-    start, middle = curves[max(oldest - 2 * span, first)], curves[oldest - span]
-    earlier, latest = middle - start, 1 - middle
+        return np.zeros(curves.shape[1]), np.full(curves.shape[1], np.inf), False
+    start, middle = max(oldest - 2 * span, first), oldest - span
+    earlier, latest = curves[middle] - curves[start], 1 - curves[middle]
     rate = latest / np.maximum(earlier, 1e-12)
-    noise = np.exp(np.minimum(np.sqrt(1 / (rows * latest + 1) + 1 / (rows * earlier + 1)), 1))
+    counts = np.array([came[start:middle].sum(axis=0), came[middle:].sum(axis=0)])
+    noise = np.exp(ONE_SIDED_95 * np.sqrt((1 / (counts + 1)).sum(axis=0)))
     low, high = (np.minimum(each, 1 - 1 / _LONGEST_TAIL) for each in (rate / noise, rate * noise))
-    least = latest * np.minimum(low / (1 - low), 1) / _TAIL_DOUBT
+    # Arrivals may also end at once, at a deadline. So more are sure only as far as they are fading out.
+    least = (
+        np.minimum(latest, span * (1 - curves[-2]))
+        * np.minimum(low / (1 - low), 2 * (1 - high))
+        / _TAIL_DOUBT
+    )
     most = latest * high / (1 - high) * _TAIL_DOUBT
     if settled is None or settled >= oldest:
         return least, most, False
     # The stated age is believed once the labels are seen to stop there, where some were due.
-    since = float(rows @ (1 - curves[settled]))
-    has_stopped = since < 0.5 and rows @ latest / span * (oldest - settled) > SURELY_SOME / 2
-    return least * (not has_stopped), most * (not has_stopped), since >= 1
+    since, due = came[settled:].sum(), came[max(2 * settled - oldest, 0) : settled].sum()
+    has_stopped = since < 0.5 and due > SURELY_SOME
+    return least * (not has_stopped), most * (not has_stopped), bool(since >= 0.5)
 
 
 def _reached(
@@ -218,8 +228,7 @@ def _reached(
     """Share the oldest batch's pending rows out among the classes, favouring each class in turn."""
     is_silent = np.arange(len(source)) == silent
     seen, pending = table[:-1] * ~is_silent, float(table[-1] + table[:-1] @ is_silent)
-    due = source * (table.sum() if silent is not None else seen.sum())
-    is_unseen = is_silent | ((seen == 0) & ((due > SURELY_SOME) | (not seen.any())))
+    is_unseen = is_silent | ((seen == 0) & ((source * table.sum() > SURELY_SOME) | (not seen.any())))
     seen = np.where(is_unseen, 0, np.maximum(seen, 0.5))
     most = np.where(is_unseen, pending, np.minimum(np.maximum(seen, 0.5) * most, pending))
     least = np.minimum(seen * least, most)

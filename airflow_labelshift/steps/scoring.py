@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from airflow_labelshift.correction.holdout_checks import HashedRows, hash_features
+from airflow_labelshift.data.outcomes import labels_in
 from airflow_labelshift.data.profiling import HoldoutSample, count_columns
 from airflow_labelshift.data.source import Readable, Selection, Shard, chunk_rows, show_names
 from airflow_labelshift.data.spark import SparkSource, refuse_shards
@@ -83,13 +85,17 @@ def score_holdout(source: Readable, model: Scorer | None, measurement: Measureme
 
 
 def score_labelled(
-    source: Readable, model: Scorer | None, measurement: Measurement
+    source: Readable, model: Scorer | None, measurement: Measurement, *, may_be_pending: bool = False
 ) -> tuple[Indices, Predictions]:
-    """The class indices and predictions of labelled rows."""
+    """The class indices and predictions of labelled rows. If allowed, a row with no label is `PENDING`."""
     plain = replace(measurement, check_columns=False)
-    kept, outputs, *_ = _read_labelled(source, model, plain, needed=[measurement.label])
+    kept, outputs, *_ = _read_labelled(
+        source, model, plain, needed=[measurement.label], may_be_pending=may_be_pending
+    )
     with _naming(source.description):
-        return _labels_in(kept, measurement), concatenate(output(measurement) for output in outputs)
+        return _labels_in(kept, measurement, may_be_pending), concatenate(
+            output(measurement) for output in outputs
+        )
 
 
 def score_frame(model: Scorer, frame: pd.DataFrame, measurement: Measurement) -> Predictions:
@@ -138,7 +144,12 @@ def summarize_batch(
 
 
 def read_features(
-    source: Readable, model: Scorer, measurement: Measurement, *, extra: Sequence[str] = ()
+    source: Readable,
+    model: Scorer,
+    measurement: Measurement,
+    *,
+    extra: Sequence[str] = (),
+    may_be_pending: bool = False,
 ) -> Features:
     """The model's features with the ``extra`` columns, in memory, with each row's class and segment."""
     label = measurement.label
@@ -146,10 +157,10 @@ def read_features(
     selection = select_features(model, needed=[label, *extra], ignored=ignored)
     types = {name: kind for name, kind in selection.types.items() if name not in extra or kind != "label"}
     wider = with_segment(replace(selection, types=types), model, measurement, optional=True)
-    frame = read_selection(source, wider)
+    frame = read_selection(source, replace(wider, complete=()) if may_be_pending else wider)
     _require_rows(len(frame), source)
     with _naming(source.description):
-        labels, segments = _labels_in(frame, measurement), segments_in(frame, measurement)
+        labels, segments = _labels_in(frame, measurement, may_be_pending), segments_in(frame, measurement)
     aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
     return Features(frame.drop(columns=aside, errors="ignore"), labels, segments)
 
@@ -185,16 +196,27 @@ def _require_codes(labels: Any, codes: Sequence[Label], source: Readable) -> Non
         )
 
 
-def _labels_in(frame: pd.DataFrame, measurement: Measurement) -> Indices:
+def _labels_in(frame: pd.DataFrame, measurement: Measurement, may_be_pending: bool = False) -> Indices:
     label = measurement.label
+    if may_be_pending:
+        return labels_in(pa.Table.from_pandas(frame[[label]]), measurement, "the history")
     return encode_labels(frame[label].to_numpy(), measurement.classes, what=f"The labels in {label!r}")
 
 
 def _read_labelled(
-    source: Readable, model: Scorer | None, measurement: Measurement, *, needed: Sequence[str | None]
+    source: Readable,
+    model: Scorer | None,
+    measurement: Measurement,
+    *,
+    needed: Sequence[str | None],
+    may_be_pending: bool = False,
 ) -> _Labelled:
     selection = select_inputs(source, model, needed=needed, ignored=[measurement.entity])
     selection = with_segment(selection, model, measurement)
+    if may_be_pending:
+        selection = replace(
+            selection, complete=tuple(name for name in selection.complete if name not in needed)
+        )
     names, wanted = list(dict.fromkeys(filter(None, needed))), measurement.check_columns
     if source.logged and not isinstance(wanted, bool):
         selection = _with_columns(selection, wanted)

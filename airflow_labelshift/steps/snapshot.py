@@ -29,7 +29,7 @@ from airflow_labelshift.report.formats import batch_name, is_reliable, plain
 from airflow_labelshift.report.headline import lasting_reason
 from airflow_labelshift.report.messages import Notice
 from airflow_labelshift.report.needs import Commands, standing_needs
-from airflow_labelshift.report.tables import class_rows, followed_rows, moved_names
+from airflow_labelshift.report.tables import arriving_sentence, class_rows, followed_rows, moved_names
 from airflow_labelshift.report.todo import call_of, cause_in
 from airflow_labelshift.tracking.batch_run import BatchRun, digest
 from airflow_labelshift.tracking.registry import owner_in, registered_model, version_in
@@ -73,6 +73,7 @@ def note_batch(
         return
     latest, call, standing = _latest(run, documents), call_of(documents), gate.standing
     findings = {cause_in(documents.verdict), "decayed" if assessment.record.decay_told else None}
+    findings.add(assessment.record.labels_told)
 
     def noted(known: Snapshot) -> Snapshot:
         if known.latest and known.latest.base not in ("", latest.base):
@@ -193,6 +194,7 @@ def _latest(run: BatchRun, documents: Documents) -> LatestBatch:
         trend=tuple(round(shares[followed.index], 6) if shares else None for shares in trend),
         longest_gap=max((later - earlier for earlier, later in pairwise(times)), default=None),
         moved_segments=moved_names(documents, _KEPT_SEGMENTS),
+        arriving=arriving_sentence(documents, followed),
     )
 
 

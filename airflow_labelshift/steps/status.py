@@ -47,6 +47,7 @@ _MISSED = 2
 _LEAST_SILENCE, _UNKNOWN_SILENCE = timedelta(hours=6), timedelta(days=32)
 _LISTED = 5
 _FROM_LATEST = (
+    "arriving",
     "batch_id",
     "batch_time",
     "verdict",

@@ -10,7 +10,10 @@ WAYS = ("at once", "waiting", "marked", "zero-filled")
 
 def chargebacks(options):
     files = sorted((options.data / "replays").glob(f"{options.replays}.parquet"))
-    binary = [file for file in files if "p2" not in pd.read_parquet(file)]
+    frames = {file: pd.read_parquet(file) for file in files}
+    # In a shorter replay, hardly a batch settles.
+    least = streams.CHARGEBACK_LIMIT + 2
+    binary = [file for file, frame in frames.items() if "p2" not in frame and frame["period"].max() >= least]
     for how in options.ways:
         played = {file.stem: streams.play(streams.chargebacks(file, options.seed), how)[0] for file in binary}
         table = pd.DataFrame({name: streams.figures(rows) for name, rows in played.items()}).T
@@ -51,7 +54,9 @@ PARTS = {part.__name__: part for part in (chargebacks, real, fraud)}
 def main():
     parser = data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="how the gate is given labels")
+    parser.add_argument(
+        "--ways", nargs="+", choices=(*WAYS, "22 late"), default=WAYS, help="how the gate is given labels"
+    )
     parser.add_argument("--replays", default="*", help="a pattern for the streams' names")
     parser.add_argument("--years", type=int, default=1, help="simulated streams of fraud")
     parser.add_argument("--days", type=int, default=365, help="the length of each")

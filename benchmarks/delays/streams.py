@@ -59,6 +59,8 @@ def told(batch, age, how):
     """The labels that the gate is given at that age, or None if they are no news."""
     if how == "at once":
         return batch.labels if age == 0 else None
+    if how == "22 late":
+        return batch.labels if age == 21 else None
     if how == "waiting":
         return batch.labels if age == batch.delays.max() else None
     is_new = (batch.delays == age) & ((batch.labels != 0) | (how == "marked"))
@@ -84,6 +86,7 @@ def play(stream, how, **options):
         rows.append(
             {
                 "loss": _loss(reweight_scores(batch.scores, weights), batch.labels),
+                "rows": len(batch.labels),
                 "never": _loss(batch.scores, batch.labels),
                 "error": abs(best.prevalence[1] - truth) if best else np.nan,
                 "holds": float(best.prevalence_low[1] <= truth <= best.prevalence_high[1])
@@ -98,12 +101,13 @@ def play(stream, how, **options):
 
 
 def _loss(scores, labels):
-    return -np.log(np.maximum(scores[np.arange(len(labels)), labels], 1e-15)).sum()
+    return -np.log(np.maximum(scores[np.arange(len(labels)), labels], 1e-15)).mean()
 
 
 def figures(rows):
     return {
         "loss, %": 100 * (rows["loss"].sum() / rows["never"].sum() - 1),
+        "by row, %": 100 * (rows["loss"] @ rows["rows"] / (rows["never"] @ rows["rows"]) - 1),
         "share error, points": 100 * rows["error"].mean(),
         "intervals hold, %": 100 * rows["holds"].mean(),
         "width, points": 100 * rows["width"].mean(),

@@ -78,7 +78,13 @@ def test_a_sample_of_labels_comes_one_period_late(history, columns):
 
     first, second, *_ = found["periods"]
     week = history[history["week"] == 5]
-    assert found["labelling"] == {"delay": 1, "per_period": 200, "confirms": False}
+    assert found["labelling"] == {
+        "delay": 1,
+        "per_period": 200,
+        "confirms": False,
+        "default": None,
+        "is_dated": False,
+    }
     assert (first["best_low"] == first["low"], second["best_low"] == second["low"]) == (True, False)
     assert first["measured"]["recall"] == pytest.approx(
         recall_score(week["kind"], week["guess"], pos_label="spam")
@@ -136,7 +142,7 @@ def test_predicted_labels_alone_can_be_replayed():
         ("--report history.csv", "must be a .html or .htm file"),
         ("--label-delay 0", "--label-delay is 0, but must be 1 or more"),
         ("--label-delay 8", "no label would arrive"),
-        ("--label-delay 6 --horizon 5", "the gate remembers 5 periods"),
+        ("--label-delay 201", "the gate remembers 200 periods"),
         ("--labels-per-period 0", "--labels-per-period is 0, but must be 1 or more"),
         ("--promote confirmed", "Add --label-delay"),
         ("--promote approval --label-delay 1", "must be always or confirmed"),
@@ -174,3 +180,63 @@ def test_real_streams_give_the_figures_of_the_benchmark(shared_data, files, stre
     for ours, theirs in zip(found["periods"], expected.periods, strict=True):
         assert (ours["name"], ours["verdict"]) == (theirs.name, theirs.verdict)
         assert ours["prevalence"] == pytest.approx(theirs.prevalence, rel=1e-6)
+
+
+def chargebacks(*, as_dates):
+    """Twelve quiet weeks in which spam is reported within four, and the rest never gets a label."""
+    rows = pd.concat(
+        [mail(1000, SOURCE, seed=week).assign(week=week) for week in range(12)], ignore_index=True
+    )
+    rows["reported"] = (rows["week"] + rows.index % 4).where(rows["kind"] == "spam")
+    rows["reported"] = rows["reported"].where(rows["reported"] < 12)
+    rows["kind"] = rows["kind"].where(rows["reported"].notna())
+    for name in ("week", "reported") if as_dates else ():
+        rows[name] = pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * rows[name], unit="D")
+    rows.to_csv("history.csv", index=False)
+
+
+@pytest.mark.parametrize("as_dates", [False, True])
+def test_with_known_at_the_gate_gets_only_what_was_known_and_young_periods_are_not_judged(as_dates):
+    chargebacks(as_dates=as_dates)
+
+    answer = labelshift(f"{BACKTEST} --known-at reported --default-label ham --json").json
+
+    periods = answer["periods"]
+    assert [period["true_prevalence"] and period["true_prevalence"][1] for period in periods] == [
+        SOURCE
+    ] * 9 + [None] * 3
+    assert answer["corrections"]["gate"] == 0
+    assert "The labels of 2 batches are held back" in periods[2]["reason"]
+    assert "Of 11 labelled batches" in periods[-1]["reason"]
+
+
+def test_a_history_whose_last_period_has_no_labels_is_replayed_as_it_is_without_them(history):
+    history[history["week"] < 12].to_csv("labelled.csv", index=False)
+    history.assign(kind=history["kind"].where(history["week"] < 12)).to_csv("history.csv", index=False)
+
+    whole, part = (
+        labelshift(f"{BACKTEST} --history {name} --json").json for name in ("history.csv", "labelled.csv")
+    )
+
+    assert (whole["periods"][:-1], whole["loss"]) == (part["periods"], part["loss"])
+    assert (
+        "leave out 1 period whose labels are still to come"
+        in labelshift(f"{BACKTEST} --report page.html").out
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--default-label ham", "needs --known-at"),
+        ("--known-at reported", "name it with --default-label"),
+        ("--known-at reported --default-label eggs", "eggs"),
+    ],
+)
+def test_silence_that_cannot_be_read_is_explained(options, message):
+    chargebacks(as_dates=False)
+
+    answer = labelshift(f"{BACKTEST} {options}")
+
+    assert answer.code != 0
+    assert message in " ".join(answer.err.split())

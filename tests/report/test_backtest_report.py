@@ -62,7 +62,7 @@ def test_the_track_record_counts_the_periods_that_have_an_estimate():
 
     records, lines = track_records(result), backtest_lines(result, 1)
 
-    assert (records["estimate"].periods, records["estimate"].held) == (8, [0, 0])
+    assert (records["estimate"].periods, records["estimate"].held) == (8, [7, 7])  # Once labels widen it.
     assert records["estimate"].error[1] == pytest.approx(0.24, abs=0.03)
     assert held >= 4
     assert next(line for line in lines if line.startswith("best,")).endswith(f" {held} of 8")

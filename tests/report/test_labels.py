@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 from msgspec.structs import fields, replace
 from sklearn.metrics import recall_score, roc_auc_score
@@ -13,12 +14,14 @@ from airflow_labelshift.correction.build import Build
 from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.reasons import WORDS, Reason
-from airflow_labelshift.report.documents import Documents, Progress
-from airflow_labelshift.report.formats import span
+from airflow_labelshift.report.documents import Documents, Progress, describe
+from airflow_labelshift.report.formats import percent, span
 from airflow_labelshift.report.messages import approval_request, summary_lines
 from airflow_labelshift.report.page import render_report
+from airflow_labelshift.report.tables import arriving_sentence, class_rows
 from tests.support import reports
 from tests.support.pages import assert_inert, elements, words
+from tests.support.watching import Watched
 
 SOURCE = [0.8, 0.2]
 
@@ -211,3 +214,23 @@ def test_documents_of_format_1_render():
     assert "The corrected model, version 2, beat the serving one" in text
     assert "Class Estimated Labelled" in text
     assert not re.search("Best estimate|Measured|rests on labels", text)
+
+
+def test_labels_that_are_still_coming_are_shown_with_their_expected_end_and_their_delays():
+    watched, batches = Watched(), []
+    for now in range(8):
+        for at, (labels, scores) in enumerate(batches):
+            watched.monitor.learn(at, labels * (np.arange(len(labels)) % 3 < now - at), scores)
+        batches.append(watched.draw(watched.source))
+        documents = describe(watched.monitor.check(batches[-1][1], batch_id=now))
+
+    text, youngest = words(render_report(documents)), documents.history.arriving.batches[-1]
+
+    assert youngest.expected[1] == pytest.approx(0.2, abs=0.03)
+    assert youngest.so_far[1] == pytest.approx(0.2 / 3, abs=0.02)
+    assert f"{percent(youngest.so_far[1])} {percent(youngest.expected[1])}" in text
+    assert "Share of each class that is known" in text
+    assert f"{percent(youngest.so_far[1])} so far" in arriving_sentence(
+        documents, class_rows(documents.weights)[1]
+    )
+    assert "95% if label shift" in text
