@@ -10,7 +10,7 @@ from airflow_labelshift.steps import measure
 from tests.steps.test_renewal import fitted, offer, until_renewed
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.gate_steps import run_gate
-from tests.support.late import Days, day_of, same_rows_other_cause, unseen_fraud
+from tests.support.late import Days, day_of, quiet, unseen_fraud
 
 
 def test_a_holdout_of_training_rows_is_refused_on_every_run_until_it_is_mended(fraud):
@@ -60,7 +60,7 @@ def test_labels_that_have_rows_of_the_holdout_promote_nothing_and_later_ones_do(
 
 
 def with_first_labels_in_the_holdout(days):
-    rows = same_rows_other_cause(2000, 1002)[:300]
+    rows = quiet(2000, 1002)[:300]
     pd.concat([pd.read_parquet(days.fraud.holdout), rows]).to_parquet(days.fraud.holdout)
     return days
 
@@ -69,12 +69,12 @@ def test_a_renewal_that_would_train_on_rows_of_the_holdout_is_refused(fraud):
     days = with_first_labels_in_the_holdout(Days(fraud, renew=True))
 
     with pytest.raises(DataError, match=r"300 of the holdout's 3,300 rows .* and the late labels"):
-        until_renewed(days, same_rows_other_cause)
+        until_renewed(days, quiet)
 
 
 def test_so_is_a_users_model(fraud):
     days = with_first_labels_in_the_holdout(Days(fraud, promote=False))
-    gate = [days.run(day, same_rows_other_cause) for day in (1, 2, 3, 4)][-1]
+    gate = [days.run(day, quiet) for day in (1, 2, 3, 4)][-1]
     gate.promote, model = True, fitted(LogisticRegression(), days.rows[1], days.rows[2])
 
     with pytest.raises(DataError, match=r"also occur in the training data \(the late labels"):
