@@ -1,4 +1,4 @@
-"""Each day, test yesterday's transactions, and learn from the chargebacks that have settled since."""
+"""Each day, test yesterday's transactions, and learn from the labels that have come since."""
 
 import os
 from datetime import datetime, timedelta
@@ -27,9 +27,10 @@ with DAG(
         train=f"{DATA}/train.parquet",
         label="is_fraud",
         experiment="fraud-label-shift",
-        # Every labelled row so far, with its features, `is_fraud`, and the `day` that names its batch.
+        # Rows with their features, the `day` that names their batch, and `is_fraud` once it is known. For
+        # outcomes in a table of their own, see chargebacks.py.
         labels=LateLabels(f"{DATA}/labelled/", batch="day", settled_after=timedelta(days=30)),
-        # A correction made from scores alone waits as the challenger until labels bear it out.
+        # A correction waits as the challenger until labels bear it out.
         promote="confirmed",
         # Also refit on `train` and the labelled rows, for changes that no class weight can mend.
         renew=True,

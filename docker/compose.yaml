@@ -97,6 +97,7 @@ services:
       <<: *addresses
       MLFLOW_ADMIN_PASSWORD: ${MLFLOW_ADMIN_PASSWORD:?run docker/make-secrets.sh}
       MLFLOW_GATE_PASSWORD: ${MLFLOW_GATE_PASSWORD:?run docker/make-secrets.sh}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run docker/make-secrets.sh}
     depends_on:
       mlflow: {condition: service_healthy}
 

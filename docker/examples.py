@@ -13,6 +13,7 @@ from pathlib import Path
 import mlflow
 import numpy as np
 import pandas as pd
+import warehouse
 from mlflow import MlflowClient, MlflowException
 from mlflow.models import infer_signature
 from mlflow.server.auth.client import AuthServiceClient
@@ -37,6 +38,9 @@ def main(data: Path, user: str) -> None:
     labels = transactions.pop("is_fraud")
     for name in FRAUD_MODELS:
         register(name, LogisticRegression().fit(transactions, labels), transactions)
+    model, features = warehouse.train_model()
+    register("payments", model, features)
+    warehouse.fill_warehouse(os.environ["WAREHOUSE_URL"], model)
     admit(user, os.environ["MLFLOW_GATE_PASSWORD"])
 
 
@@ -61,10 +65,7 @@ def write_fraud(folder: Path) -> None:
 
 
 def simulate_fraud(share: float, *, seed: int, rows: int = 5000) -> pd.DataFrame:
-    rng = np.random.default_rng(seed)
-    is_fraud = rng.binomial(1, share, rows)
-    amount, velocity = rng.normal(1.2 * is_fraud), rng.normal(0.9 * is_fraud)
-    return pd.DataFrame({"amount": amount, "velocity": velocity, "is_fraud": is_fraud})
+    return warehouse.draw(share, rows, np.random.default_rng(seed))
 
 
 def days() -> dict[date, bool]:
@@ -101,7 +102,7 @@ def admit(user: str, password: str) -> None:
     auth = AuthServiceClient(mlflow.get_tracking_uri())
     grants = [("experiment", mlflow.set_experiment(TRAINING).experiment_id, "READ")]
     grants += [("experiment", mlflow.set_experiment(name).experiment_id, "MANAGE") for name in EXPERIMENTS]
-    grants += [("registered_model", name, "MANAGE") for name in ("late-arrivals", *FRAUD_MODELS)]
+    grants += [("registered_model", name, "MANAGE") for name in ("late-arrivals", "payments", *FRAUD_MODELS)]
     unless_it_exists(auth.create_user, user, password)
     for grant in grants:
         unless_it_exists(auth.grant_user_permission, user, *grant)

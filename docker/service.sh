@@ -30,6 +30,8 @@ start_mlflow() {
 add_examples() {
   export MLFLOW_TRACKING_URI=$mlflow_url
   export MLFLOW_TRACKING_USERNAME=admin MLFLOW_TRACKING_PASSWORD=$MLFLOW_ADMIN_PASSWORD
+  export WAREHOUSE_URL=$(database_url warehouse)
+  create_database warehouse
   exec python "$project/docker/examples.py" "$STACK_DIR/data" "$mlflow_gate_user"
 }
 

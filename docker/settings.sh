@@ -77,6 +77,14 @@ airflow_connections() {
     "login": "$mlflow_gate_user",
     "password": "$MLFLOW_GATE_PASSWORD",
     "extra": {"ui_url": "http://127.0.0.1:$STACK_MLFLOW_PORT"}
+  },
+  "warehouse": {
+    "conn_type": "postgres",
+    "host": "${STACK_POSTGRES%:*}",
+    "port": ${STACK_POSTGRES##*:},
+    "schema": "warehouse",
+    "login": "labelshift",
+    "password": "$POSTGRES_PASSWORD"
   }
 }
 EOF

@@ -25,7 +25,7 @@ WELCOME = """
 Airflow  http://127.0.0.1:{STACK_AIRFLOW_PORT}  as admin, with AIRFLOW_ADMIN_PASSWORD
 MLflow   http://127.0.0.1:{STACK_MLFLOW_PORT}  as admin, with MLFLOW_ADMIN_PASSWORD
 The passwords are in {STACK_DIR}/secrets.env, and the logs in {STACK_DIR}/logs.
-Ready. Unpause the DAG late_arrivals to see a correction; Ctrl-C stops everything."""
+Ready. Unpause the DAG chargebacks to see outcomes confirm a correction; Ctrl-C stops everything."""
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def test_the_scheduled_gate_corrects_and_its_batch_is_audited_a_month_on(fraud, 
     assert run.data.metrics["audit/max_absolute_error"] == pytest.approx(error)
 
 
-def test_settled_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag):
+def test_late_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag):
     days = Days(fraud)
     for day in (1, 2, 3):
         days.label(day, unseen_fraud(2000, 10 * day))
@@ -49,7 +49,8 @@ def test_settled_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag)
     gate = result.xcom("promote")
     assert (gate["batch_id"][:10], gate["verdict"], gate["basis"]) == (str(day_of(34)), "stable", "labels")
     assert gate["best_prevalence"][1] > SOURCE + 0.1
-    assert days.true_loss(unseen_fraud) < 0.9 * days.true_loss(unseen_fraud, "1")
+    assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
+    assert days.true_loss(unseen_fraud, "2") < 0.9 * days.true_loss(unseen_fraud, "1")
 
 
 def test_a_model_from_the_users_own_task_is_promoted_and_remembered(fraud, run_dag):
