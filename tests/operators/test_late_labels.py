@@ -89,6 +89,9 @@ def test_the_serialised_dag_holds_no_secret_and_no_memory_address(source, shown)
     with new_dag() as dag:
         labels = LateLabels(source, batch="day", settled_after=timedelta(days=30))
         LabelShiftTaskGroup(**GROUP, labels=labels, renew=True, promote="confirmed")
+        LabelShiftTaskGroup(
+            **GROUP, group_id="joined", labels=LateLabels("a", id="id", rows=source, batch="day")
+        )
 
     stored = json.dumps(serializer.to_dict(dag))
 

@@ -102,7 +102,9 @@ def test_labels_that_trickle_in_or_are_revised_score_no_row_twice(fraud, scored_
     assert scored_beyond_the_batch(5) == 0
 
     assert first.record.data.metrics["audit/labelled_rows"] == 800
-    assert first.record.data.metrics["audit/prevalence/1"] < 0.1
+    audit, share = first.document("audit"), days.rows[1][LABEL][500:800].sum() / 800
+    assert audit["outcome"] == "pending"
+    assert f"Class 1 is {share:.1%} of the labels so far" in audit["reason"]
 
 
 def test_history_from_before_the_first_run_informs_it(fraud):
@@ -174,9 +176,14 @@ def test_a_correction_that_labels_show_to_be_harmful_is_withdrawn_and_not_made_a
 
 
 @pytest.mark.parametrize(
-    ("world", "champion", "state"), [(shifted, "2", "promoted"), (lookalikes, None, "withdrawn")]
+    ("world", "aliases", "state"),
+    [
+        (shifted, {"champion": "2", "champion-previous": "1"}, "promoted"),
+        # The labels propose a correction of their own, which waits in its turn.
+        (lookalikes, {"champion": "1", "champion-challenger": "3"}, "withdrawn"),
+    ],
 )
-def test_a_confirmed_promotion_waits_for_labels_to_bear_it_out(fraud, world, champion, state):
+def test_a_confirmed_promotion_waits_for_labels_to_bear_it_out(fraud, world, aliases, state):
     days = Days(fraud, promote="confirmed")
 
     first, unlabelled = days.run(1, world), days.gate(2, world).run()
@@ -186,8 +193,7 @@ def test_a_confirmed_promotion_waits_for_labels_to_bear_it_out(fraud, world, cha
     days.label(1, days.rows[1][:200])
     days.gate(3, world).run()
 
-    assert "champion-challenger" not in fraud.aliases
-    assert (fraud.aliases["champion"] == "2") == (champion == "2")
+    assert fraud.aliases == aliases
     assert fraud.registry.client.get_model_version("fraud", "2").tags["labelshift.state"] == state
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from airflow_labelshift import LateLabels, Monitor, Policy
+from airflow_labelshift import LateLabels, LoggedPredictions, Monitor, Policy
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.steps import label_batches
 from airflow_labelshift.steps.label_batches import Entry, _by_day
@@ -42,6 +42,19 @@ def test_outcomes_are_joined_by_id_and_what_is_amiss_is_reported(fraud):
         "By 'id', 2,000 outcome(s) match a row; 7 outcome(s) match no row; 300 outcome(s) gave way to a "
         "later one for the same id; 900 row(s) with an outcome repeat an id, which counts once in a batch."
     ]
+
+
+def test_outcomes_in_a_file_are_joined_to_logged_scores(fraud):
+    days, base = Days(fraud, labels=None), fraud.registry.load("fraud", "1")
+    first = days.gate(1, quiet).run()
+    rows, outcomes = scored(days, 1)
+    log = rows[["id", "day"]].assign(score=base.predict_proba(rows[["amount", "velocity"]])[:, 1])
+    outcomes.astype(float).to_csv(days.folder / "outcomes.csv", index=False)
+    logged = LoggedPredictions(partial(log.copy), scores="score")
+
+    days.gate(2, quiet, labels=LateLabels(str(days.folder), id="id", rows=logged, batch="day")).run()
+
+    assert first.record.data.metrics["audit/prevalence/1"] == SOURCE
 
 
 def test_a_join_that_matches_almost_nothing_shows_an_id_from_each_side(fraud):
