@@ -170,7 +170,7 @@ class LabelRequestOperator(GateOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_labelshift.data.writing import Destination
         from airflow_labelshift.hooks.sources import open_destination
-        from airflow_labelshift.steps.request import request_for_run
+        from airflow_labelshift.steps.audit import request_for_run
 
         run = self.enter(context)
         self.chosen_action()  # Refuses a task from before the batch was assessed.

@@ -1,4 +1,4 @@
-"""Score a past batch's labelled rows, check its estimate against them, and record that on its run."""
+"""The work on a batch that has been assessed: ask for its labels, and check the estimate against them."""
 
 import logging
 from contextlib import ExitStack
@@ -16,6 +16,7 @@ from airflow_labelshift.data import Readable
 from airflow_labelshift.data.batch_rows import BatchRows
 from airflow_labelshift.data.late import LateSource
 from airflow_labelshift.data.source import Selection
+from airflow_labelshift.data.writing import Destination
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
 from airflow_labelshift.decision.case import Labelled
 from airflow_labelshift.decision.judge import served
@@ -40,6 +41,7 @@ from airflow_labelshift.steps.predictors import (
     with_segment,
 )
 from airflow_labelshift.steps.record import open_gate, publish_report, read_provenance, under_source, upgraded
+from airflow_labelshift.steps.request import LabelRequest, Order, request_labels
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.steps.snapshot import note_audit
 from airflow_labelshift.tracking import runs
@@ -138,6 +140,28 @@ def _holdout_of(session: Session, run: BatchRun, weights: Weights) -> Holdout:
         if holdout is None or holdout.classes != weights.classes:
             raise
         return holdout
+
+
+def request_for_run(
+    session: Session,
+    run: BatchRun,
+    *,
+    target: Readable,
+    destination: Destination,
+    rows: int,
+    batch_column: str,
+) -> LabelRequest:
+    """Write `rows` rows of the batch that `run` assessed to `destination`, for a person to label."""
+    holdout, file = load_holdout(session, run.run_id)
+    batch = read_document(session, run.run_id, "record", RecordFile).record
+    mix = read_document(session, run.run_id, "weights", Weights)
+    order = Order(
+        destination=destination, rows=rows, batch_id=run.batch_id, batch_column=batch_column, label=file.label
+    )
+    with scorer_for(session, run, target) as base:
+        request = request_labels(target, base, order, holdout=holdout, batch=batch, mix=mix)
+    log.info("%s", request.reason)
+    return request
 
 
 def row_limit(holdout: Holdout) -> int:

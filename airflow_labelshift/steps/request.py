@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -24,16 +23,8 @@ from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool
-from airflow_labelshift.steps.loading import scorer_for
 from airflow_labelshift.steps.predictors import select_inputs, with_segment
 from airflow_labelshift.steps.scoring import predict_chunk
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.documents import read_document
-from airflow_labelshift.tracking.holdouts import load_holdout
-from airflow_labelshift.tracking.recovery import RecordFile
-from airflow_labelshift.tracking.session import Session
-
-log = logging.getLogger(__name__)
 
 CHANCE_COLUMN = "sampling_probability"
 
@@ -81,28 +72,6 @@ class _Drawn:
     chances: Floats
     inputs: list[str]
     batch_rows: int
-
-
-def request_for_run(
-    session: Session,
-    run: BatchRun,
-    *,
-    target: Readable,
-    destination: Destination,
-    rows: int,
-    batch_column: str,
-) -> LabelRequest:
-    """Write `rows` rows of the batch that `run` assessed to `destination`, for a person to label."""
-    holdout, file = load_holdout(session, run.run_id)
-    batch = read_document(session, run.run_id, "record", RecordFile).record
-    mix = read_document(session, run.run_id, "weights", Weights)
-    order = Order(
-        destination=destination, rows=rows, batch_id=run.batch_id, batch_column=batch_column, label=file.label
-    )
-    with scorer_for(session, run, target) as base:
-        request = request_labels(target, base, order, holdout=holdout, batch=batch, mix=mix)
-    log.info("%s", request.reason)
-    return request
 
 
 def request_labels(
