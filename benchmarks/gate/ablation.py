@@ -71,10 +71,8 @@ def _schedules(population: Population, rng, trial: int) -> list[Schedule]:
 
 def _of_rare_classes(population: Population, rng) -> list[Schedule]:
     """Scores that were logged with two decimals, and a surge in a batch that dwarfs the holdout."""
-    measurement, holdout = (
-        (found := population.holdout(rng, 10_000)).measurement,
-        population.holdout(rng, 500),
-    )
+    found, holdout = population.holdout(rng, 10_000), population.holdout(rng, 1_000)
+    measurement = found.measurement
     logged = (parse_predictions(population.draw(rng, 10_000)[1].round(2), measurement) for _ in range(2))
     surge = summarize(population.period(rng, 50_000, np.array([0.9, 0.1])).predictions)
     return [Schedule("sound", found, list(map(summarize, logged))), Schedule("sound", holdout, [surge])]
