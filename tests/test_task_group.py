@@ -64,7 +64,7 @@ def test_a_quiet_batch_keeps_the_model_and_is_recorded_in_full(fraud, run_dag):
     )
     names = ("confusion", "weights", "test", "verdict", "provenance")
     documents = {name: fraud.registry.document(run, name) for name in names}
-    assert {document["schema_version"] for document in documents.values()} == {2}
+    assert {document["schema_version"] for document in documents.values()} == {3}
     assert [sum(column) for column in zip(*documents["confusion"]["counts"], strict=True)] == [2400, 600]
     assert run.data.metrics["sigma_min"] == documents["confusion"]["sigma_min"]
     assert run.data.metrics["pvalue"] == documents["test"]["pvalue"] > 0.05

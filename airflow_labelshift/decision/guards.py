@@ -236,6 +236,12 @@ def obstacle_to(proposal: Proposal) -> causes.Obstacle | None:
     for hold in () if candidate.confirms else reversed(history.holds):
         if candidate.basis == "labels" and _was_refused(hold, proposal):
             return causes.Refused(hold.name)
+        if hold.state == State.CHALLENGER and candidate.trial.batches and not candidate.is_base:
+            # A person who is deciding on a challenger is not handed another that does no better.
+            rows = rows_of(proposal.diagnosis, candidate.trial)
+            over_it = forecast(candidate.transform, hold.transform, rows, proposal.diagnosis.case.policy)
+            if over_it.gain.value <= 0:
+                return causes.Held(hold.name, hold.state)
         # Nothing but a refusal of the return itself keeps the gate from the base.
         if (
             hold.transform.is_identity

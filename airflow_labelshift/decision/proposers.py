@@ -1,14 +1,14 @@
 """The candidates for a batch. To try another kind of correction, add a function to `PROPOSERS`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import Struct
 
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision import causes
-from airflow_labelshift.decision.case import Basis, Hold, ReferenceBatch, Renewal, State
+from airflow_labelshift.decision.case import Basis, Case, Hold, ReferenceBatch, Renewal, State
 from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for
 from airflow_labelshift.decision.judge import (
     NOT_SURELY_WORSE,
@@ -117,8 +117,16 @@ def _from_scores(diagnosis: Diagnosis) -> Iterator[Proposal]:
     case = diagnosis.case
     if diagnosis.finding is None and diagnosis.estimate:
         weights, trial = correction_for(diagnosis.estimate, case.policy)
-        if not case.history.serving or compare_with(diagnosis, weights, trial, case.base).wins:
+        if not case.history.serving or _beats_the_base(case, weights, trial):
             yield _judged(diagnosis, candidate_of(diagnosis, weights, trial, "scores"), causes.MixMoved())
+
+
+def _beats_the_base(case: Case, weights: Transform, trial: Trial) -> bool:
+    """By today's holdout alone, which gave the weights. The first one may have shown a wrong offset."""
+    first = case.holdout
+    is_own = first.first_offset is None or first.is_of_renewal
+    holdout = first if is_own else first.derived("own offset", lambda: replace(first, first_offset=None))
+    return forecast(weights, case.base, on_holdout(holdout, trial), case.policy).wins
 
 
 def _waiting(diagnosis: Diagnosis) -> Iterator[Proposal]:

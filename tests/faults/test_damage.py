@@ -58,14 +58,14 @@ def truncate(file):
 
 
 def from_the_future(file):
-    file.write_text(json.dumps({**json.loads(file.read_text()), "schema_version": 3}))
+    file.write_text(json.dumps({**json.loads(file.read_text()), "schema_version": 4}))
 
 
 DAMAGE = [
     (truncate, "is damaged.*Restore it"),
     (lambda file: file.write_text('{"schema_version": 1}'), "is damaged.*Restore it"),
     (Path.unlink, "is missing. Restore it"),
-    (from_the_future, "schema_version 3, but this release reads up to 2. Upgrade"),
+    (from_the_future, "schema_version 4, but this release reads up to 3. Upgrade"),
 ]
 
 
@@ -84,7 +84,7 @@ def test_damaged_events_of_an_earlier_batch_stop_the_gate_until_its_run_is_delet
     first, second = run_gate(fraud, SOURCE, 1), Gate(fraud, fraud.batch(SOURCE), day=2)
     whole, client = first.record.data.tags[tag], fraud.registry.client
 
-    for text, message in ((whole[:40], "is damaged.*Restore it"), ('{"schema_version": 3}', "Upgrade")):
+    for text, message in ((whole[:40], "is damaged.*Restore it"), ('{"schema_version": 4}', "Upgrade")):
         client.set_tag(first.pinned.run_id, tag, text)
         with pytest.raises(LabelShiftError, match=f"{tag} of MLflow run {first.pinned.run_id} .*{message}"):
             second.run()

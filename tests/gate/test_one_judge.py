@@ -66,7 +66,9 @@ ON_MLFLOW = [
 
 def shifted(seed, setting):
     """With segments one region shifts, and otherwise all do."""
-    rates = {name: 8 * rate / (1 + 7 * rate) for name, rate in RATES.items()}
+    # A low cut-off already suits a rise, so under the error rate it takes a fall for a correction to gain.
+    odds = 1 / 8 if (setting.metric, setting.threshold) == ("error_rate", 0.3) else 8
+    rates = {name: odds * rate / (1 + (odds - 1) * rate) for name, rate in RATES.items()}
     return regions(seed, **({"north": 0.6} if setting.has_segments else rates))
 
 

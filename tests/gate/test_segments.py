@@ -336,11 +336,11 @@ def test_segments_keep_the_callers_names_and_are_needed_on_both_sides():
         monitor.check(known["score"])
 
 
-def test_a_flag_that_the_batch_spells_as_numbers_gets_a_plain_answer_with_the_batchs_rows():
+def test_a_flag_that_the_batch_spells_as_numbers_is_the_same_flag():
     known, rows = regions(0), regions(1)
     monitor = monitor_of(known.assign(region=known["region"] == "north"))
 
     found = check(monitor, rows.assign(region=(rows["region"] == "north") * 1))
 
-    assert (found.verdict, found.record.finding) == ("inconclusive", "unknown_segments")
-    assert {name: each.rows for name, each in found.segments.items()} == {0: 6000, 1: 2000}
+    assert found.verdict == "stable"
+    assert {name: each.holdout_rows for name, each in found.segments.items()} == {0: 6000, 1: 2000}

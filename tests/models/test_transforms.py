@@ -22,6 +22,7 @@ NEW_KIND = """
 @dataclass(frozen=True)
 class Squared(Transform):
     weights: tuple
+    kind: str = "squared"
 
     def apply(self, scores, segments=None):
         return _normalised(scores**2 * self.weights, scores)

@@ -69,7 +69,7 @@ def test_the_matrix_has_a_row_for_each_true_class():
     labels, predicted = ["a"] * 100 + ["b"] * 200, ["a"] * 90 + ["b"] * 10 + ["a"] * 50 + ["b"] * 150
     monitor = Monitor(labels, predicted)
 
-    page = render_report(describe(monitor.check(predicted), monitor.holdout))
+    page = render_report(describe(monitor.check(predicted)))
 
     assert "a 90 90.0% 10 10.0% b 50 25.0% 150 75.0%" in words(page, "confusion")
     assert "Give the gate probabilities" in words(page, "fit")
@@ -79,7 +79,7 @@ def test_the_matrix_has_a_row_for_each_true_class():
 def test_a_model_that_tells_nothing_apart_gets_no_invented_figure(policy):
     monitor = Monitor([0, 1] * 100, np.zeros(200, dtype=int), policy=policy)
 
-    text = words(render_report(describe(monitor.check([0] * 100), monitor.holdout)))
+    text = words(render_report(describe(monitor.check([0] * 100))))
 
     assert "The gate cannot tell" in text
     assert not re.search(r"\b(nan|inf)\b|None[^ ]", text)

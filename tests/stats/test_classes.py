@@ -63,7 +63,7 @@ def test_equivalent_spellings_match(labels, classes):
 @pytest.mark.parametrize(
     ("labels", "classes", "message"),
     [
-        (["no", "yes"], (0, 1), r"\['no', 'yes'\], but the classes are \[0, 1\]"),
+        (["bad", "good"], (0, 1), r"\['bad', 'good'\], but the classes are \[0, 1\]"),
         ([7], ("007", "008"), r"hold \[7\]"),
         ([" a"], ("A", "a"), "hold"),
         ([0, None, None], (0, 1), "missing in 2 of 3 rows"),

@@ -95,7 +95,7 @@ def test_constant_predictions_show_no_shift(constant, method):
     ("holdout", "batch", "options", "message"),
     [
         ([0, 1], [], {}, "the batch 0"),
-        ([0, 1], ["no", "yes"], {}, r"\[0, 1\] on the holdout and \['no', 'yes'\]"),
+        ([0, 1], ["bad", "good"], {}, r"\[0, 1\] on the holdout and \['bad', 'good'\]"),
         (np.eye(2), np.eye(3), {}, r"shape \(3, 3\)"),
         ([0.1, 4.5, 0.7], [0.1, 0.2], {}, "regressor"),
         ([0, 1], [0, 1], {"method": "mmd"}, "'mmd'.*'score'"),

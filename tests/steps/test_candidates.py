@@ -196,7 +196,7 @@ def test_renamed_classes_keep_their_estimates_and_their_correction_through_csv(n
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (np.array(["no", "yes"])[y], r"\['no', 'yes'\].*\[0, 1\]"),
+        (np.array(["bad", "good"])[y], r"\['bad', 'good'\].*\[0, 1\]"),
         (np.where(np.arange(len(y)) < 7, np.nan, y), r"\b7\b"),
     ],
 )

@@ -183,13 +183,13 @@ def test_a_serving_correction_is_not_read_under_other_class_names(fraud):
     run_gate(fraud, SHIFTED, 1, adjust=True)
     rows = pd.read_parquet(fraud.holdout)
     scores = fraud.registry.load("fraud", "1").predict_proba(rows.drop(columns=LABEL))[:, 1]
-    pd.DataFrame({"score": scores, LABEL: np.array(["no", "yes"])[rows[LABEL]]}).to_parquet("log.parquet")
+    pd.DataFrame({"score": scores, LABEL: np.array(["bad", "good"])[rows[LABEL]]}).to_parquet("log.parquet")
     logged = open_files("log.parquet").with_logged(LoggedPredictions("log", scores="score", model_version=1))
     gate = Gate(fraud, logged, day=2)
     gate.holdout = logged
 
     with pytest.raises(
-        LabelShiftError, match=r"made for the classes \[0, 1\], but the holdout has \['no', 'yes'\]"
+        LabelShiftError, match=r"made for the classes \[0, 1\], but the holdout has \['bad', 'good'\]"
     ):
         gate.run()
 

@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from airflow_labelshift.correction.build import class_weights
-from airflow_labelshift.correction.transforms import ClassWeights
+from airflow_labelshift.correction.transforms import ClassWeights, with_segments
 from airflow_labelshift.data import open_files
 from airflow_labelshift.decision.case import ReferenceBatch
 from airflow_labelshift.decision.judge import Margin, Trial
@@ -93,12 +93,12 @@ class Bench:
     def refit(self, train, weights, **options):
         return self.adjust(weights, refit=Refit(train=self.write(*train), **options))
 
-    def adjust(self, weights, **options):
-        path = self.path()
+    def adjust(self, weights, *, by_segment=None, **options):
+        path, own = self.path(), {key: ClassWeights(each) for key, each in (by_segment or {}).items()}
         built = build_candidate(
             self.base,
             path,
-            ClassWeights.of(class_weights(weights, self.holdout.classes)),
+            with_segments(ClassWeights.of(class_weights(weights, self.holdout.classes)), own),
             **self.shared,
             **options,
         )

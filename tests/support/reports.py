@@ -49,6 +49,7 @@ class Gate:
         labels, scores = self.draw(mix, rows)
         order = self.rng.permutation(len(labels))
         labels, scores = (labels if truth is None else truth(labels, self.rng))[order], scores[order]
+        self.labels, self.scores = labels, scores
         self.day += 1
         self.last = self.monitor.check(scores, batch_id=f"day {self.day}")
         kept = labelled(scores) if callable(labelled) else labelled
