@@ -61,9 +61,9 @@ def test_it_prints_what_the_page_shows(printed):
 def test_each_correction_rests_on_what_the_page_says(printed, root):
     folder = root / "labelshift-tutorial"
     registry = Registry(f"sqlite:///{folder}/mlflow.db", root)
-    _, shifted, confirmed, _, mended = registry.runs()
+    _, shifted, confirmed, _, learnt, mended = registry.runs()
 
-    bases = [registry.document(run, "verdict")["basis"] for run in (shifted, confirmed, mended)]
+    bases = [registry.document(run, "verdict")["basis"] for run in (shifted, confirmed, learnt, mended)]
 
-    assert bases == ["scores", "labels", "labels"]
+    assert bases == ["scores", "labels", "labels", "labels"]
     assert "labelled rows" in registry.document(mended, "outcome")["reason"]
