@@ -15,6 +15,7 @@ from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.report.documents import describe
 from airflow_labelshift.report.messages import summary_lines
 from airflow_labelshift.report.page import render_report
+from airflow_labelshift.steps.request import Order, request_labels
 from airflow_labelshift.steps.scoring import summarize_batch
 
 
@@ -61,8 +62,6 @@ def run_sample(
     batch_column: str,
     as_json: bool,
 ) -> None:
-    from airflow_labelshift.steps.request import Order, request_labels  # It loads MLflow, which is slow.
-
     order = Order(
         destination=Destination(LocalFiles(), str(output)),
         rows=rows,
