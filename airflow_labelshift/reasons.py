@@ -74,7 +74,7 @@ WORDS = {
     "thin_class": "{move}, but at that mix the holdout is worth only {worth:.0f} rows, and {least} are "
     "needed to tell it from another change. Add labelled rows of class {label!r}.",
     "unseen_source": "Class {label!r} is {source:percent} of the holdout, but the model's probabilities are "
-    "those of {calibrated:percent}, and the first batches did not have the holdout's mix. If the holdout was "
+    "those of {calibrated:percent}, and nothing shows that the holdout has the deployed mix. If it was "
     "rebalanced, a correction would do harm, so the serving model stays. Set source_prevalence to the mix "
     "that the model was deployed for.",
     "changed_column": "The scores have moved, but a change in the inputs could be the cause.{columns} The "

@@ -49,12 +49,14 @@ _MOST_OF_A_MOVE = 0.5
 def is_source_seen(case: Case, today: Floats | None = None) -> bool | None:
     """Tell whether a batch had the holdout's mix before one had the mix that the base is calibrated for.
 
-    Where the two differ, the training rows or the holdout were rebalanced, and only batches show which.
+    Where the two differ, either the training rows or the holdout were rebalanced.
     """
     holdout, history = case.holdout, case.history
     if holdout.offset is None or holdout.is_calibrated:
         return None
     source, calibrated = np.sqrt([holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)])
+    if source.sum() > calibrated.sum():  # Rebalancing evens the shares, and the holdout's are the more even.
+        return False
     near = _NEAR * np.linalg.norm(source - calibrated)
     seen = [(each.is_source_seen, each.effective_rows and each.prevalence) for each in history.batches]
     seen += [(None, each.prevalence) for each in history.labelled if each.rows]

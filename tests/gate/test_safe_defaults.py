@@ -39,10 +39,16 @@ def test_a_rebalanced_holdout_calls_once_and_corrects_nothing():
     assert "source_prevalence" in found[0].reason
 
 
-def test_a_later_batch_at_the_holdouts_mix_does_not_vouch_for_it():
+@pytest.mark.parametrize(
+    ("holdout", "trained_at", "shares"),
+    [(0.5, 0.1, (0.5, 0.5, 0.3, 0.1)), (0.05, 0.3, (0.3, 0.05, 0.05, 0.3))],
+    ids=["an even holdout", "a later batch"],
+)
+def test_not_every_batch_at_the_holdouts_mix_vouches_for_it(holdout, trained_at, shares):
     rng = np.random.default_rng(0)
+    known, *batches = (draw(rng, share, trained_at=trained_at) for share in (holdout, *shares))
 
-    found = follow(Monitor(*draw(rng, 0.5)), [draw(rng, share) for share in (0.1, 0.5, 0.5, 0.3, 0.1)])
+    found = follow(Monitor(*known), batches)
 
     assert "retrain" not in actions(found)
 
