@@ -1,7 +1,9 @@
 """Row ids as people store them: as whole numbers, as text, or as the floats that a gap turned them into."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from airflow_labelshift.decision.batch_ids import id_text
 from airflow_labelshift.errors import DataError
@@ -9,6 +11,8 @@ from airflow_labelshift.errors import DataError
 _WHOLE = r"^-?(\d{1,18}|[0-8]\d{18}|9[01]\d{17}|92[01]\d{16}|922[0-2]\d{15})$"
 _GROUPED = r"^[1-9]\d{0,2}([.,' \x{a0}\x{202f}]\d{3})+$"
 _UUID = r"^[[:xdigit:]]{8}(-?[[:xdigit:]]{4}){3}-?[[:xdigit:]]{12}$"
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 
 
@@ -38,6 +42,11 @@ def as_ids(values: pa.ChunkedArray, *, is_untyped: bool, what: str) -> pa.Chunke
     return texts.cast(pa.int64()) if is_number and _all(texts, r"^-?([1-9]|0$)") else texts
 
 
+def comparable(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the rows' ids as `as_ids` does. They have another type only if the model reads them too."""
+    return ids if ids.type in (pa.int64(), pa.string()) else as_ids(ids, is_untyped=False, what="The id")
+
+
 def as_numbers(ids: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return the ids for a match with whole numbers: "007" is 7, and "A7" is a gap."""
     if ids.type == pa.int64():
@@ -57,10 +66,32 @@ def as_uuids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring(pc.ascii_lower(ids), "-", "")
 
 
+def hash_ids(ids: pa.ChunkedArray) -> NDArray[np.uint64]:
+    """Return Fibonacci hashes of ids that are numbers or text. Arrow offers none, and pandas' are slow."""
+    if ids.type == pa.int64():
+        return np.asarray(ids.fill_null(0).to_numpy().view(np.uint64) * _GOLDEN_RATIO)
+    return np.concatenate([np.zeros(0, np.uint64), *(_hash_texts(part) for part in ids.chunks if len(part))])
+
+
+def _hash_texts(texts: pa.Array) -> NDArray[np.uint64]:
+    """Hash each text eight bytes at a time, straight from Arrow's buffers."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts) + 1].astype(np.intp)
+    content = bytes(memoryview(data or b"")[bounds[0] : bounds[-1]]) + bytes(8)
+    words = np.ndarray(len(content) - 7, "<u8", content, strides=(1,))
+    starts, lengths, hashes = bounds[:-1] - bounds[0], np.diff(bounds), np.zeros(len(texts), np.uint64)
+    for done in range(0, lengths.max(), 8):
+        at = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
+        word = words[starts[at] + done] & _FIRST_BYTES[np.minimum(lengths[at] - done, 8)]
+        mixed = (hashes[at] ^ word) * _GOLDEN_RATIO
+        hashes[at] = (mixed ^ (mixed >> np.uint64(32))) * _GOLDEN_RATIO
+    return hashes
+
+
 def _unpadded(texts: pa.ChunkedArray, what: str) -> pa.ChunkedArray:
     # Most ids have none of these bytes, and a search of the buffers is far quicker than one of each id.
     content = b"".join(part.buffers()[2] or b"" for part in texts.chunks)
-    if not any(mark in content for mark in (b".", b",", b" ", b"\t", b"\xa0", b"E+", b"e+")):
+    if not any(mark in content for mark in b"., \t\xa0+"):
         return texts
     texts = pc.utf8_trim_whitespace(texts)
     if len(rounded := texts.filter(pc.match_substring_regex(texts, r"^\d([.,]\d+)?[eE]\+\d\d$"))):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from airflow_labelshift.correction.holdout_checks import hash_rows
 from airflow_labelshift.data.batch_rows import BatchRows, LabelledFrame, Reservoir
+from airflow_labelshift.data.ids import comparable, hash_ids
 from airflow_labelshift.data.outcomes import OutcomeTable, labels_in, read_outcomes, times_in
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
@@ -251,7 +252,7 @@ class LateSource:
             weights_from_chances(given[is_checked], what=f"Column {self.chance!r} of {place}")
             # An outcome of a blocked row stands for no others. If every row is blocked, the gate objects.
             labels[(chances == 0) & chances.any()] = PENDING
-        draws = _draws_by_id(table[self.id], rng) if self.outcomes else rng.random(size)
+        draws = _draws_by_id(comparable(table[self.id]), rng) if self.outcomes else rng.random(size)
         positions = pd.DataFrame(index=pd.RangeIndex(size))
         return BatchRows(positions, labels, chances, times, np.ones(size), draws, len(known.at), size)
 
@@ -318,7 +319,7 @@ class LateSource:
 
 def _draws_by_id(ids: pa.ChunkedArray, rng: np.random.Generator) -> Floats:
     """Return a uniform draw for each id, so that a row's copies are sampled with it, in whatever order."""
-    draws = np.asarray(pd.util.hash_array(ids.drop_null().to_numpy(), categorize=False) / 2.0**64)
+    draws = np.asarray(pd.util.hash_array(hash_ids(ids.drop_null())) / 2.0**64)
     if not ids.null_count:
         return draws
     filled = rng.random(len(ids))

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_labelshift.data.ids import are_uuids, as_ids, as_numbers, as_uuids
+from airflow_labelshift.data.ids import are_uuids, as_numbers, as_uuids, comparable, hash_ids
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import scan
 from airflow_labelshift.data.values import GAPS, with_gaps
@@ -51,26 +51,24 @@ def times_in(table: pa.Table, column: str | None, place: str) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class _Keys:
-    """The outcomes' side of the join. `may_match` is a Bloom filter of ids that are numbers.
+    """The outcomes' side of the join. `may_match` is a Bloom filter of their ids.
 
     Arrow builds its hash table anew for each join, so it is given few rows to build it from.
     """
 
     table: pa.Table
-    may_match: Mask | None
+    may_match: Mask
 
     @classmethod
     def of(cls, ids: pa.ChunkedArray) -> "_Keys":
         first = np.unique(_codes(ids), return_index=True)[1]
-        table, may_match = pa.table({"key": ids.take(first), "outcome": first}), None
-        if ids.type == pa.int64():
-            may_match = np.zeros(1 << _FILTER_BITS, bool)
-            may_match[_slots(ids)] = True
-        return cls(table, may_match)
+        may_match = np.zeros(1 << _FILTER_BITS, bool)
+        may_match[_slots(ids)] = True
+        return cls(pa.table({"key": ids.take(first), "outcome": first}), may_match)
 
     def find(self, ids: pa.ChunkedArray) -> tuple[Indices, Indices]:
-        at = np.arange(len(ids)) if self.may_match is None else np.flatnonzero(self.may_match[_slots(ids)])
-        rows = pa.table({"key": ids if len(at) == len(ids) else ids.take(at), "row": at})
+        is_candidate = self.may_match[_slots(ids)]
+        rows = pa.table({"key": ids.filter(is_candidate), "row": np.flatnonzero(is_candidate)})
         larger, smaller = sorted((rows, self.table), key=len, reverse=True)
         pairs = larger.join(smaller, "key", join_type="inner")
         order = np.argsort(found := pairs["row"].to_numpy())
@@ -78,10 +76,7 @@ class _Keys:
 
 
 def _slots(ids: pa.ChunkedArray) -> Indices:
-    """Return Fibonacci hashes, which spread consecutive ids as well as random ones."""
-    spread = ids.fill_null(0).to_numpy().view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    spread >>= np.uint64(64 - _FILTER_BITS)
-    return np.asarray(spread.view(np.int64))
+    return (hash_ids(ids) >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +107,7 @@ class OutcomeTable:
 
     def match(self, ids: pa.ChunkedArray) -> tuple[Indices, Indices]:
         """Return the positions of the `ids` that have an outcome, in order, and those of their outcomes."""
-        if ids.type not in (pa.int64(), pa.string()):  # The model reads the id too, in a type of its own.
-            ids = as_ids(ids, is_untyped=False, what="The rows' id")
+        ids = comparable(ids)
         by_number = pa.int64() in (ids.type, self.ids.type)
         if by_number not in self._keys:
             self._keys[by_number] = _Keys.of(self._comparable(self.ids, by_number))

@@ -15,6 +15,7 @@ import pytest
 from airflow_labelshift import Sql
 from airflow_labelshift.data import open_files
 from airflow_labelshift.data.callables import CallableSource
+from airflow_labelshift.data.ids import hash_ids
 from airflow_labelshift.data.late import LateSource, total
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.sql import SqlSource
@@ -232,3 +233,12 @@ def test_a_file_of_closed_batches_is_not_read_when_the_outcomes_change(tmp_path,
 
     assert ("a.csv" in caplog.text, "b.csv" in caplog.text) == (False, True)
     assert [after[day].labelled for day in "ab"] == [1, 1]
+
+
+def test_texts_hash_alike_wherever_they_lie_and_apart_from_each_other():
+    texts = ["", "é", *(f"{'x' * (number % 30)}{number}" for number in range(100_000))]
+
+    hashes = hash_ids(pa.chunked_array([texts]))
+
+    assert len(set(hashes)) == len(texts)
+    assert (hash_ids(pa.chunked_array([pa.array(texts[::-1])[5:]])) == hashes[::-1][5:]).all()
