@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -39,13 +38,20 @@ def test_python_examples_run(page):
 
 def test_the_dag_in_the_readme_corrects_a_shift_once_labels_confirm_it(fraud, run_dag):
     (code,), names = blocks("README.md", "python"), {}
-    first = fraud.batch(SHIFTED, path="incoming/2026-01-01/part.parquet", labelled=True)
-    fraud.batch(SHIFTED, path="incoming/2026-01-02/part.parquet")
+    days = {
+        day: draw(3000, SHIFTED, seed=10 + day).assign(payment_id=range(3000 * day, 3000 * (day + 1)))
+        for day in (1, 2)
+    }
+    for day, rows in days.items():
+        (folder := fraud.folder / "scored" / f"day=2026-01-0{day}").mkdir(parents=True)
+        rows.drop(columns=LABEL).to_parquet(folder / "part.parquet")
     exec(code.replace("s3://ml/fraud", str(fraud.folder)), names)
 
     assert run_dag(names["dag"]).state == "success"
     assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
-    shutil.copytree(Path(first).parent, fraud.folder / "labelled" / "day=2026-01-01")
+    (folder := fraud.folder / "chargebacks").mkdir()
+    frauds = days[1].loc[days[1][LABEL] == 1, ["payment_id", LABEL]]
+    frauds.assign(reported_at="2026-01-02").to_parquet(folder / "part.parquet")
 
     assert run_dag(names["dag"], day=2).state == "success"
     assert fraud.aliases == {"champion": "2", "champion-previous": "1"}

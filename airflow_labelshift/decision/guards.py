@@ -237,7 +237,8 @@ def obstacle_to(proposal: Proposal) -> causes.Obstacle | None:
     assert candidate.transform is not None
     for hold in () if candidate.confirms else reversed(history.holds):
         if candidate.basis == "labels" and _was_refused(hold, proposal):
-            return causes.Refused(hold.name)
+            # Labels are news only to one who refused a correction that had none.
+            return causes.Refused(hold.name) if hold.basis == "scores" else causes.Held(hold.name, hold.state)
         if hold.state == State.CHALLENGER and candidate.trial.batches and not candidate.is_base:
             # A person who is deciding on a challenger is not handed another that does no better.
             rows = rows_of(proposal.diagnosis, candidate.trial)

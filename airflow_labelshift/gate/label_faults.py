@@ -67,6 +67,11 @@ def lacks_flagged_outcomes(
     is_found = rows.is_known & (rows.labels == positive)
     if (is_found & is_flagged).any() or not is_found.any():
         return None
+    # Blocking leaves the other rows ranked as ever. Positives that score low among those are a new pattern.
+    others = rows.is_known & ~is_flagged
+    auc, error = _auc(scores[others], rows.labels[others])
+    if auc + _SKILL_ERRORS * error < 0.5:
+        return None
     chances = np.ones(len(scores)) if rows.chances is None else np.nan_to_num(rows.chances)
     if (is_flagged & is_due).any():
         mass = scores[:, positive] * rows.counts * is_due * np.where(rows.is_known, 1, chances)
