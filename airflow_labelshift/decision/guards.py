@@ -209,11 +209,11 @@ def _overruled(proposal: Proposal) -> causes.Cause | None:
 GUARDS: tuple[
     tuple[Rule, tuple[type[causes.Grounds], ...], Callable[[Proposal], causes.Cause | None]], ...
 ] = (
-    (Rule.UNSEEN_SOURCE, (causes.Grounds,), _unseen_source),
     (Rule.CHANGED_COLUMN, (causes.MixMoved,), _changed_column),
     (Rule.POOR_FIT, (causes.MixMoved,), _poor_fit),
     (Rule.THIN_CLASS, (causes.MixMoved,), _thin_class),
     (Rule.MUCH_POOLED, (causes.MixMoved,), _much_pooled),
+    (Rule.UNSEEN_SOURCE, (causes.Grounds,), _unseen_source),
     (Rule.RECENT_POOR_FITS, (causes.MixMoved,), _recent_poor_fits),
     (Rule.COVARIATE_SHIFT, (causes.MixMoved,), _covariate_shift),
     (Rule.FLEETING, (causes.MixMoved,), _fleeting),

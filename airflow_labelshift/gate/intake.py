@@ -122,7 +122,10 @@ class Intake:
         )
         found = self._feed.complete(replace(event, partial=kept), now=clock(self.now))
         is_silent = arrivals.default is not None and not self._feed.delays
-        if is_silent or self._feed.lacks_outcomes(event):
+        if is_filled := self._feed.lacks_outcomes(event):
+            # Rows that were only filled in are no sign that outcomes have been loaded.
+            event = replace(event, arrivals=replace(arrivals, news=()))
+        if is_silent or is_filled:
             audit = unmeasured(batch, known, holdout, AuditOutcome.PENDING, because("silence_unsettled"))
         # A sample that scores like its batch is audited as one, until its delays are known.
         elif found is None or (not found.known and sample.is_fair and sample.skew is not None):
@@ -186,12 +189,13 @@ class Intake:
         is_needed = np.append(True, differs) | np.append(differs, True)
         news = before.news if before else ()
         is_new = before is None or np.abs(before.counts[-1] - latest)[:, :-1].sum(axis=0).max() > 0
-        settled = before.settled if before else None
+        settled, delays = before.settled if before else None, self._feed.delays
+        is_outcome = np.arange(len(self.holdout.classes)) != (delays.silent if delays else None)
         return Arrivals(
             origin=origin,
             times=times[is_needed],
             counts=counts[is_needed],
-            news=(*news[:1], now) if is_new and latest[:, :-1].any() else news,
+            news=(*news[:1], now) if is_new and latest[:, :-1][:, is_outcome].any() else news,
             default=_default_of(rows, before, latest),
             settled=None if not rows.is_settled else now - origin if settled is None else settled,
         )

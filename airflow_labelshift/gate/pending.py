@@ -260,8 +260,12 @@ class Feed:
         if watched <= KEPT_BATCHES and (is_over & self._may_fill & is_filled).any():
             return True
         # Where rows lack a label, any class may be the one that is known soonest.
-        is_first = len(self.news) == 1 and watched <= _LONGEST_PAUSE
+        is_first = len(self.news) == 1 and (watched <= _LONGEST_PAUSE or self._has_filled_batch)
         return is_first and bool((is_over & (self._may_fill | bool(batch.skew))).any())
+
+    @cached_property
+    def _has_filled_batch(self) -> bool:
+        return any(map(self.lacks_outcomes, self.batches))
 
     def _in_excess(self, batch: Labelled) -> Mask:
         """Return the classes of which the labels have more than the source, the base or the scores expect."""
@@ -269,7 +273,9 @@ class Feed:
         source, rows, record = self.holdout.source_prevalence, batch.rows, batch.record
         most = np.maximum(rows.weights @ rows.at(own_bias(self.holdout)) / rows.size, source)
         if record.low and record.high and not record.fits_poorly:
-            most = np.where(np.array(record.low) > source, np.maximum(record.high, most), most)
+            # By twice the interval's margin, since one of many batches misses the source by chance.
+            has_risen = np.array(record.low) - np.subtract(record.high, record.low) / 2 > source
+            most = np.where(has_risen, np.maximum(record.high, most), most)
         is_over = np.array(batch.prevalence) > most + 2 * np.sqrt(most * (1 - most) / rows.size)
         return np.asarray(is_over & ((1 - most) * rows.size > SURELY_SOME))
 

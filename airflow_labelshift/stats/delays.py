@@ -26,6 +26,8 @@ _MOST_AGES = 400
 _TAIL_DOUBT = 2
 # Arrivals that have not slowed may go on for this many more of the spans in which they were counted.
 _LONGEST_TAIL = 100
+# Some outcomes come at once and the rest only weeks later, so this many ages without any show no end.
+_LONGEST_LULL = 24
 # Pending rows are late, and not lost, up to this many times what the classes' tails can account for.
 _LATE_OR_LOST = 4
 # Where this many rows were expected, seeing none has a chance of 0.1%.
@@ -157,6 +159,8 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     came = np.maximum((after - before).sum(axis=1), 0)
     settled = [round(each.settled / step) for each in batches if each.settled is not None]
     least, most, outlasts = _tails(_developed(by_class), came, first, min(settled, default=None))
+    if silent is not None and oldest < min([_LONGEST_LULL, *settled]):
+        most = np.where(came.sum(axis=0) < 0.5, np.inf, most)
     table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
     reached, lost = _reached(table, least, most, source, silent)
     return Delays(

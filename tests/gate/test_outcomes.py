@@ -405,3 +405,48 @@ def test_one_labelled_batch_gives_an_interval_that_says_something():
 
     assert best.prevalence_low[1] < batches[-1][0].mean() < best.prevalence_high[1]
     assert best.prevalence_high[1] - best.prevalence_low[1] < 0.8
+
+
+def promotions_while_quiet(is_known, *, history, days, **options):
+    """Zero-filled labels of a stream in which nothing changes. `is_known` says which positives have come."""
+    rng = np.random.default_rng(0)
+
+    def draw(rows):
+        scores = rng.beta(1, 6, rows)
+        return (rng.random(rows) < scores).astype(int), scores, rng.random(rows)
+
+    monitor, batches, given = Monitor(*draw(8000)[:2]), [draw(3000) for _ in range(history)], {}
+    for today in range(history, history + days):
+        for day, (labels, scores, luck) in enumerate(batches):
+            known = labels * is_known(luck, today - day, today)
+            if given.get(day) != known.sum():
+                given[day] = known.sum()
+                monitor.learn(day, known, scores, batch_time=86400 * day, **options)
+        batches.append(draw(3000))
+        if monitor.check(batches[-1][1], batch_id=today, batch_time=86400 * today).action == "retrain":
+            yield today
+
+
+def loaded_every(days):
+    return lambda luck, age, today: 1 + 21 * luck <= age - today % days
+
+
+@pytest.mark.parametrize(
+    ("is_known", "history", "days"),
+    [
+        (loaded_every(7), 0, 36),
+        (loaded_every(7), 28, 16),
+        (loaded_every(28), 28, 12),
+        (loaded_every(1), 28, 2),
+    ],
+    ids=["weekly", "weekly, with a history", "monthly", "daily"],
+)
+def test_zero_filled_labels_promote_nothing_however_they_are_loaded(is_known, history, days):
+    assert list(promotions_while_quiet(is_known, history=history, days=days)) == []
+
+
+def test_a_lull_after_the_first_outcomes_is_not_taken_for_their_end():
+    def is_known(luck, age, today):
+        return (luck < 0.4) | (10 + (luck - 0.4) / 0.06 <= age)
+
+    assert list(promotions_while_quiet(is_known, history=0, days=14, default_label=0)) == []
