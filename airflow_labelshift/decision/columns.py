@@ -23,12 +23,16 @@ _NO_SPREAD = 1e-6
 
 @dataclass(frozen=True)
 class ColumnChange:
-    """`distance` is the share of the rows whose value no class mix explains. `str` gives the description."""
+    """`distance` is the share of the rows whose value no class mix explains. `str` gives the description.
+
+    `distance_from_source` is the share that differ from the holdout's, whatever the mix.
+    """
 
     name: str
     description: Reason
     distance: float
     pvalue: float
+    distance_from_source: float = 1.0
 
     def __str__(self) -> str:
         return str(self.description)
@@ -48,7 +52,14 @@ def changed_columns(
         batch_effect=summary.moments.design_effect,
     )
     return tuple(
-        ColumnChange(move.slots.name, _describe(move), move.distance, move.pvalue) for move in moves[:_LISTED]
+        ColumnChange(
+            move.slots.name,
+            _describe(move),
+            move.distance,
+            move.pvalue,
+            float(np.abs(move.observed - move.at_source).sum() / 2),
+        )
+        for move in moves[:_LISTED]
     )
 
 

@@ -100,7 +100,9 @@ def changed_column(case: Case, columns: Sequence[ColumnChange] | None) -> causes
     predictions = (holdout if batch.has_scores else holdout.hard()).predictions
     usual = holdout.row_weights(serving_mix(case)) @ predictions.scores_or_one_hot()
     move = np.abs(batch.mean - usual).sum() / 2
-    is_enough = sum(each.distance for each in suspects) >= _MOST_OF_A_MOVE * move
+    # A column that is as it was has moved no score, though a label shift should have moved it.
+    changed = sum(min(each.distance, each.distance_from_source) for each in suspects)
+    is_enough = changed >= _MOST_OF_A_MOVE * move
     return causes.ChangedColumn(name_columns(suspects)) if is_enough else None
 
 

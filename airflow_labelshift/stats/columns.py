@@ -191,12 +191,14 @@ class ColumnMove:
     """A column's share of each slot in the batch, and under the mix on which most columns agree.
 
     `divergence` is the triangular discrimination between the two, less its noise. It runs from 0 to 1, and
-    counts a value that vanishes or appears for more than one that grows.
+    counts a value that vanishes or appears for more than one that grows. `at_source` are the shares at
+    the source mix.
     """
 
     slots: Slots
     observed: Floats
     expected: Floats
+    at_source: Floats
     divergence: float
     pvalue: float
     usual: Size | None
@@ -216,7 +218,7 @@ def find_moves(
     class_effects: Floats,
     batch_effect: float,
 ) -> list[ColumnMove]:
-    """Return the columns that moved, the furthest first. `starts` are mixes to begin the search from."""
+    """Return the columns that moved, the furthest first. The search begins at `starts`, the source first."""
     class_rows = profile.counts[profile.parts[0]].sum(axis=0)
     known, observed = class_rows / class_effects, batch.counts / batch.weights[0]
     rows = counted_rows(batch.effective_rows / batch_effect, known)
@@ -238,7 +240,8 @@ def find_moves(
         divergence = float((excess / np.maximum(column.observed + column.tables @ mix, 1e-12)).sum() / 2)
         if pvalue < _ALPHA / len(columns) and divergence >= _LEAST_DIVERGENCE:
             sizes = Size.of(profile.sums[at]), Size.of(batch.sums[at])
-            moves.append(ColumnMove(profile.slots[at], observed[part], expected, divergence, pvalue, *sizes))
+            slot_shares = observed[part], expected, shares[part] @ starts[0]
+            moves.append(ColumnMove(profile.slots[at], *slot_shares, divergence, pvalue, *sizes))
     return sorted(moves, key=lambda move: -move.divergence)
 
 

@@ -9,6 +9,7 @@ from sklearn.metrics import log_loss, recall_score
 from airflow_labelshift import LabelShiftError, Monitor, Policy
 from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.stats.losses import reweight_scores
+from tests.support.rules import guards
 from tests.support.watching import SHIFTED, SOURCE, Watched, answer
 
 
@@ -61,6 +62,7 @@ def test_without_labels_the_best_estimate_is_the_estimate():
     )
 
 
+@guards("learnt weights")
 def test_a_lasting_change_that_only_labels_show_is_followed_in_part_and_then_in_full():
     stream = Stream()
 
@@ -108,6 +110,7 @@ def test_a_quiet_year_has_no_move_and_no_call(labels):
     assert {stream.step(stream.draw(stream.source, 1000)).action for _ in range(40)} == {"keep"}
 
 
+@guards("since the shift")
 def test_labels_from_before_a_label_shift_neither_delay_nor_undo_its_correction():
     mixes, runs = [SOURCE] * 6 + [SHIFTED] * 6 + [SOURCE] * 6, []
     for labels in (0, None):
@@ -136,6 +139,7 @@ def test_labels_that_come_later_than_the_horizon_do_not_judge_a_shift_that_follo
     assert actions == ([8, 18] if waits else [8])
 
 
+@guards("overruled")
 def test_scores_that_have_misled_are_overruled():
     stream, odds = Stream(), (SHIFTED[1] / SHIFTED[0]) / (SOURCE[1] / SOURCE[0])
     assert stream.step(stream.biased(1 / odds * 7, SHIFTED)).basis == "scores"
@@ -163,12 +167,14 @@ def test_the_bases_own_offset_is_never_mended():
     assert stream.moves == []
 
 
+@guards("two trials")
 def test_a_few_labels_a_batch_add_up():
     stream = Stream(labels=13)
 
     for _ in range(15):
         stream.step(stream.biased(8, rows=500))
 
+    assert stream.moves
     assert stream.moves[0] > 1
     assert stream.odds > 2
 
@@ -195,6 +201,7 @@ def test_a_model_that_gives_only_labels_learns_too():
     assert (assessment.action, assessment.correction_weights[1] > 1.5) == ("retrain", True)
 
 
+@guards("harmless lack of fit")
 def test_a_lasting_misfit_that_labels_show_to_be_harmless_stops_calling_but_a_new_one_calls():
     stream = Stream()
 
@@ -212,6 +219,7 @@ def test_a_misfit_that_does_harm_goes_on_calling():
     assert "keep" not in actions
 
 
+@guards("new fault")
 def test_a_fault_that_has_just_begun_calls_a_person_whatever_the_labels_ask():
     stream = Stream()
     stream.step(stream.biased(6))
@@ -229,6 +237,26 @@ def test_decay_that_no_weights_can_mend_is_told_once():
 
     calls = [each for each in stream.answers if each.action == "investigate"]
     assert [("has decayed" in each.reason, each.basis) for each in calls] == [(True, "labels")]
+
+
+@guards("decay")
+def test_a_model_that_has_lost_half_its_skill_is_said_to_have_decayed():
+    stream = Stream(margin=1.8)
+
+    for _ in range(4):
+        labels, scores = stream.draw(SOURCE)
+        stream.step((np.where(np.arange(len(labels)) % 2, labels, stream.rng.permutation(labels)), scores))
+
+    assert [each.reason.startswith("The labels show that") for each in stream.answers].count(True) == 1
+
+
+@guards("weak model")
+def test_nobody_is_called_about_a_weak_model_that_has_labels_from_the_start():
+    watched = Watched(margin=0.02, rows=5000)
+    for at in range(2):
+        watched.monitor.learn(f"old {at}", *watched.draw(SOURCE))
+
+    assert answer(watched.check(SOURCE)) == ("inconclusive", "keep")
 
 
 @pytest.mark.parametrize("because", ["waiting", "declined"])
@@ -281,6 +309,7 @@ def test_positives_that_settle_first_never_pass_for_the_mix():
     assert stream.step(stream.draw(SOURCE)).best_estimate.prevalence[1] == pytest.approx(0.2, abs=0.04)
 
 
+@guards("fair together")
 def test_a_slight_unfairness_that_each_batch_hides_shows_in_all_together():
     stream, outcomes = Stream(labels=0, margin=0.6), []
     for at in range(16):
@@ -356,6 +385,7 @@ def late(stream, batches, delay):
     return actions
 
 
+@guards("ended episodes")
 def test_the_labels_of_a_fault_that_has_ended_change_nothing():
     stream = Stream()
     batches = [stream.draw(SOURCE) for _ in range(9)]
@@ -365,6 +395,7 @@ def test_the_labels_of_a_fault_that_has_ended_change_nothing():
     assert set(late(stream, batches, 3)[4:]) == {"keep"}
 
 
+@guards("groundless")
 def test_a_correction_that_was_learnt_during_a_fault_goes_when_the_fault_does():
     stream = Stream()
     batches = [stream.draw(SOURCE) for _ in range(5)]
@@ -412,6 +443,7 @@ def test_rows_that_a_join_repeated_count_once():
     assert "are not used" not in stream.answers[-1].reason
 
 
+@guards("beyond luck")
 def test_while_label_shift_holds_a_few_labels_do_not_second_guess_its_correction():
     stream = Stream((0.2,) * 5, labels=100, margin=1.5)
 

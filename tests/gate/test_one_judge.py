@@ -89,6 +89,7 @@ def test_the_forecast_and_the_promotion_check_give_one_gain(setting):
         policy=setting.policy,
         threshold=setting.threshold,
         segment=column(known),
+        source_prevalence=known[LABEL].mean(),  # One shifted batch cannot show which side was rebalanced.
     )
     found = monitor.check(batch["score"], segment=column(batch))
 
