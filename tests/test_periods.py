@@ -52,17 +52,19 @@ def scheduled_run(dag):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_run_starts_when_the_day_that_it_reads_has_ended(name):
-    run = scheduled_run(built(EXAMPLES[name]))
+    dag = built(EXAMPLES[name])
+    run = scheduled_run(dag)
+    now = dag.start_date + timedelta(days=1) if dag.catchup else pendulum.now("UTC")
 
     assert run.logical_date + timedelta(days=1) == run.run_after
-    assert timedelta(0) <= pendulum.now("UTC") - run.run_after < timedelta(days=1)
+    assert timedelta(0) <= now - run.run_after < timedelta(days=1)
     assert not re.search(r"target=.*ds_add", EXAMPLES[name])
 
 
 def test_the_readmes_dag_corrects_yesterdays_shift(fraud, run_dag):
     dag = built(EXAMPLES["README.md 0"].replace("s3://ml/fraud", str(fraud.folder)))
     run = scheduled_run(dag)
-    fraud.batch(SHIFTED, path=f"incoming/{run.run_after.date() - timedelta(days=1)}/part.parquet")
+    fraud.batch(SHIFTED, path=f"scored/day={run.run_after.date() - timedelta(days=1)}/part.parquet")
 
     result = run_dag(dag, day=(run.logical_date.date() - pendulum.date(2025, 12, 31)).days)
 

@@ -211,7 +211,6 @@ def _overruled(proposal: Proposal) -> causes.Cause | None:
 GUARDS: tuple[
     tuple[Rule, tuple[type[causes.Grounds], ...], Callable[[Proposal], causes.Cause | None]], ...
 ] = (
-    (Rule.CHANGED_COLUMN, (causes.MixMoved,), _changed_column),
     (Rule.POOR_FIT, (causes.MixMoved,), _poor_fit),
     (Rule.THIN_CLASS, (causes.MixMoved,), _thin_class),
     (Rule.MUCH_POOLED, (causes.MixMoved,), _much_pooled),
@@ -221,6 +220,7 @@ GUARDS: tuple[
     (Rule.FLEETING, (causes.MixMoved,), _fleeting),
     (Rule.LEFT_TO_LABELS, (causes.MixReturned,), _left_to_labels),
     (Rule.OVERRULED, (causes.MixMoved, causes.MixReturned), _overruled),
+    (Rule.CHANGED_COLUMN, (causes.MixMoved,), _changed_column),
 )
 
 

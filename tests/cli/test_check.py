@@ -149,7 +149,8 @@ def test_a_rebalanced_holdout_needs_the_source_prevalence():
     mail(3000, 0.5, seed=1).to_csv("holdout.csv", index=False)
     line = f"{CHECK} --target quiet.csv --scores p_spam --json"
 
-    assert labelshift(line).json["verdict"] == "label_shift"
+    unstated = labelshift(line).json
+    assert (unstated["verdict"], "source_prevalence" in unstated["reason"]) == ("inconclusive", True)
     assert labelshift(f"{line} --source-prevalence 0.2").json["verdict"] == "stable"
     assert labelshift(f"{line} --source-prevalence 0.8,0.2").json["verdict"] == "stable"
 

@@ -256,7 +256,10 @@ def test_nobody_is_called_about_a_weak_model_that_has_labels_from_the_start():
     for at in range(2):
         watched.monitor.learn(f"old {at}", *watched.draw(SOURCE))
 
-    assert answer(watched.check(SOURCE)) == ("inconclusive", "keep")
+    found = watched.check(SOURCE)
+
+    assert answer(found) == ("inconclusive", "keep")
+    assert "too weak for a label-free estimate" in found.reason
 
 
 @pytest.mark.parametrize("because", ["waiting", "declined"])

@@ -27,6 +27,7 @@ from tests.support.shell import labelshift
 
 pytestmark = pytest.mark.versions
 
+FIT_RULES = ("poor fit", "covariate shift", "recent poor fits")
 FEATURES = ["delay", "age", "country", "member"]
 
 
@@ -133,10 +134,10 @@ def test_a_default_value_in_a_quarter_of_the_rows_is_not_corrected_as_a_shift(mo
     monitor, actions = Monitor.from_holdout(holdout), []
     for seed in (2, 3):
         batch = draw(3000, SOURCE, seed)
-        batch["delay"] = batch["delay"].where(batch.index % 4 > 0, 9.0)
+        batch["delay"] = batch["delay"].where(batch.index % 4 > 0, 12.0)
         summary = summarize_batch(table(batch), model, holdout.measurement, columns=holdout.columns)
         # The scores' own fit is left out, since a fault that it sees never gets this far.
-        with without("poor fit", "covariate shift", "recent poor fits", *off):
+        with without(*FIT_RULES, *off):
             actions.append(monitor.check_summary(summary).action)
 
     assert actions == (["retrain"] * 2 if off else ["investigate", "keep"])
