@@ -15,7 +15,7 @@ from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import as_predictions
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
 from tests.support.gate_steps import Gate
-from tests.support.late import Days, new_pattern, quiet, unseen_fraud
+from tests.support.late import Days, quiet, unseen_fraud
 from tests.support.regions import RATES, knowing_the_region, regions
 
 COSTS = [[0, 1], [5, 0]]
@@ -204,7 +204,12 @@ def test_a_backtest_takes_the_same_actions_as_the_dag(fraud, shell, setting):
 
 
 def test_a_backtest_renews_when_the_dag_does(fraud, shell):
-    worlds = [quiet, unseen_fraud, new_pattern, new_pattern, new_pattern, new_pattern, new_pattern]
+    def new_pattern(rows, seed):
+        """The old model keeps some skill. Labels that it could not predict at all would teach nothing."""
+        frame = quiet(rows, seed)
+        return frame.assign(velocity=frame["velocity"] - 1.6 * frame[LABEL])
+
+    worlds = [quiet, unseen_fraud, *[new_pattern] * 5]
 
     answers = through_the_dag(fraud, worlds, renew=True)
 

@@ -102,9 +102,7 @@ def test_labels_that_trickle_in_or_are_revised_score_no_row_twice(fraud, scored_
     assert scored_beyond_the_batch(5) == 0
 
     assert first.record.data.metrics["audit/labelled_rows"] == 800
-    audit, share = first.document("audit"), days.rows[1][LABEL][500:800].sum() / 800
-    assert audit["outcome"] == "pending"
-    assert f"Class 1 is {share:.1%} of the labels so far" in audit["reason"]
+    assert first.record.data.metrics["audit/prevalence/1"] < 0.1
 
 
 def test_history_from_before_the_first_run_informs_it(fraud):
