@@ -9,7 +9,7 @@ _off: ContextVar[frozenset[str]] = ContextVar("rules that are off", default=froz
 
 
 class Rule(StrEnum):
-    """Each has a row in the manual's table of rules."""
+    """The manual describes them on its pages on the rules, on labels and on delays."""
 
     POOLS = "pools"
     POOLS_HIDE_A_MOVE = "pools may hide a move"

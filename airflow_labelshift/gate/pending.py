@@ -173,13 +173,12 @@ class Feed:
         by_class = (np.tensordot(blend, known, 1) * (total + 1e-9)).sum(axis=0) / (total + 1e-9).sum(axis=0)
         if is_sample:
             # Labels without the commonest class are a list of cases, and no sample.
-            share = float(by_class.min() / (1 - delays.lost)) * table[:, expected.argmax()].any()
+            share = float(by_class.min() / (1 - delays.lost) * table[:, expected.argmax()].any())
             size = float(table.sum() * by_class.min() / max(mix @ by_class, 1e-9))
         else:
             # A batch with far fewer labels than its age promises is late, whatever the others did.
-            share = information(mix, by_class) * min(
-                table[:, :-1].sum() / rows.size / (mix @ by_class + 1e-9), 1
-            )
+            on_time = float(table[:, :-1].sum() / rows.size / (mix @ by_class + 1e-9))
+            share = information(mix, by_class) * min(on_time, 1)
             size = rows.size * share
         shares, size = self._shares(batch.record, mix, mixes, size=size, share=share)
         is_wide = np.ptp(mixes, axis=0).sum() > _WIDEST_RANGE * (mix @ (1 - mix))
