@@ -77,6 +77,8 @@ WORDS = {
     "those of {calibrated:percent}, and nothing shows that the holdout has the deployed mix. If it was "
     "rebalanced, a correction would do harm, so the serving model stays. Set source_prevalence to the mix "
     "that the model was deployed for.",
+    "source_in_doubt": "{move}. Nothing shows that the holdout has the deployed mix, and if it was "
+    "rebalanced, the serving correction now does harm. The base is the safe place to return to",
     "changed_column": "The scores have moved, but a change in the inputs could be the cause.{columns} The "
     "serving model stays. Mend the input or label a sample. If such a change is usual, leave that column out "
     "of check_columns.",
@@ -176,8 +178,8 @@ WORDS = {
     "learnt": "On {batches} labelled batch{batches:es}, a correction learnt from the labels saves {saving}",
     "harmful": "On {batches} labelled batch{batches:es} the serving correction does harm, and "
     "returning to the base saves {saving}",
-    "groundless": "The labels that the serving correction was learnt from are no fair sample, or are of "
-    "batches unlike today's. The base is the safe place to return to",
+    "groundless": "The labels that the serving correction was learnt from are no fair sample, have more to "
+    "come, or are of batches unlike today's. The base is the safe place to return to",
     "note_repeated": "Batch {batch_id!r} has {labels:,} labels but had {rows:,} rows. Check for an export or "
     "a join that repeats them.",
     "renewal_rolled_back": "A person rolled back the last renewal, so version {version} stays the "
@@ -193,6 +195,9 @@ WORDS = {
     "labels, as renew=True does.",
     "harmless": "The scores still fit no class mix, but labels of such batches show that the serving model "
     "does well: its log-loss is {loss:.3g}, where the holdout gives {expected:.3g}. It stays.",
+    "standing": "The scores fit no class mix, as in most batches, and a person has been told. On the labels "
+    "the serving model's log-loss is {loss:.3g}, where the holdout gives {expected:.3g}. It stays, and the "
+    "gate goes by the labels. To regain the difference, train on recent ones, as renew=True does.",
     "labels_only": "The model is too weak for a label-free estimate, so the gate goes by the labels. They "
     "call for no change.",
     # The published recipe.
@@ -230,6 +235,16 @@ WORDS = {
     "note_unmatched": "No id in the labels' column {column!r}, such as {found!r}, is that of a batch which "
     "the gate assessed, such as {own!r}. They count as history, and no batch is audited. Make the column and "
     "batch_id the same.",
+    "note_join": "By {id!r}, {matched:,} outcome(s) match a row{amiss}.{early}",
+    "join_also": "; {first}{rest}",
+    "join_unmatched": "{count:,} outcome(s) match no row",
+    "join_without_id": "{count:,} outcome(s) have no id",
+    "join_superseded": "{count:,} outcome(s) gave way to a later one for the same id",
+    "join_disputed": "{count:,} id(s) have outcomes that disagree at one time, of which the last read is "
+    "used",
+    "join_repeated": "{count:,} row(s) with an outcome repeat an id, which counts once in a batch",
+    "join_early": " The outcomes are taken to be of rows from before the first batch. Their ids are like "
+    "{outcome!r}, and the rows' like {row!r}. If those should match, give both the same ids.",
     "note_source": "Class {label!r} is {held:percent} of the holdout, and the base is taken to be made for "
     "{source:percent}. If that is wrong, state source_prevalence.",
     "note_log_the_base": "Once a refitted version serves, its scores cannot stand in for the base's. Serving "
@@ -332,6 +347,8 @@ WORDS = {
     "batch, as when those are blocked. So the mix and recall cannot be measured. Let {share:percent} of them "
     "through at random for {least} outcomes a batch, or fewer and wait longer, and give each row's "
     "sampling_probability.",
+    "none_let_through": "None of this batch's flagged rows has an outcome, as when a small holdback lets "
+    "none through. So its labels are not used. Nothing needs doing.",
     "unrelated": "The scores do not predict these labels: the AUC is {auc:.2f}, and {usual:.2f} on the "
     "holdout. Nothing is learnt from them. Check that they are not inverted, or joined to the wrong rows.",
     "none_known": "No row has a label yet.",

@@ -11,6 +11,7 @@ import pandas as pd
 
 from airflow_labelshift.cli.options import Inputs, paragraph, parse_reader_options, print_json, working
 from airflow_labelshift.cli.reading import Calendar, measure, open_model, open_source
+from airflow_labelshift.correction.holdout_checks import check_unseen
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.batch_rows import LabelledFrame
 from airflow_labelshift.data.source import Selection
@@ -36,7 +37,7 @@ from airflow_labelshift.stats.classes import as_column, encode_labels
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import PENDING
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
-from airflow_labelshift.steps.scoring import read_features, score_frame, score_labelled
+from airflow_labelshift.steps.scoring import hash_source, read_features, score_frame, score_labelled
 
 
 def build_labelling(
@@ -133,6 +134,9 @@ def run_backtest(
         retrain = None
         if train and model:
             refit = Refit(train=open_source(train, inputs, say, not_features=aside))
+            held, columns = hash_source(labelled, model, holdout.measurement)
+            trained, _ = hash_source(refit.train, model, holdout.measurement, columns=columns)
+            check_unseen(held, trained, refit.train.description)
             retrain = _retrainer(
                 model, holdout, labelled, later, [rows for _, rows in divisions], labels, refit
             )

@@ -1,5 +1,9 @@
 """Row ids as people store them: as whole numbers, as text, or as the floats that a gap turned them into."""
 
+import unicodedata
+from collections.abc import Sequence
+from itertools import takewhile
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +17,8 @@ _GROUPED = r"^[1-9]\d{0,2}([.,' \x{a0}\x{202f}]\d{3})+$"
 _UUID = r"^[[:xdigit:]]{8}(-?[[:xdigit:]]{4}){3}-?[[:xdigit:]]{12}$"
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
+# Enough ids to show every kind of character that they have.
+_SAMPLE = 100
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 
 
@@ -64,6 +70,30 @@ def are_uuids(ids: pa.ChunkedArray) -> bool:
 def as_uuids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return the ids in one of the several spellings that databases give a UUID."""
     return pc.replace_substring(pc.ascii_lower(ids), "-", "")
+
+
+def spread(ids: pa.ChunkedArray) -> list[object]:
+    """Return a sample of the ids that has the first and the last."""
+    return list(ids.take(np.linspace(0, len(ids) - 1, min(len(ids), _SAMPLE)).astype(np.intp)).to_pylist())
+
+
+def spelled_alike(ours: Sequence[object], theirs: Sequence[object]) -> bool:
+    """Tell whether two samples of ids have one prefix, the same kinds of character and about one length."""
+
+    def form(ids: Sequence[object]) -> tuple[str, set[str], int]:
+        texts = list(map(str, ids))
+        kinds = {unicodedata.category(each) if each.isalnum() else each for each in set("".join(texts))}
+        shared = (set(column) for column in zip(*texts, strict=False))
+        prefix = takewhile(lambda column: len(column) == 1 and not min(column).isdigit(), shared)
+        return "".join(map(min, prefix)), kinds, max(map(len, texts))
+
+    (*own, length), (*other, other_length) = form(ours), form(theirs)
+    return own == other and abs(length - other_length) <= 1
+
+
+def in_order(value: object) -> tuple[int, str]:
+    """Return a key by which ids that count up are sorted as they were given out, be they numbers or text."""
+    return len(str(value)), str(value)
 
 
 def hash_ids(ids: pa.ChunkedArray) -> NDArray[np.uint64]:

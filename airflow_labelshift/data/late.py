@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from airflow_labelshift.correction.holdout_checks import hash_rows
 from airflow_labelshift.data.batch_rows import BatchRows, LabelledFrame, Reservoir
-from airflow_labelshift.data.ids import comparable, hash_ids
+from airflow_labelshift.data.ids import comparable, hash_ids, spread
 from airflow_labelshift.data.outcomes import OutcomeTable, labels_in, read_outcomes, times_in
 from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
@@ -100,14 +100,15 @@ class LateSource:
             )
         return at
 
-    def first_id(self) -> Any:
-        """Return the id of one of the rows, for a message."""
+    def some_ids(self) -> list[Any]:
+        """Return ids from all over the rows, beginning with the first."""
         selection = Selection(columns=(str(self.id),), types={str(self.id): "id"})
 
-        def first(stream: Stream) -> Any:
-            return next((each.as_py() for table in stream for each in table[self.id].drop_null()), None)
+        def some(stream: Stream) -> list[Any]:
+            chunks = (table[self.id].drop_null() for table in stream)
+            return [each for ids in chunks for each in spread(ids)]
 
-        return scan(self.readable.started(), selection, first)
+        return scan(self.readable.started(), selection, some)
 
     def own_columns(self, label: str) -> dict[str, str]:
         """Return the types of the columns of `readable` that say how a row is labelled."""

@@ -73,6 +73,9 @@ class MixMoved(Grounds, frozen=True): ...
 class MixReturned(Grounds, frozen=True): ...
 
 
+class SourceInDoubt(Grounds, frozen=True): ...
+
+
 class GivenUp(Grounds, frozen=True):
     verdict = Verdict.OTHER_SHIFT
     batches: int
@@ -230,6 +233,11 @@ class Decayed(Cause, frozen=True):
 
 
 class Harmless(Cause, frozen=True):
+    loss: float
+    expected: float
+
+
+class Standing(Cause, frozen=True):
     loss: float
     expected: float
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from airflow_labelshift.decision import causes
 from airflow_labelshift.decision.case import REFUSED, Basis, BatchRecord, Case, History, Hold, State
 from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for, diagnose
-from airflow_labelshift.decision.guards import covers, is_source_seen, objection_to, obstacle_to, present_move
+from airflow_labelshift.decision.guards import covers, objection_to, obstacle_to, present_move
 from airflow_labelshift.decision.judge import Comparison
 from airflow_labelshift.decision.labels import MIN_LABELS, resembles
 from airflow_labelshift.decision.proposers import (
@@ -18,6 +20,7 @@ from airflow_labelshift.decision.proposers import (
     keeps_its_turn,
 )
 from airflow_labelshift.decision.rules import Rule
+from airflow_labelshift.decision.source import is_source_seen
 from airflow_labelshift.policy import Action, Verdict
 from airflow_labelshift.stats.blend import BestEstimate
 from airflow_labelshift.stats.covariate import Downside
@@ -32,6 +35,8 @@ _HARMLESS, DECAYED = 0.25, 0.5
 _SAME_LACK_OF_FIT = 0.5
 # A fault is new if so many batches before it all fitted.
 _BATCHES_BEFORE_A_FAULT = 4
+# With no more than this share of the remembered batches fitting, a lack of fit is the usual state.
+_SELDOM = 0.25
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +95,8 @@ class Result:
     def best_estimate(self) -> ShiftEstimate | BestEstimate | None:
         """A label shift that the gate believes is taken at its word, until labels come for it."""
         diagnosis, labels, cause = self.diagnosis, self.diagnosis.labels, self.by_scores.cause
+        if not labels.batches and diagnosis.estimate and diagnosis.lack_of_fit is not None:
+            return labels.without_label_shift(diagnosis.estimate)
         if not labels.batches:
             return diagnosis.estimate
         is_believed = isinstance(cause, causes.Grounds) or not labels.current.batches
@@ -278,7 +285,7 @@ def _needless_call(decision: Decision) -> causes.Cause | None:
     )
     if is_weak and Rule.WEAK_MODEL.is_on:
         return causes.LabelsOnly()
-    if decision.action != Action.INVESTIGATE or not Rule.HARMLESS.is_on:
+    if decision.action != Action.INVESTIGATE:
         return None
     now, excess = case.summary.moments, labels.excess_loss(case.serving)
     is_same = resembles(
@@ -287,6 +294,26 @@ def _needless_call(decision: Decision) -> causes.Cause | None:
     was_odd = any(
         each.record.fits_poorly or each.record.verdict == Verdict.INCONCLUSIVE for each in labels.batches[-2:]
     )
-    if is_same and was_odd and excess.high <= _HARMLESS * excess.candidate_loss:
+    if not is_same or not was_odd:
+        return None
+    if excess.high <= _HARMLESS * excess.candidate_loss and Rule.HARMLESS.is_on:
         return causes.Harmless(excess.serving_loss, excess.candidate_loss)
-    return None
+    return causes.Standing(excess.serving_loss, excess.candidate_loss) if _is_standing(decision) else None
+
+
+def _is_standing(decision: Decision) -> bool:
+    """Tell whether a lack of fit is this stream's usual state, and a person has heard enough of it.
+
+    A fault that began under the gate's eyes can be mended, and a model that is no better than a constant
+    answer must be replaced, so those go on calling.
+    """
+    diagnosis, labels = decision.diagnosis, decision.diagnosis.labels.current
+    batches = diagnosis.case.history.batches
+    calls = sum(each.action == Action.INVESTIGATE and each.fits_poorly for each in batches)
+    is_told = calls >= _BATCHES_BEFORE_A_FAULT or len(batches) >= diagnosis.case.policy.remembered
+    if not Rule.STANDING.is_on or not isinstance(decision.cause, causes.OtherShift) or not is_told:
+        return False
+    now, usual = diagnosis.case.summary.moments, np.median([each.mean for each in batches], axis=0)
+    is_usual = resembles(usual, now.mean, now.covariance.diagonal(), within=_SAME_LACK_OF_FIT)
+    is_usual = is_usual and sum(not each.fits_poorly for each in batches) <= _SELDOM * len(batches)
+    return is_usual and not diagnosis.columns and labels.has_skill

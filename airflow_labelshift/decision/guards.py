@@ -18,8 +18,8 @@ from airflow_labelshift.decision.diagnosis import Diagnosis, serving_mix
 from airflow_labelshift.decision.judge import EvalSet, Margin, Trial, forecast
 from airflow_labelshift.decision.proposers import Proposal, compare_with, labels_know_better, rows_of
 from airflow_labelshift.decision.rules import Rule
+from airflow_labelshift.decision.source import is_source_in_doubt
 from airflow_labelshift.policy import Verdict
-from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.covariate import lead_over_covariate_shift
 from airflow_labelshift.stats.gain import Gain, class_means
 
@@ -40,44 +40,14 @@ _REGRET_MARGIN = 9
 # A hold covers a mix where its candidate would leave under this share of the gain, so that jitter cannot get
 # round a refusal; but never where it would leave this share of the loss, however far off what serves is.
 _SAME_MIX_OF_GAIN, _SAME_MIX_OF_LOSS = 0.25, 0.05
-# A batch has one of two mixes if it is within this share of the distance between them.
-_NEAR = 0.25
 # A correction for twice the true move gains nothing, so changed inputs may be behind less than half of it.
 _MOST_OF_A_MOVE = 0.5
 
 
-def is_source_seen(case: Case, today: Floats | None = None) -> bool | None:
-    """Tell whether a batch had the holdout's mix before one had the mix that the base is calibrated for.
-
-    Where the two differ, either the training rows or the holdout were rebalanced.
-    """
-    holdout, history = case.holdout, case.history
-    if holdout.offset is None or holdout.is_calibrated:
-        return None
-    source, calibrated = np.sqrt([holdout.source_prevalence, holdout.mix_of(1 / holdout.offset)])
-    if source.sum() > calibrated.sum():  # Rebalancing evens the shares, and the holdout's are the more even.
-        return False
-    near = _NEAR * np.linalg.norm(source - calibrated)
-    seen = [(each.is_source_seen, each.effective_rows and each.prevalence) for each in history.batches]
-    seen += [(None, each.prevalence) for each in history.labelled if each.rows]
-    for known, mix in [*seen, (None, None if today is None else tuple(today))]:
-        if known is not None:
-            return known
-        for answer, mark in ((True, source), (False, calibrated)):
-            if mix and np.linalg.norm(np.sqrt(np.maximum(mix, 0)) - mark) <= near:
-                return answer
-    return None
-
-
 def unseen_source(case: Case, transform: Transform, rows: EvalSet) -> causes.Cause | None:
     """Object to a correction that gains if the holdout has the deployed mix, and loses if it does not."""
-    holdout = case.holdout
-    is_stated = holdout.stated_prevalence is not None and not holdout.is_source_inherited
-    is_segment = case.has_moved is not None  # The whole batch answers for its segments.
-    if transform.is_identity or holdout.offset is None or not Rule.UNSEEN_SOURCE.is_on:
-        return None
-    is_known = is_stated or is_segment or holdout.is_of_renewal or holdout.is_calibrated
-    if is_known or is_source_seen(case, None if rows.trial.apart else rows.trial.prevalence):
+    holdout, today = case.holdout, None if rows.trial.apart else rows.trial.prevalence
+    if transform.is_identity or holdout.offset is None or not is_source_in_doubt(case, today):
         return None
     for other in (case.serving, case.base):
         plain, raw = (

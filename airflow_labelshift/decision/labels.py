@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import entr, ndtri
 
 from airflow_labelshift.correction.transforms import ClassWeights, Transform
 from airflow_labelshift.decision.batch_ids import batch_key
@@ -15,7 +15,7 @@ from airflow_labelshift.decision.judge import EvalSet, Trial, decided, loss_for,
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Action
 from airflow_labelshift.stats.arrays import Floats
-from airflow_labelshift.stats.blend import BestEstimate, Record, blend, widened
+from airflow_labelshift.stats.blend import BestEstimate, Record, blend, unanchored, widened
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.gain import Gain, gain_on_labels, mean_gain
 from airflow_labelshift.stats.holdout import Holdout
@@ -29,7 +29,7 @@ KEPT_BATCHES = 24
 # Fewer labels say nothing alone.
 MIN_LABELS = 30
 # The chance of calling a fair sample unfair. Its labels are then lost, so this is small.
-_UNFAIR_ALPHA = 0.001
+UNFAIR_ALPHA = 0.001
 # What a batch counts for against the next in the record of the label-free estimate, and in the plain
 # average of the labels: about the last five.
 _RECENT = 0.8
@@ -63,12 +63,12 @@ def fair(batches: Sequence[Labelled]) -> list[Labelled]:
 
 def skew_limit(n_classes: int) -> float:
     """Return the standard errors by which a fair sample's mean scores may differ from its batch's."""
-    return float(-ndtri(_UNFAIR_ALPHA / 2 / (n_classes if n_classes > 2 else 1)))
+    return float(-ndtri(UNFAIR_ALPHA / 2 / (n_classes if n_classes > 2 else 1)))
 
 
 def lacks_a_class(shares: Floats, expected: Floats, rows: float) -> bool:
     """Tell whether a class is absent from rows that, by the `expected` mix, were all but sure to have one."""
-    return bool(((shares == 0) & (rows * expected > -np.log(_UNFAIR_ALPHA))).any())
+    return bool(((shares == 0) & (rows * expected > -np.log(UNFAIR_ALPHA))).any())
 
 
 def resembles(mean: Sequence[float], other: Floats, variance: Floats, *, within: float) -> bool:
@@ -234,6 +234,25 @@ class LabelHistory:
             expected = np.full(scores.shape, max(batch.expected_loss, holdout.log_loss))
             gains.append(gain_on_labels(log_losses(scores), expected, rows.labels, scores, rows.weights))
         return mean_gain(gains, recency(self.rows, FAST).tolist())
+
+    @property
+    def has_skill(self) -> bool:
+        """Whether the base at its best weights has lately had less log-loss than a constant answer."""
+        gains = [
+            entr(batch.prevalence).sum() - rows.log_loss(rows.bias)
+            for batch, rows in zip(self.batches, self.rows, strict=True)
+        ]
+        return bool(recency(self.rows, _RECENT) @ gains > 0)
+
+    def without_label_shift(self, estimate: ShiftEstimate) -> BestEstimate:
+        """Return the estimate of a batch that no class mix fits, while only the holdout has labels."""
+        case = self.case
+        return unanchored(
+            estimate.prevalence,
+            np.array([estimate.prevalence_low, estimate.prevalence_high, case.holdout.source_prevalence]),
+            batches=1 + sum(each.fits_poorly for each in case.history.batches),
+            confidence_level=estimate.confidence_level,
+        )
 
     def best_estimate(self, estimate: ShiftEstimate | None, *, follows_scores: bool) -> BestEstimate:
         """Blend three explanations of the batch, each scored by what it said with the labels known then."""

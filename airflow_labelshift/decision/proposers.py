@@ -9,7 +9,7 @@ from msgspec import Struct
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision import causes
 from airflow_labelshift.decision.case import Basis, Case, Hold, ReferenceBatch, Renewal, State
-from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for
+from airflow_labelshift.decision.diagnosis import Diagnosis, correction_for, serving_mix
 from airflow_labelshift.decision.judge import (
     NOT_SURELY_WORSE,
     Comparison,
@@ -21,7 +21,9 @@ from airflow_labelshift.decision.judge import (
 )
 from airflow_labelshift.decision.labels import MIN_LABELS, LabelHistory
 from airflow_labelshift.decision.rules import Rule
+from airflow_labelshift.decision.source import is_source_in_doubt
 from airflow_labelshift.policy import AuditOutcome
+from airflow_labelshift.stats.delays import silent_class
 from airflow_labelshift.stats.gain import ONE_SIDED_95
 from airflow_labelshift.stats.persistence import FAST
 
@@ -188,6 +190,9 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
         return
     if diagnosis.finding is None:
         yield _back_to_base(diagnosis, at_todays_mix(diagnosis, Margin()), "scores", causes.MixReturned())
+    if diagnosis.tells_the_mix and _harms_if_rebalanced(diagnosis):
+        trial = Trial(margin=NOT_SURELY_WORSE, prevalence=np.array(diagnosis.holdout.source_prevalence))
+        yield _back_to_base(diagnosis, trial, "scores", causes.SourceInDoubt())
     since = diagnosis.labels.current.since(serving.reference.batch_id, serving.reference.batch_time)
     if since.size >= MIN_LABELS and Rule.HARM_SINCE_SERVING.is_on:
         trial = Trial(margin=Margin(case.policy.min_gain), batches=since.shares(_LONG))
@@ -200,12 +205,32 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
     )
     if is_fault and not labels_know_better(diagnosis) and Rule.GIVING_UP.is_on:
         yield _back_to_base(diagnosis, unvouched, "scores", causes.GivenUp(_PATIENCE + 1))
-    is_awaited = not diagnosis.labels.batches and any(
-        each.outcome == AuditOutcome.PENDING for each in case.history.labelled
-    )
-    has_no_labels = case.history.labelled and not diagnosis.labels.relevant.batches and not is_awaited
-    if serving.reference.basis == "labels" and has_no_labels and Rule.GROUNDLESS.is_on:
+    has_no_labels = case.history.labelled and not diagnosis.labels.relevant.batches
+    is_groundless = serving.reference.basis == "labels" and has_no_labels and not _awaits_labels(diagnosis)
+    if is_groundless and Rule.GROUNDLESS.is_on:
         yield _back_to_base(diagnosis, unvouched, "labels", causes.Groundless())
+
+
+def _harms_if_rebalanced(diagnosis: Diagnosis) -> bool:
+    """Tell whether the base beats what serves at today's mix, should the holdout have been rebalanced."""
+    case, trial = diagnosis.case, at_todays_mix(diagnosis, Margin(diagnosis.case.policy.min_gain))
+    if case.history.serving_basis != "scores" or not is_source_in_doubt(case, trial.prevalence):
+        return False
+    rows = replace(on_holdout(case.holdout, trial), keeps_offset=True)
+    return forecast(case.base, case.serving, rows, case.policy).wins
+
+
+def _awaits_labels(diagnosis: Diagnosis) -> bool:
+    """Tell whether the serving correction may stay while all labels are held back.
+
+    One that favours a class which has turned out to stand for silence was learnt from unfinished labels.
+    """
+    case, labelled = diagnosis.case, diagnosis.case.history.labelled
+    if diagnosis.labels.batches or all(each.outcome != AuditOutcome.PENDING for each in labelled):
+        return False
+    silent = silent_class([each.arrivals for each in labelled if each.arrivals])
+    source = case.holdout.source_prevalence
+    return silent is None or bool(serving_mix(case)[silent] <= source[silent])
 
 
 def _back_to_base(diagnosis: Diagnosis, trial: Trial, basis: Basis, grounds: causes.Grounds) -> Proposal:

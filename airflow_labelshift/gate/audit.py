@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from scipy.special import ndtri
 
 from airflow_labelshift.decision.case import BatchRecord
-from airflow_labelshift.decision.labels import MIN_LABELS, lacks_a_class, skew_limit
+from airflow_labelshift.decision.labels import MIN_LABELS, UNFAIR_ALPHA, lacks_a_class, skew_limit
 from airflow_labelshift.decision.performance import measure_performance
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.class_match import ClassMatch, match_classes
@@ -124,10 +124,10 @@ def skew_of(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Skew:
     gap = parts @ values - np.array(batch.mean) if has_scores == batch.has_scores else np.zeros(k)
     # The larger variance: a few rows of a rare class are no sign of unfairness, and nor are none.
     variance = np.maximum(noise @ residuals**2, np.array(batch.variance) * noise.sum())
-    # Where few heavy rows were drawn, those that are lacking would have added to the variance too.
-    pull = (noise * (parts > parts.min() * _HEAVY)) @ residuals
-    if pull.any():
-        variance += np.maximum(-gap * pull / parts[parts > parts.min() * _HEAVY].sum(), 0)
+    # Where few heavy rows were drawn, those that are lacking hold the rest of the batch's variance.
+    if (is_heavy := parts > parts.min() * _HEAVY).any():
+        lacking = np.maximum(np.array(batch.variance) - parts @ residuals**2, 0)
+        variance += lacking * noise[is_heavy].sum() / parts[is_heavy].sum()
     error = np.sqrt(variance * design_effect + 1e-300)
     is_material = np.abs(gap) > _MATERIAL_SKEW * np.sqrt(batch.variance) + 1e-6
     return Skew(values, gap, error, gap / error * is_material, design_effect)
@@ -142,7 +142,7 @@ def examine_sample(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Sample
         return Sample(rows, batch, exact, exact, None, is_fair, effect)
     is_comparable = rows.predictions.scores is not None or not batch.has_scores
     if is_fair and is_comparable:
-        is_fair = not _is_chosen_by_class(holdout, rows, batch, found.gap, found.error)
+        is_fair = not _is_chosen_by_class(holdout, rows, batch, found)
 
     def shares(mean: Floats | None) -> Shares:
         drawn = estimate_shares(
@@ -173,24 +173,22 @@ def _repeats(holdout: Holdout, predictions: Predictions) -> float:
     )
 
 
-def _is_chosen_by_class(
-    holdout: Holdout, rows: Labels, batch: BatchRecord, gap: Floats, error: Floats
-) -> bool:
+def _is_chosen_by_class(holdout: Holdout, rows: Labels, batch: BatchRecord, found: Skew) -> bool:
     """Where the labels disagree with the estimate: whether the rows' scores side with the labels.
 
     They do if rows were labelled for their class, and do not if the labels' meaning has changed.
     """
-    k, predictions = len(gap), holdout.predictions
-    shares = np.bincount(rows.labels, rows.weights, k) / rows.weights.sum()
+    gap, k, predictions = found.gap, len(found.gap), holdout.predictions
+    drawn = estimate_shares(rows.labels, found.values, rows.weights, batch_mean=None, batch_rows=batch.rows)
+    shares, (low, high) = drawn.prevalence, drawn.limits(UNFAIR_ALPHA)
     expected = np.array(batch.prevalence or holdout.source_prevalence)
     source = holdout.source_prevalence
     # Unless the scores show that a class has become rarer, it is taken to be as common as ever.
     usual = np.where(np.array(batch.high or source) >= source, np.maximum(expected, source), expected)
     lacks = lacks_a_class(shares, usual, rows.effective_rows)
-    if (
-        not lacks
-        and (np.abs(shares - expected) <= 3 * np.sqrt(expected * (1 - expected) / rows.effective_rows)).all()
-    ):
+    # A few heavy rows skew a share, and so put it further out by chance than its standard error suggests.
+    is_near = np.abs(shares - expected) <= 3 * np.sqrt(expected * (1 - expected) / rows.effective_rows)
+    if not lacks and (is_near | ((low <= expected) & (expected <= high))).all():
         return False
     values = (
         predictions.scores
@@ -198,7 +196,7 @@ def _is_chosen_by_class(
         else np.eye(k)[predictions.predicted]
     )
     tilt = (shares - expected) @ (group_sums(values, holdout.labels, k) / holdout.class_rows[:, None])
-    odds = ((gap**2 - (gap - tilt) ** 2) / error**2).sum() / 2 * (k - 1) / k
+    odds = ((gap**2 - (gap - tilt) ** 2) / found.error**2).sum() / 2 * (k - 1) / k
     return bool(odds > (-_DOUBT_OF_ABSENCE if lacks else _BENEFIT_OF_DOUBT))
 
 

@@ -48,6 +48,8 @@ class Intake:
         The place of the batch that the gate has reached.
     alpha
         The chance of a false finding in an audit.
+    is_inherited
+        Whether `earlier` is of the base that this one has renewed, whose scores were in other quartiles.
     """
 
     holdout: Holdout
@@ -55,6 +57,7 @@ class Intake:
     earlier: Sequence[Labelled]
     now: Place
     alpha: float = AUDIT_ALPHA
+    is_inherited: bool = False
 
     @cached_property
     def _feed(self) -> Feed:
@@ -65,6 +68,14 @@ class Intake:
     def _arrivals(self) -> dict[str, Arrivals]:
         usable = (each for each in self._feed.batches if each.outcome != AuditOutcome.UNRELATED)
         return {each.key: each.arrivals for each in usable if each.arrivals}
+
+    def can_audit(self, batch: Labelled) -> bool:
+        """Tell whether a batch whose audit was pending can have one now, though its labels are the same."""
+        feed, own = self._feed, batch.in_order_of(self.holdout.classes)
+        if batch.outcome != AuditOutcome.PENDING or not feed.delays or not own or feed.lacks_outcomes(own):
+            return False
+        found = feed.complete(own, now=clock(self.now))
+        return bool(found.rows and found.is_fair if found else own.rows)
 
     def take_in(
         self,
@@ -107,6 +118,9 @@ class Intake:
             expected_loss=holdout.log_loss_at(shares.prevalence),
             known=1.0,
         )
+        if not sample.is_fair and self._is_empty_holdback(rows, place):
+            audit = unmeasured(batch, known, holdout, AuditOutcome.INCONCLUSIVE, because("none_let_through"))
+            return replace(event, outcome=AuditOutcome.UNREPRESENTATIVE), audit
         for outcome, fault in (
             (AuditOutcome.UNRELATED, unrelated_to_scores(holdout, known, batch, is_fair=sample.is_fair)),
             (AuditOutcome.UNREPRESENTATIVE, lacks_flagged_outcomes(holdout, rows, batch, sample.is_fair)),
@@ -142,6 +156,15 @@ class Intake:
         audit = structs.replace(audit, known_share=min(rows.known.count / max(batch.rows, 1), 1.0))
         return replace(event, outcome=audit.outcome), audit
 
+    def _is_empty_holdback(self, rows: Outcomes, place: Place) -> bool:
+        """Tell whether no flagged row was drawn, just after a batch that was a fair sample."""
+        if rows.chances is None or len(self.holdout.classes) > 2:
+            return False
+        is_flagged = rows.predictions.predicted == self.holdout.measurement.positive
+        is_empty = not (is_flagged & rows.is_known).any() and (rows.chances[rows.is_known] == 1).all()
+        before = [each for each in self._feed.batches if each.place < place][-1:]
+        return bool(is_empty and any(each.rows and each.skew for each in before))
+
     def _partial(self, rows: Outcomes, batch: BatchRecord, effect: float) -> tuple[KeptRows | None, Indices]:
         """Return a sample of the known and pending rows, unless together they are not the batch's."""
         weights = rows.stands_for(batch.rows)
@@ -170,6 +193,7 @@ class Intake:
             return counts
 
         latest, looks = table(rows.labels), {}
+        before = before.spread_like(latest) if before and self.is_inherited else before
         if rows.known_after is not None:
             dates = np.nan_to_num(rows.known_after, nan=now - origin)
             last = min(dates[rows.labels != PENDING].max(initial=0), now - origin)
@@ -188,7 +212,7 @@ class Intake:
         differs = np.abs(np.diff(counts, axis=0)).max(axis=(1, 2), initial=0) > 0
         is_needed = np.append(True, differs) | np.append(differs, True)
         news = before.news if before else ()
-        is_new = before is None or np.abs(before.counts[-1] - latest)[:, :-1].sum(axis=0).max() > 0
+        is_new = before is None or np.abs(before.counts[-1] - latest)[:, :-1].sum(axis=0).max() > 1e-6
         settled, delays = before.settled if before else None, self._feed.delays
         is_outcome = np.arange(len(self.holdout.classes)) != (delays.silent if delays else None)
         return Arrivals(

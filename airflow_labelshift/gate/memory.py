@@ -141,6 +141,7 @@ def remember(
         clock(place),
         step,
         np.array(correction.transform.weights) if correction else None,
+        view.batches,
     )
     known = feed.evidence()
     told = [event.place for event in known if event.outcome != AuditOutcome.PENDING]

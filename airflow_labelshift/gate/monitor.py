@@ -394,7 +394,7 @@ class Monitor:
         self._of_earlier_bases, earlier = set(self._checked), self._gate.store.labelled()
         self._serve_base(as_renewed(measured, base), base)
         # How the labels arrived is the same under any model.
-        self._open_intake = Intake(self.holdout, self.policy, earlier, self._now)
+        self._open_intake = Intake(self.holdout, self.policy, earlier, self._now, is_inherited=True)
         for key, each in unseen.items():
             self.learn(each.batch_id, each.y_true, batches[key], **each.options)
         self._taught = {key: each for key, each in self._taught.items() if key in unseen}

@@ -12,9 +12,11 @@ from airflow_labelshift.decision.case import BatchRecord, Labelled, Place
 from airflow_labelshift.decision.labels import KEPT_BATCHES, skew_limit
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.gate.audit import outcome_of_shares
+from airflow_labelshift.gate.unreported import Reported, lacking_outcomes
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.stats.arrays import Floats, Indices, Mask
 from airflow_labelshift.stats.delays import (
+    LONGEST_PAUSE,
     SURELY_SOME,
     Delays,
     count_rows,
@@ -42,9 +44,7 @@ _WIDEST_RANGE = 0.5
 _MOST_LOST = 0.2
 # A reweighted sample is unfair only if its mean score is off by this many standard deviations of a row's.
 _MATERIAL_SKEW = 0.1
-# Labels may pause for this many batches, which covers a weekly export to a daily gate.
-_LONGEST_PAUSE = 8
-# They have stopped after this many of their usual intervals, and had such a thing if they came so often.
+# Labels have stopped after this many of their usual intervals, and had such a thing if they came so often.
 _MISSED_DELIVERIES = 3
 # First labels with under this share of the usual rows outside one class look like a column that was filled.
 _NEARLY_FILLED = 0.2
@@ -88,6 +88,7 @@ class Feed:
     """A gate's labelled `batches` as they came, oldest first, seen at the time `now` on its clock.
 
     `step` is the time between two batches, if they show it. `serving` are the serving model's weights.
+    The gate forgets a batch, and so cannot see it revised, once `remembered` others have followed.
     """
 
     holdout: Holdout
@@ -95,6 +96,7 @@ class Feed:
     now: float
     step: float | None = None
     serving: Floats | None = None
+    remembered: int = KEPT_BATCHES
 
     @cached_property
     def news(self) -> list[float]:
@@ -104,7 +106,8 @@ class Feed:
     @cached_property
     def delays(self) -> Delays | None:
         """The curves as of the last news, so that a feed that has died is not taken for one that is done."""
-        arrivals = [each.arrivals for each in self.batches if each.arrivals]
+        related = (each for each in self.batches if each.outcome != AuditOutcome.UNRELATED)
+        arrivals = [each.arrivals for each in related if each.arrivals]
         if not self.news or not Rule.DELAY_CURVES.is_on:
             return None
         return fit_delays(arrivals, self.holdout.source_prevalence, now=self.news[-1], step=self._step)
@@ -115,7 +118,7 @@ class Feed:
         if not self.news or self.step is None or not Rule.LABELS_AGE.is_on:
             return 0
         usual, silent = usual_step(self.news), round((self.now - self.news[-1]) / self.step)
-        allowed = max(_MISSED_DELIVERIES * usual / self.step, _LONGEST_PAUSE) if usual else KEPT_BATCHES
+        allowed = max(_MISSED_DELIVERIES * usual / self.step, LONGEST_PAUSE) if usual else KEPT_BATCHES
         return silent if silent > allowed else 0
 
     @property
@@ -140,7 +143,8 @@ class Feed:
             dropped = replace(batch, outcome=outcome, rows=None, partial=None)
             found.append(self._as_evidence(batch) if room else dropped)
             room -= found[-1].rows is not None
-        return tuple(reversed(found))
+        lacking = self._lacking_outcomes([each for each in reversed(found) if each.rows])
+        return tuple(_held(each) if each.key in lacking else each for each in reversed(found))
 
     def complete(self, batch: Labelled, *, now: float) -> Completed | None:
         """Return a batch with its pending rows shared out, or None if its labels can be taken as they are."""
@@ -193,10 +197,13 @@ class Feed:
         is_fair = not is_sample or _scores_alike(whole, batch.record)
         return Completed(shares, share, whole, origins, is_fair)
 
-    @property
+    @cached_property
     def _step(self) -> float:
         origins = [each.arrivals.origin for each in self.batches if each.arrivals]
         return self.step or usual_step([*origins, self.now]) or 1.0
+
+    def _age(self, time: float) -> int:
+        return round((self.now - time) / self._step)
 
     @property
     def _factors(self) -> Floats:
@@ -230,8 +237,29 @@ class Feed:
         elif batch.rows and batch.outcome == AuditOutcome.PENDING:  # It has settled since its audit.
             batch = replace(batch, outcome=AuditOutcome.INCONCLUSIVE)
         if (found and not found.known) or (batch.rows and self._is_in_doubt(batch)):
-            batch = replace(batch, outcome=AuditOutcome.PENDING, rows=None, known=0.0)
+            batch = _held(batch)
         return replace(batch, partial=None)
+
+    def _lacking_outcomes(self, batches: Sequence[Labelled]) -> set[str]:
+        """Return the keys of those that may have been filled in where outcomes are still to come."""
+        delays, arrivals = self.delays, [each.arrivals for each in self.batches if each.arrivals]
+        if not Rule.UNREPORTED.is_on or (delays and delays.silent is None):
+            return set()
+        if any(each.settled is not None for each in arrivals) and not (delays and delays.outlasts):
+            return set()
+        # Older batches have no rows, so their audits must tell whether labels were ever whole.
+        may_wait = all(each.outcome.contradicts for each in self.batches[:-KEPT_BATCHES])
+        may_wait = may_wait and all(self._age(each.origin) < self.remembered for each in arrivals)
+        lacking = set[str]()
+        for silent in [delays.silent] if delays else np.flatnonzero(self._may_fill).tolist():
+            reported = [
+                Reported(self.holdout, each, silent, self._age(seen.origin), self._age(seen.times[0]))
+                for each in batches
+                # A sample that leaves most rows without a label was not filled in.
+                if (seen := each.arrivals) and (delays or seen.pending < _MOST_LOST)
+            ]
+            lacking |= lacking_outcomes(reported, may_wait=may_wait)
+        return lacking
 
     def lacks_outcomes(self, batch: Labelled) -> bool:
         """Tell whether all rows have one label, which may stand for silence, and the scores are as ever."""
@@ -259,7 +287,7 @@ class Feed:
         if watched <= KEPT_BATCHES and (is_over & self._may_fill & is_filled).any():
             return True
         # Where rows lack a label, any class may be the one that is known soonest.
-        is_first = len(self.news) == 1 and (watched <= _LONGEST_PAUSE or self._has_filled_batch)
+        is_first = len(self.news) == 1 and (watched <= LONGEST_PAUSE or self._has_filled_batch)
         return is_first and bool((is_over & (self._may_fill | bool(batch.skew))).any())
 
     @cached_property
@@ -283,6 +311,10 @@ class Feed:
         """Silence is filled with the negative class, or with the commonest."""
         source, negative = self.holdout.source_prevalence, int(not self.holdout.measurement.positive)
         return np.isin(np.arange(len(source)), [negative, int(source.argmax())])
+
+
+def _held(batch: Labelled) -> Labelled:
+    return replace(batch, outcome=AuditOutcome.PENDING, rows=None, known=0.0)
 
 
 def _nearest(mixes: Floats, expected: Floats) -> Floats:

@@ -315,7 +315,8 @@ def _past_batch(past: BatchRecord, truth: Numbers | None) -> PastBatch:
 
 def _weights(assessment: Assessment, holdout: Holdout) -> Weights:
     estimate = assessment.estimate
-    best = None if assessment.best_estimate is estimate else assessment.best_estimate
+    has_labels = any(each.rows for each in assessment.case.history.labelled)
+    best = assessment.best_estimate if has_labels and assessment.best_estimate is not estimate else None
     names = (f"{figure}{end}" for figure in ("weights", "prevalence") for end in ("", "_low", "_high"))
     return Weights(
         classes=holdout.classes,

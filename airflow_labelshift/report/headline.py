@@ -26,6 +26,7 @@ _FINDINGS = {
     "overruled": "The scores suggest a shift, but the labels overrule them",
     "decayed": "The labels show that the model has decayed",
     "harmless": "The scores look odd, but the labels show no harm",
+    "standing": "The scores look as odd as ever, and the gate goes by the labels",
     "blocked": "The labels call for a change that cannot be made now",
 }
 _FROM_LABELS = {

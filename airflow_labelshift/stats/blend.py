@@ -82,6 +82,17 @@ def blend(
     return BestEstimate(shares, low, high, confidence_level, trust)
 
 
+def unanchored(shares: Floats, shown: Floats, *, batches: int, confidence_level: float) -> BestEstimate:
+    """Return `shares` with the limits that `blend` never exceeds, for a mix that nothing vouches for.
+
+    Those reach beyond the mixes `shown` by as far as a share may drift in so many `batches`.
+    """
+    angles, reach = _angle(shown), _LONGEST_STEP * np.sqrt(batches)
+    ends = angles.min(axis=0) - reach, angles.max(axis=0) + reach
+    low, high = (np.sin(np.clip(end, 0, np.pi / 2)) ** 2 for end in ends)
+    return BestEstimate(shares, low, high, confidence_level, np.array([1.0, 0, 0]))
+
+
 def widened(limits: Floats, record: Record, confidence_level: float) -> tuple[Floats, Floats]:
     """Return limits that also allow for the error which an estimator has shown beyond its own intervals.
 

@@ -27,7 +27,9 @@ _TAIL_DOUBT = 2
 # Arrivals that have not slowed may go on for this many more of the spans in which they were counted.
 _LONGEST_TAIL = 100
 # Some outcomes come at once and the rest only weeks later, so this many ages without any show no end.
-_LONGEST_LULL = 24
+LONGEST_LULL = 24
+# Labels may pause for this many batches, which covers a weekly export to a daily gate.
+LONGEST_PAUSE = 8
 # Pending rows are late, and not lost, up to this many times what the classes' tails can account for.
 _LATE_OR_LOST = 4
 # Where this many rows were expected, seeing none has a chance of 0.1%.
@@ -63,12 +65,22 @@ class Arrivals:
     def has_changed(self) -> bool:
         return len(self.times) > 1 and bool(np.ptp(self.counts[..., :-1].sum(axis=1), axis=0).max() > 0.5)
 
+    @property
+    def pending(self) -> float:
+        """The share of the rows that have no label by now."""
+        return float(self.counts[-1, :, -1].sum() / max(self.counts[-1].sum(), 1))
+
     def at(self, times: Floats) -> Floats:
         """Return the counts at `times`, which grow evenly between two looks."""
         places = np.interp(times, self.times, np.arange(len(self.times)))
         below, part = places.astype(np.intp), (places % 1)[:, None, None]
         above = np.minimum(below + 1, len(self.times) - 1)
         return np.asarray(self.counts[below] * (1 - part) + self.counts[above] * part)
+
+    def spread_like(self, table: Floats) -> "Arrivals":
+        """Return them with each class's rows spread over the quartiles as they are in `table`."""
+        parts = (table + 1e-12) / (table + 1e-12).sum(axis=0)
+        return replace(self, counts=self.counts.sum(axis=1, keepdims=True) * parts)
 
     def reordered(self, order: list[int]) -> "Arrivals":
         default = None if self.default is None else order.index(self.default)
@@ -133,7 +145,7 @@ class Delays:
 
 def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step: float) -> Delays | None:
     """Return the curves of `batches`, oldest first, as of `now`. None if their labels come all at once."""
-    k, silent = len(source), _silent_class(batches)
+    k, silent = len(source), silent_class(batches)
     batches = [each for each in batches if each.origin <= now + step / 2]
     if not batches or (silent is None and not any(each.has_changed for each in batches)):
         return None
@@ -159,7 +171,7 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     came = np.maximum((after - before).sum(axis=1), 0)
     settled = [round(each.settled / step) for each in batches if each.settled is not None]
     least, most, outlasts = _tails(_developed(by_class), came, first, min(settled, default=None))
-    if silent is not None and oldest < min([_LONGEST_LULL, *settled]):
+    if silent is not None and oldest < min([LONGEST_LULL, *settled]):
         most = np.where(came.sum(axis=0) < 0.5, np.inf, most)
     table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
     reached, lost = _reached(table, least, most, source, silent)
@@ -174,8 +186,8 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     )
 
 
-def _silent_class(batches: Sequence[Arrivals]) -> int | None:
-    """The stated default, or else the class whose rows have been turning into others."""
+def silent_class(batches: Sequence[Arrivals]) -> int | None:
+    """Return the stated default, or else the class whose rows have been turning into others."""
     if stated := [each.default for each in batches if each.default is not None]:
         return stated[-1]
     changes = [(each.counts[-1] - each.counts[0]).sum(axis=0) for each in batches]

@@ -84,10 +84,15 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
             version, came_from=_came_from(gate, recent[last], version) if last and is_new_base else None
         )
         for earlier, record in recent.items():
-            is_ours = (earlier.gate_key, earlier.memory_key) == (run.gate_key, run.memory_key)
             is_cut_short = record.info.status == "FAILED" and Tag.SEALED in record.data.tags
-            if is_ours and is_cut_short and not gate.other_owner:
+            if not is_cut_short or earlier.gate_key != run.gate_key or gate.other_owner:
+                continue
+            if earlier.memory_key == run.memory_key:
                 _settle(session, gate, earlier, record.data.tags)
+            elif version in registered_by(session, earlier):  # A renewal's events are its parent's.
+                parent = open_gate(session, earlier)
+                parent.notice(version)
+                _settle(session, parent, earlier, record.data.tags)
         _drop_challenger_of_another_base(session, gate, run)
         pinned = ("batch_time", "model_version", "base_version", "base_name", "base_id", "first_name")
         tags = {Tag.MODEL_KEY: model_key, Tag.DAG_ID: caller.dag_id, Tag.DAG_RUN_ID: caller.dag_run_id}

@@ -10,12 +10,8 @@ from functools import reduce
 import numpy as np
 from msgspec import structs
 
-from airflow_labelshift.data.late import (
-    Count,
-    LateSource,
-    Survey,
-    total,
-)
+from airflow_labelshift.data.ids import in_order, spelled_alike, spread
+from airflow_labelshift.data.late import Count, LateSource, Survey, total
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key
 from airflow_labelshift.errors import DataError, NoFilesError
@@ -25,6 +21,7 @@ from airflow_labelshift.gate.store import OPEN_BATCHES, merged, window
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
+from airflow_labelshift.stats.delays import LONGEST_LULL
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Measurement, Predictions
@@ -38,7 +35,7 @@ from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.corrections import read_renewal
 from airflow_labelshift.tracking.event_store import MlflowStore
-from airflow_labelshift.tracking.label_book import LabelBook
+from airflow_labelshift.tracking.label_book import LabelBook, read_last_book
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +61,16 @@ def take_in_labels(
         store.add_labelled([], batches=policy.remembered)
         return [], []
     late, earlier = as_of(late, run), store.labelled()
+    # How labels arrived is the same under any model.
+    if is_inherited := not earlier and read_renewal(session, run) is not None:
+        earlier = merged(read_last_book(session, run).events, batches=policy.remembered)
     # Silence is slow by its nature, so a first run need not wait to see that.
     room = max(
         window(earlier, policy.remembered), 0 if late.default_class(measurement) is None else OPEN_BATCHES
     )
     with ExitStack() as stack:
-        auditor = Auditor(session, run, late, Intake(holdout, policy, earlier, (late.now, 0)), stack)
+        intake = Intake(holdout, policy, earlier, (late.now, 0), is_inherited=is_inherited)
+        auditor = Auditor(session, run, late, intake, stack)
         survey = _survey(late, auditor.selection, measurement, store.book, room)
         if survey is None:
             store.add_labelled([], batches=policy.remembered)
@@ -77,7 +78,7 @@ def take_in_labels(
         entries, notes = list_batches(session, run, survey, late, window=room)
         notes += _check_join(late, measurement, survey)
         events = []
-        for group in _groups(_changed(store, entries, late, room), row_limit(holdout)):
+        for group in _groups(_changed(store, entries, intake, room), row_limit(holdout)):
             names = {spelling: entry.key for entry in group for spelling in entry.spellings}
             frames = late.read_all(
                 auditor.selection, measurement, names, limit=row_limit(holdout), survey=survey
@@ -136,14 +137,12 @@ def _closed(late: LateSource, book: LabelBook, known: Survey, room: int) -> set[
     return closed & total(known).keys()
 
 
-def _changed(store: MlflowStore, entries: Sequence[Entry], late: LateSource, room: int) -> list[Entry]:
-    """Return the batches from before the run's that memory has room for, and whose labels it lacks."""
+def _changed(store: MlflowStore, entries: Sequence[Entry], intake: Intake, room: int) -> list[Entry]:
+    """Return the batches from before the run's that memory has room for, and lacks the labels or audit of."""
     seen, stored = read_renewal(store.session, store.run), store.labelled()
     # Labels stored under another spelling may have been taken for history, so they are read again.
-    known = {(event.key, event.spellings, event.digest) for event in stored}
-    usable = [
-        each for each in entries if each.place < (late.now, 0) and not (seen and each.place <= seen.until)
-    ]
+    known = {(event.key, event.spellings, event.digest) for event in stored if not intake.can_audit(event)}
+    usable = [each for each in entries if each.place < intake.now and not (seen and each.place <= seen.until)]
     # In a backfill, the batches that memory has room for are later ones.
     places = sorted({entry.place for entry in usable} | {event.place for event in stored})[-room:]
     return [
@@ -164,25 +163,41 @@ def _check_join(late: LateSource, measurement: Measurement, survey: Survey) -> l
     first = min((time.timestamp() for each in total(survey) if (time := as_instant(each))), default=-np.inf)
     due = np.flatnonzero(~(outcomes.known_at < first))
     possible = min(len(due), count.rows)
+    early = None
     if possible >= _ENOUGH_OUTCOMES and matched < _LEAST_MATCHED * possible:
-        raise DataError(
-            f"Only {matched:,} of the {len(due):,} outcomes in {late.description} match one of the "
-            f"{count.rows:,} rows in {late.readable.description}. Their {late.id!r} is like "
-            f"{outcomes.ids[int(due[0])].as_py()!r} in the outcomes, and like {late.first_id()!r} in the "
-            "rows. Give both the same ids. If the outcomes are of earlier rows, add those rows or leave "
-            "those outcomes out."
-        )
-    amiss = {
-        "outcome(s) match no row": len(outcomes) - matched,
-        "outcome(s) have no id": outcomes.without_id,
-        "outcome(s) gave way to a later one for the same id": outcomes.superseded,
-        "id(s) have outcomes that disagree at one time, of which the last read is used": outcomes.disputed,
-        "row(s) with an outcome repeat an id, which counts once in a batch": count.repeated,
+        theirs, ours = spread(outcomes.ids.take(due)), late.some_ids() or [None]
+        if not _may_be_of_earlier_rows(theirs, ours, batches=len(total(survey))):
+            raise DataError(
+                f"Only {matched:,} of the {len(due):,} outcomes in {late.description} match one of the "
+                f"{count.rows:,} rows in {late.readable.description}. Their {late.id!r} is like "
+                f"{theirs[0]!r} in the outcomes, and like {ours[0]!r} in the rows. Give both the same ids. "
+                "If the outcomes are of earlier rows, add those rows or leave those outcomes out."
+            )
+        early = because("join_early", outcome=theirs[0], row=ours[0])
+    counts = {
+        "join_unmatched": len(outcomes) - matched,
+        "join_without_id": outcomes.without_id,
+        "join_superseded": outcomes.superseded,
+        "join_disputed": outcomes.disputed,
+        "join_repeated": count.repeated,
     }
-    found = [f"{number:,} {what}" for what, number in amiss.items() if number]
-    summary = "; ".join([f"By {late.id!r}, {matched:,} outcome(s) match a row", *found])
-    log.info("%s.", summary)
-    return [because("sentence", finding=summary)] if found else []
+    amiss = None
+    for code in filter(counts.get, reversed(counts)):
+        amiss = because("join_also", first=because(code, count=counts[code]), rest=amiss)
+    note = because("note_join", id=late.id, matched=matched, amiss=amiss, early=early)
+    log.info("%s", note)
+    return [note] if amiss else []
+
+
+def _may_be_of_earlier_rows(outcomes: Sequence[object], rows: Sequence[object], *, batches: int) -> bool:
+    """Tell from ids of both sides whether the gate has only just gone live, with so many `batches` of rows.
+
+    Ids that count up show it, for as long as an outcome may take. Random ones can only fail to rule it out.
+    """
+    typical, keys = sorted(map(in_order, outcomes))[len(outcomes) // 2], list(map(in_order, rows))
+    if not spelled_alike(outcomes, rows) or typical > max(keys):
+        return False
+    return batches <= (OPEN_BATCHES if typical < min(keys) else LONGEST_LULL)
 
 
 def score_trial(

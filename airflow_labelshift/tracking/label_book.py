@@ -59,6 +59,15 @@ def read_book(session: Session, run: BatchRun) -> LabelBook:
     return structs.replace(book, events=events, audits=audits)
 
 
+def read_last_book(session: Session, run: BatchRun) -> LabelBook:
+    """Return the labels that the gate stored last, under whichever base."""
+    clauses = tag_filter(Tag.GATE_KEY, run.gate_key), f"tags.`{Tag.LABELS_AT}` != ''"
+    found = search_runs(
+        session, run.experiment_id, *clauses, order_by=f"tags.`{Tag.LABELS_AT}` DESC", page_size=1
+    )
+    return next((_read(session, each.info.run_id, _ALL) for each in found), LabelBook())
+
+
 def write_book(session: Session, run: BatchRun, book: LabelBook) -> None:
     write_files(session, run.run_id, {_ALL: _packed(book)})
     log_values(session, run.run_id, tags={Tag.LABELS_AT: _now(), Tag.LABELS_KEY: _key(run)})

@@ -13,7 +13,7 @@ import pytest
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.gate_steps import TASKS, Gate, run_gate
 from tests.support.invariants import assert_alias_is_whole, assert_promoted_once
-from tests.support.late import Days
+from tests.support.late import Days, same_rows_other_cause
 
 READS = ("get_", "search_", "list_", "download_")
 
@@ -141,6 +141,22 @@ def test_a_version_whose_task_dies_is_never_tagged_as_the_challenger(fraud):
 
     assert fraud.aliases["champion"] == "3"
     assert_record_is_straight(fraud)
+
+
+def test_the_next_run_finishes_the_record_of_one_that_was_killed_after_promoting_a_renewal(fraud):
+    days = Days(fraud, renew=True)
+    for day in range(1, 7):
+        gate = days.gate(day, same_rows_other_cause).run(until="test_shift")
+        if gate.result["action"] == "retrain" and gate.document("verdict")["renews"]:
+            break
+        gate.run(start="retrain")
+        days.label(day)
+    serving = fraud.aliases["champion"]
+    next(_ for _ in kills(gate, "promote") if fraud.aliases["champion"] != serving)
+
+    days.gate(day + 1, same_rows_other_cause, renew=False).run(until="fetch_model")
+
+    assert (gate.record.info.status, gate.record.data.tags["labelshift.outcome"]) == ("FINISHED", "promoted")
 
 
 def test_a_task_that_dies_just_after_registering_makes_no_second_version(fraud):

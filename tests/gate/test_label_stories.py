@@ -25,11 +25,9 @@ TRUTH = draw(np.random.default_rng(0), 0.5, 20_000)
 
 
 def story(seed, length, kinds=LABELS):
-    """The holdout's share, and each batch's share, kind of labels, and what a person does to a correction.
-
-    The first batch has the deployed mix. One that had a rebalanced holdout's would vouch for that holdout.
-    """
-    rng, share, labels, days = np.random.default_rng(seed), SOURCE, "right", []
+    """The holdout's share, and each batch's share, kind of labels, and what a person does to a correction."""
+    rng, days = np.random.default_rng(seed), []
+    share, labels = float(rng.choice(SHARES)), str(rng.choice(kinds))
     for _ in range(length):
         days.append((share, labels, str(rng.choice(["adopt", "decline", "roll back"], p=[0.6, 0.2, 0.2]))))
         share = float(rng.choice(SHARES)) if rng.random() < 0.3 else share
@@ -48,18 +46,18 @@ def loss(scores, share):
     )
 
 
-def deliver(monitor, rng, batches, day):
+def deliver(monitor, rng, batches, day, reported, age):
     """Give yesterday's labels as they come, and the true ones in place of those that are revised later.
 
-    A twentieth of the positives are revised. Many more mislead the gate until it has seen a first revision.
+    Of those, the share `reported` of the positives comes at once. The rest read 0 until the batch's `age`.
     """
-    if day >= 3 and batches[day - 3][2] == "revised":
-        monitor.learn(day - 3, *batches[day - 3][:2])
+    if day >= age and batches[day - age][2] == "revised":
+        monitor.learn(day - age, *batches[day - age][:2])
     if day >= 1 and batches[day - 1][2] != "none":
         labels, scores, kind = batches[day - 1]
         given = {
             "right": labels,
-            "revised": labels * (rng.random(ROWS) < 0.95),
+            "revised": labels * (rng.random(ROWS) < reported),
             "inverted": 1 - labels,
             "shuffled": rng.permutation(labels),
         }
@@ -70,9 +68,9 @@ def tell(seed, holdout_share, days):
     """Play a story, assert what must hold, and return what happened in it."""
     rng = np.random.default_rng([seed, 1])
     monitor, batches, seen = Monitor(*draw(rng, holdout_share, 4000)), [], Counter()
-    refused = None
+    refused, revisions = None, (rng.choice([0.95, 0.8, 0.5]), rng.choice([2, 3, 7]))
     for day, (share, kind, person) in enumerate(days):
-        deliver(monitor, rng, batches, day)
+        deliver(monitor, rng, batches, day, *revisions)
         batches.append((*draw(rng, share), kind))
         before, assessment = serving_scores(monitor), monitor.check(batches[-1][1], batch_id=day)
         refused = refused if refused == share else None
@@ -85,7 +83,9 @@ def tell(seed, holdout_share, days):
             after = serving_scores(monitor)
             # Labels are of earlier batches, so a correction from them may be for a mix that has just passed.
             recent = {each[0] for each in days[max(day - 3 * (assessment.basis == "labels"), 0) : day + 1]}
-            assert any(loss(after, each) < (1 + MARGIN) * loss(before, each) for each in recent), day
+            is_no_worse = any(loss(after, each) < (1 + MARGIN) * loss(before, each) for each in recent)
+            # A correction whose labels are gone gives way to the base, even if it happened to be right.
+            assert is_no_worse or assessment.decision.cause.code == "groundless", day
             assert refused is None or assessment.returns_to_base, day
             if person == "roll back":
                 monitor.roll_back()
@@ -101,6 +101,12 @@ def tell(seed, holdout_share, days):
     if not seen["kept by a person"]:
         assert loss(serving_scores(monitor), share) < (1 + MARGIN) * loss(TRUTH[1], share)
     return seen + Counter({"rebalanced": int(holdout_share != SOURCE)})
+
+
+def test_a_correction_on_a_rebalanced_holdout_goes_when_the_deployed_mix_comes():
+    days = [(share, "none", "adopt") for share in (0.7, 0.05, 0.05, SOURCE)]
+
+    assert tell(72, 0.5, days)["adopt"] == 3
 
 
 def test_no_story_leaves_a_worse_model_serving():

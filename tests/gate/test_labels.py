@@ -219,6 +219,20 @@ def test_a_misfit_that_does_harm_goes_on_calling():
     assert "keep" not in actions
 
 
+@guards("standing lack of fit")
+def test_a_lack_of_fit_that_is_the_usual_state_stops_calling_but_one_that_began_later_does_not():
+    def calls(fitting):
+        stream = Stream(margin=1.8)
+        for at in range(fitting + 9):
+            labels, scores = stream.draw(SOURCE)
+            if at >= fitting:  # The model still ranks the rows, but much less well.
+                scores = softmax(np.log(scores) * 0.5 + stream.rng.normal(size=scores.shape), axis=1)
+            stream.step((labels, scores))
+        return [each.action == "investigate" for each in stream.answers[-3:]]
+
+    assert (calls(0), calls(4)) == ([False] * 3, [True] * 3)
+
+
 @guards("new fault")
 def test_a_fault_that_has_just_begun_calls_a_person_whatever_the_labels_ask():
     stream = Stream()

@@ -13,10 +13,12 @@ from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.gate.backtest import Labelling, Period, replay
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import as_predictions
+from tests.support.classifiers import save_sklearn
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
 from tests.support.gate_steps import Gate
 from tests.support.late import Days, quiet, unseen_fraud
 from tests.support.regions import RATES, knowing_the_region, regions
+from tests.support.shell import labelshift
 
 COSTS = [[0, 1], [5, 0]]
 
@@ -215,6 +217,19 @@ def test_a_backtest_renews_when_the_dag_does(fraud, shell):
 
     assert through_the_backtest(fraud, shell, "1", f"--train {fraud.train}") == answers
     assert sum(is_renewal and promoted for *_, is_renewal, promoted in answers) >= 2
+
+
+def test_a_backtest_refuses_a_holdout_with_training_rows_though_no_renewal_is_due(fraud):
+    model, history = fraud.registry.scratch() / "model", fraud.folder / "short.parquet"
+    save_sklearn(fraud.registry.load("fraud", "1"), model, quiet(5, 0).drop(columns=LABEL))
+    quiet(120, 7).assign(day=np.arange(120) // 60).to_parquet(history)
+
+    answer = labelshift(
+        f"backtest --model {model} --holdout {fraud.holdout} --train {fraud.holdout} --history {history} "
+        f"--label {LABEL} --period day --label-delay 1"
+    )
+
+    assert "3,000 of the holdout's 3,000 rows also occur in the training data" in " ".join(answer.err.split())
 
 
 def test_a_winner_over_the_cap_waits_for_a_person_in_the_dag_the_backtest_and_a_monitor(fraud):

@@ -10,6 +10,7 @@ from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.gate.backtest import Labelling, Period, replay
 from airflow_labelshift.gate.intake import Intake
+from airflow_labelshift.stats.delays import LONGEST_PAUSE
 from airflow_labelshift.stats.labelled import PENDING, Outcomes
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import parse_predictions
@@ -54,7 +55,7 @@ def cancellations(rng, labels):
     return rng.geometric(np.where(labels, 0.6, 0.2)) - 1
 
 
-@guards("delay curves", "unseen tail")
+@guards("unseen tail")
 def test_the_share_of_zero_filled_labels_is_given_as_still_growing():
     holdout, *batches = stream([1] * 8, steady)
     monitor = Monitor(holdout.labels, holdout.scores)
@@ -70,7 +71,6 @@ def test_the_share_of_zero_filled_labels_is_given_as_still_growing():
     assert oldest.so_far[1] == (batches[0].labels * (batches[0].delays < 7)).mean()
 
 
-@guards("first labels")
 def test_the_first_labels_are_not_taken_for_a_fall():
     assert figures(play(stream([1] * 3, chargebacks), "zero-filled")[0])["promotions"] == 0
 
@@ -81,6 +81,7 @@ def test_labels_whose_positives_begin_to_come_only_after_many_batches_are_not_ta
     assert figures(play(late, "zero-filled")[0])["promotions"] == 0
 
 
+@guards("first labels")
 def test_a_fall_is_believed_once_a_run_has_shown_that_labels_do_not_change():
     rows, _ = play(stream([0.25] * 3, lambda _, labels: 0 * labels), "at once")
 
@@ -143,6 +144,7 @@ def test_four_classes_with_delays_of_their_own_promote_nothing():
         assert set(play(batches, how)[0]["action"]) == {"keep"}
 
 
+@guards("delay curves")
 def test_imputed_labels_count_for_less_than_observed_ones():
     holdout, *batches = stream([1] * 12, chargebacks)
     monitor = Monitor(holdout.labels, holdout.scores)
@@ -450,3 +452,68 @@ def test_a_lull_after_the_first_outcomes_is_not_taken_for_their_end():
         return (luck < 0.4) | (10 + (luck - 0.4) / 0.06 <= age)
 
     assert list(promotions_while_quiet(is_known, history=0, days=14, default_label=0)) == []
+
+
+def much_later(is_prompt, first=10):
+    """A quiet stream whose positives come at once where `is_prompt`, and else from the age `first` on."""
+    holdout, *batches = stream(
+        [1] * (first + 4), lambda rng, labels: first + rng.integers(0, 10, len(labels))
+    )
+    rng = np.random.default_rng(1)
+    for at, batch in enumerate(batches):
+        batch.delays[is_prompt(rng.random(len(batch.labels)), batch.scores[:, 1], at)] = 0
+    return [holdout, *batches]
+
+
+@guards("unreported outcomes")
+def test_zero_filled_labels_whose_other_positives_come_much_later_promote_nothing():
+    for batches in (
+        much_later(lambda luck, *_: luck < 0.4),
+        much_later(lambda luck, *_: luck < 0.4, first=30),
+        much_later(lambda luck, score, _: (score > 0.5) | (luck < 0.1)),
+        much_later(lambda luck, _, at: (at < 3) | (luck < 0.5), first=6),
+    ):
+        assert figures(play(batches, "zero-filled")[0])["promotions"] == 0
+
+
+def test_labels_that_lack_outcomes_for_good_are_believed_in_the_end():
+    batches = much_later(lambda luck, _, at: (at < 3) | (luck < 0.5), first=12)
+
+    rows, _ = play(batches, "zero-filled")
+
+    assert list(rows["action"]).index("retrain") == 3 + LONGEST_PAUSE
+
+
+def test_a_first_revision_withdraws_a_correction_for_a_false_fall():
+    # The positives that come at once are just those that a true fall would leave.
+    batches = much_later(lambda luck, score, _: luck < 0.25 / (1 - 0.75 * score), first=6)
+
+    odds = play(batches, "zero-filled")[0]["odds"]
+
+    assert odds[7] < 0.5
+    assert list(odds[8:]) == pytest.approx([1, 1])
+
+
+def test_a_holdback_is_seldom_called_unfair_however_many_rows_it_lets_through():
+    holdout, batch = fraud(1, seed=0)
+    monitor, rng = Monitor(holdout.labels, holdout.scores, threshold=0.13), np.random.default_rng(0)
+    is_flagged, outcomes = batch.scores[:, 1] >= 0.13, []
+    # Six are due. None, and seven positives among thirteen, each happen about once a year.
+    for at, (good, bad) in enumerate([(3, 2), (0, 0), (1, 0), (2, 0), (6, 7), (0, 1), (0, 0), (0, 0)]):
+        chances = 1.0 - is_flagged
+        for label, count in enumerate((good, bad)):
+            chances[rng.choice(np.flatnonzero(is_flagged & (batch.labels == label)), count, False)] = 0.02
+        monitor.check(batch.scores, batch_id=at)
+        outcomes.append(monitor.learn(at, batch.labels, batch.scores, sampling_probability=chances).outcome)
+
+    assert [each.is_usable for each in outcomes] == [True] * 7 + [False]
+
+
+def test_until_labels_come_the_interval_of_scores_that_fit_no_mix_grows_with_every_batch():
+    watched = Watched()
+
+    first, *_, last = [watched.check_broken() for _ in range(4)]
+
+    assert not first.estimate.prevalence_low[1] < SOURCE[1] < first.estimate.prevalence_high[1]
+    assert last.best_estimate.prevalence_low[1] < first.best_estimate.prevalence_low[1] < SOURCE[1]
+    assert first.best_estimate.prevalence == pytest.approx(first.estimate.prevalence)

@@ -1,6 +1,8 @@
 """Outcomes that come by id, and exports and dates as they really are, through the steps on real MLflow."""
 
+import re
 from functools import partial
+from uuid import NAMESPACE_URL, uuid5
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -11,6 +13,7 @@ from airflow_labelshift import LateLabels, LoggedPredictions, Monitor, Policy
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.steps import label_batches
 from airflow_labelshift.steps.label_batches import Entry, _by_day
+from airflow_labelshift.steps.labels import _may_be_of_earlier_rows
 from tests.support.fraud import LABEL, SOURCE
 from tests.support.late import Days, day_of, quiet, unseen_fraud
 
@@ -78,6 +81,58 @@ def test_outcomes_from_before_the_first_logged_row_do_not_fail_a_new_gate(fraud)
     gate = days.gate(2, quiet, labels=joined(rows, older, known_at="at")).run()
 
     assert "2,000 outcome(s) match no row" in gate.document("provenance")["notes"][0]
+
+
+def test_going_live_among_outcomes_of_earlier_rows_leaves_the_new_rows_pending(fraud):
+    days = Days(fraud, labels=None)
+    first = days.gate(1, quiet).run()
+    rows, outcomes = scored(days, 1)
+    older = outcomes.query(LABEL + " == 1").assign(id=lambda frame: frame["id"] - 5000, at="2026-01-02")
+
+    gate = days.gate(2, quiet, labels=joined(rows, older, known_at="at", default_label=0)).run()
+
+    assert (gate.result["action"], first.document("audit")["outcome"]) == ("keep", "pending")
+    assert "taken to be of rows from before the first batch" in gate.document("provenance")["notes"][0]
+
+
+def uuids(start):
+    return [str(uuid5(NAMESPACE_URL, str(at))) for at in range(start, start + 50)]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "rows", "batches", "is_early"),
+    [
+        (range(9000, 9900), range(10_000, 12_000), 90, True),
+        ([f"tx-{at}" for at in range(500, 600)], [f"tx-{at}" for at in range(600, 700)], 2, True),
+        (uuids(0), uuids(50), 2, True),
+        (uuids(0), uuids(50), 25, False),
+        (range(20_000, 20_900), range(10_000, 12_000), 2, False),
+        (range(100), range(10_000, 12_000), 2, False),
+        ([f"TX-{at}" for at in range(500, 600)], [f"tx-{at}" for at in range(500, 700)], 2, False),
+        ([f"cu-{at}" for at in range(500, 600)], [f"tx-{at}" for at in range(500, 700)], 2, False),
+        ([str(at) for at in range(500, 600)], [f"{at:06}" for at in range(500, 700)], 2, False),
+    ],
+)
+def test_only_ids_that_earlier_rows_could_have_had_excuse_a_join(outcomes, rows, batches, is_early):
+    assert _may_be_of_earlier_rows(outcomes, rows, batches=batches) == is_early
+
+
+@pytest.mark.parametrize("hours", [0, 24], ids=["at midnight", "all day"])
+def test_frauds_that_are_all_known_after_one_day_contradict_nothing(fraud, hours):
+    days, past, rng = Days(fraud, labels=None, adjust=True), [], np.random.default_rng(0)
+    for day in range(1, 7):
+        gate = days.gate(day, quiet, rows=1000)
+        rows, outcomes = scored(days, day)
+        known = pd.Timestamp(day_of(day + 1)) + pd.to_timedelta(hours * rng.random(1000), "h")
+        past.append((rows, outcomes.assign(at=known)[outcomes[LABEL] == 1]))
+        gate.labels = joined(*map(pd.concat, zip(*past, strict=True)), known_at="at", default_label=0)
+
+        said = gate.run().document("verdict")["reason"]
+
+        assert (gate.result["action"], re.search("failed on [1-9]", said)) == ("keep", None), said
+    audits = [days.gates[day].document("audit") for day in (1, 2, 3)]
+    assert {each["outcome"] for each in audits} <= {"confirmed", "inconclusive"}
+    assert [each["true_prevalence"][1] for each in audits] == pytest.approx([SOURCE] * 3, abs=0.02)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from airflow_labelshift.hooks.sources import open_labels
 from airflow_labelshift.steps.correct import offer_renewal
+from airflow_labelshift.tracking.label_book import read_book
 from airflow_labelshift.tracking.session import connect
 from tests.support.classifiers import save_sklearn
 from tests.support.fraud import LABEL, draw
@@ -56,6 +57,9 @@ def test_a_renewal_is_judged_on_rows_that_it_never_saw_and_becomes_the_base(frau
 
     assert after.pinned.base_version == renewed
     assert "Of 2 labelled batches" in after.document("verdict")["assumption"]
+    with connect(after.endpoint) as session:
+        [seen_twice, _] = read_book(session, after.pinned).events
+    assert seen_twice.arrivals.news == (gate.pinned.time.timestamp(),)
     assert gate.document("audit")["serving_version"] == gate.pinned.model_version
     assert days.true_loss(same_rows_other_cause) <= days.true_loss(same_rows_other_cause, renewed)
 
