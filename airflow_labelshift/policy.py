@@ -70,6 +70,10 @@ class Policy:
         The share of the current loss that a correction must be expected to save.
     costs
         For ``metric="cost"``: ``costs[i][j]`` is the cost of predicting class j for a row of class i.
+        In place of a number, an entry may name a column with each row's own cost, such as its amount.
+    capacity
+        The most rows of a batch that can be acted on. Of those predicted as the positive class, the highest
+        scores go first, and the rest count as not flagged.
     immediate_gain
         A move that only labels can settle calls a person if it promises this share of the loss.
     quarantine
@@ -94,7 +98,8 @@ class Policy:
     horizon: int = 52
     metric: str = "log_loss"
     min_gain: float = 0.01
-    costs: Sequence[Sequence[float]] | None = None
+    costs: Sequence[Sequence[float | str]] | None = None
+    capacity: int | None = None
     immediate_gain: float = 0.15
     quarantine: int = 2
     min_rows: int = 30
@@ -114,6 +119,8 @@ class Policy:
             self._set_number(name, below=inf)
         for name, least in (("horizon", 1), ("min_rows", 1), ("quarantine", 0)):
             self._set_count(name, least)
+        if self.capacity is not None:
+            self._set_count("capacity", 1)
         for name, choices in (("metric", METRICS), ("estimator", ESTIMATORS), ("recipe", RECIPES)):
             if getattr(self, name) not in choices:
                 raise ConfigurationError(f"{name} is {getattr(self, name)!r}; choose one of {choices}.")
@@ -145,6 +152,15 @@ class Policy:
     def judges_decisions(self) -> bool:
         """Whether the metric looks at predicted classes, and not at probabilities."""
         return self.metric in ("error_rate", "cost")
+
+    @property
+    def cost_columns(self) -> tuple[str, ...]:
+        """The columns that `costs` names."""
+        return tuple(dict.fromkeys(cost for row in self.costs or () for cost in row if isinstance(cost, str)))
+
+    def capacity_of(self, rows: float) -> float | None:
+        """Return the share of a batch of that many rows that can be acted on, or None for no limit."""
+        return None if self.capacity is None else self.capacity / max(rows, 1)
 
     @property
     def remembered(self) -> int:
@@ -185,7 +201,13 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
-def _cost_matrix(costs: Any) -> tuple[tuple[float, ...], ...]:
+def _is_cost(value: Any) -> bool:
+    if isinstance(value, str):  # A number in quotes is a slip, and no column's name.
+        return any(character.isalpha() for character in value)
+    return _is_number(value) and 0 <= value < inf
+
+
+def _cost_matrix(costs: Any) -> tuple[tuple[float | str, ...], ...]:
     rows = [list(row) if _is_list(row) else [] for row in costs] if _is_list(costs) else []
     if len(rows) < 2 or any(len(row) != len(rows) for row in rows):
         raise ConfigurationError(
@@ -193,9 +215,9 @@ def _cost_matrix(costs: Any) -> tuple[tuple[float, ...], ...]:
             "with a row for each true class and a column for each prediction."
         )
     cells = [cost for row in rows for cost in row]
-    if not all(_is_number(cost) and 0 <= cost < inf for cost in cells) or not any(cells):
+    if not all(map(_is_cost, cells)) or not any(cells):
         raise ConfigurationError(
-            f"costs is {costs!r}; every cost must be a finite number of at least 0, and one above 0. "
-            "Write a benefit as the cost of missing it."
+            f"costs is {costs!r}; every cost must be a finite number of at least 0 or the name of a column, "
+            "and one above 0. Write a benefit as the cost of missing it."
         )
-    return tuple(tuple(float(cost) for cost in row) for row in rows)
+    return tuple(tuple(cost if isinstance(cost, str) else float(cost) for cost in row) for row in rows)

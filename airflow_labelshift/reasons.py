@@ -309,6 +309,15 @@ WORDS = {
     # What became of a run's candidate.
     "outcome": "{comparison} {next}",
     "alert_rate": "{comparison} The alert rate goes from {before:percent} to {after:percent}.",
+    "cut_off": "{comparison} It moves the cut-off on the raw score from {old:.4g} to {new:.4g}.",
+    "adopt": "Adopt the gate. {chosen} {judged}",
+    "monitor_only": "No gain here, so monitor only. {chosen} {judged}{hint}",
+    "chosen": "The settings were chosen on the periods before {period}, where the {metric:metric} changes "
+    "by {change:+.1%}.",
+    "judged": "From then on it changes by {change:+.1%}, against never acting.",
+    "too_short": "Monitor only: the history has {periods} period{periods:plural} with labels, and {least} "
+    "are needed to choose settings on some and judge them on others.",
+    "try_labels": " The gate saw no labels. If yours come, replay with --label-delay or --known-at.",
     "over_cap": "That is above max_alert_rate, {most:percent}, so version {version} stays the challenger. "
     "{how}",
     "waits": "Version {version} has the alias {alias!r}. {how}",

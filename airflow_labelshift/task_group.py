@@ -56,7 +56,8 @@ class LabelShiftTaskGroup(TaskGroup):
                                                              > keep                          > done
 
     :param group_id: The group's id, and the prefix of its tasks' ids.
-    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``.
+    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``. Leave it out
+        for a gate on logged scores alone, whose correction is a number to export.
     :param holdout: Labelled rows that the model was not trained on.
     :param target: The unlabelled batch.
     :param label: The label's column in ``holdout`` and ``train``.
@@ -100,7 +101,7 @@ class LabelShiftTaskGroup(TaskGroup):
         self,
         group_id: str = "label_shift",
         *,
-        model_uri: str,
+        model_uri: str | None = None,
         holdout: Source,
         target: Source,
         label: str,
@@ -138,6 +139,11 @@ class LabelShiftTaskGroup(TaskGroup):
         refit = _given(train=train, sample_weight=sample_weight, train_fn=train_fn)
         approval = _given(approvers=approvers, approval_timeout=approval_timeout)
         task_kwargs = task_kwargs or {}
+        if model_uri is None and (refit or renew or correction == "retrain" or environment):
+            raise ConfigurationError(
+                "A gate with no model_uri has only logged scores, so it cannot train or run a model. Pass "
+                "model_uri, or leave out train, renew, correction and environment."
+            )
         if correction is None:
             correction = "retrain" if refit or renew else "adjust"
         _check(
@@ -179,6 +185,7 @@ class LabelShiftTaskGroup(TaskGroup):
             entity=entity,
             segment=segment,
             check_columns=check_columns,
+            policy=task_kwargs.get("test_shift", {}).get("policy", policy),
         )
         parts = None
         if shards is not None:

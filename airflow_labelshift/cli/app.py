@@ -75,6 +75,7 @@ def check(
     segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
+    capacity: shared.Capacity = None,
     alpha: shared.Alpha = Policy.alpha,
     min_gain: shared.MinGain = Policy.min_gain,
 ) -> None:
@@ -84,7 +85,9 @@ def check(
     """
     check_columns = not no_columns and (shared.split(columns, "--columns") or True)
     inputs = replace(inputs, segment=segment, check_columns=check_columns)
-    policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=1)
+    policy = build_policy(
+        metric=metric, costs=costs, capacity=capacity, alpha=alpha, min_gain=min_gain, horizon=1
+    )
     check_output(report, "--report", (".html", ".htm"))
 
     from airflow_labelshift.cli.batch import run_check
@@ -127,6 +130,7 @@ def backtest(
     segment: shared.Segment = None,
     metric: shared.Metric = None,
     costs: shared.Costs = None,
+    capacity: shared.Capacity = None,
     alpha: shared.Alpha = Policy.alpha,
     min_gain: shared.MinGain = Policy.min_gain,
     horizon: Annotated[int, Option(metavar="N", help="The periods that share alpha.")] = Policy.horizon,
@@ -137,7 +141,9 @@ def backtest(
     --known-at, --label-delay or --labels-per-period, it learns from the labels of earlier periods.
     """
     inputs = replace(inputs, segment=segment)
-    policy = build_policy(metric=metric, costs=costs, alpha=alpha, min_gain=min_gain, horizon=horizon)
+    policy = build_policy(
+        metric=metric, costs=costs, capacity=capacity, alpha=alpha, min_gain=min_gain, horizon=horizon
+    )
     check_output(plot, "--plot", (".png", ".svg", ".pdf"))
     check_output(report, "--report", (".html", ".htm"))
 

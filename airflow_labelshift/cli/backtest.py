@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,19 +20,22 @@ from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection
 from airflow_labelshift.decision.case import FINAL_SHARE
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.gate.backtest import Backtest, Labelling, Period, Renewed, Retrain, replay
+from airflow_labelshift.gate.advice import Advice, Settings, advise
+from airflow_labelshift.gate.backtest import Backtest, replay
+from airflow_labelshift.gate.player import Labelling, Period, Renewed, Retrain
 from airflow_labelshift.gate.store import OPEN_BATCHES
 from airflow_labelshift.models.remote import open_scorer
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.report.backtest import (
+    advice_lines,
     backtest_lines,
     conclusion,
     find_decay,
     followed_class,
     track_records,
 )
-from airflow_labelshift.report.backtest_page import render_backtest
+from airflow_labelshift.report.backtest_page import draw_backtest, render_backtest
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import as_column, encode_labels
@@ -38,6 +43,7 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import PENDING
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
 from airflow_labelshift.steps.scoring import hash_source, read_features, score_frame, score_labelled
+from airflow_labelshift.tracking.endpoint import without_credentials
 
 
 def build_labelling(
@@ -107,7 +113,7 @@ def run_backtest(
                 f"{len(divisions)} period(s). Shorten --label-delay, or replay more periods."
             )
         model = stack.enter_context(open_model(inputs.model, say, inputs.environment))
-        holdout = measure(labelled, model, inputs)
+        holdout = measure(labelled, model, inputs, policy)
         labels, predictions = score_labelled(later, model, holdout.measurement, may_be_pending=True)
         if len(labels) != len(keys):
             raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
@@ -142,33 +148,67 @@ def run_backtest(
             )
         reading.close()
         say = stack.enter_context(working(log_first=True))
-        result = replay(holdout, periods(), policy=policy, labelling=labelling, retrain=retrain)
-    _show(
-        result,
-        followed_class(result, holdout.measurement.positive),
-        as_json=as_json,
-        plot=plot,
-        report=report,
+
+        def replay_with(settings: Settings) -> Backtest:
+            return replay(
+                holdout,
+                periods(),
+                policy=replace(policy, min_gain=settings.min_gain),
+                labelling=labelling and replace(labelling, confirms=settings.promote == "confirmed"),
+                retrain=retrain if settings.renew else None,
+            )
+
+        promote = "confirmed" if labelling and labelling.confirms else True
+        result = replay_with(
+            given := Settings(promote=promote, min_gain=policy.min_gain, renew=bool(retrain))
+        )
+        advice = advise(result, given, replay_with)
+    scorer = without_credentials(inputs.model or f"the logged {inputs.scores or inputs.prediction}")
+    subject = (
+        f"{later.description}, from {divisions[0][0]} to {divisions[-1][0]}, scored by {scorer}, against "
+        f"{labelled.description}. Replayed on {datetime.now(UTC):%Y-%m-%d}."
     )
+    lines = advice_lines(advice, policy, holdout.measurement)
+    _show(result, holdout, advice, lines, subject, as_json=as_json, plot=plot, report=report)
 
 
-def _show(result: Backtest, followed: int, *, as_json: bool, plot: Path | None, report: Path | None) -> None:
+def _show(
+    result: Backtest,
+    holdout: Holdout,
+    advice: Advice,
+    lines: Sequence[str],
+    subject: str,
+    *,
+    as_json: bool,
+    plot: Path | None,
+    report: Path | None,
+) -> None:
+    followed = followed_class(result, holdout.measurement.positive)
     if plot is not None:
-        from airflow_labelshift.report.backtest_page import draw_backtest
-
         draw_backtest(result, followed).savefig(plot)
     if report is not None:
-        report.write_text(render_backtest(result, followed), encoding="utf-8")
+        report.write_text(render_backtest(result, followed, advice, lines, subject), encoding="utf-8")
     if as_json:
-        totals = {name: getattr(result, name) for name in ("loss", "accuracy", "corrections", "segment_loss")}
-        found = {"track_record": track_records(result), "decay": find_decay(result)}
-        print_json({**vars(result), **totals, **found, "conclusion": conclusion(result)})
+        print_json(_as_json(result, followed, advice, lines))
         return
     print(*backtest_lines(result, followed), "", sep="\n")
     print("Add --plot FILE.png to draw this." if plot is None else f"The plot is in {plot}")
     if report is not None:
         print(f"The report is in {report}")
-    print(paragraph(plain(conclusion(result))))
+    print(paragraph(plain(conclusion(result))), "", paragraph(plain(advice.reason)), sep="\n")
+    print("The arguments for LabelShiftTaskGroup:", *(f"    {plain(line)}" for line in lines), sep="\n")
+
+
+def _as_json(result: Backtest, followed: int, advice: Advice, lines: Sequence[str]) -> dict[str, Any]:
+    return {
+        **vars(result),
+        **{name: getattr(result, name) for name in ("loss", "accuracy", "corrections", "segment_loss")},
+        "pooled": {name: result.pooled(name, followed) for name in ("gate", "never")},
+        "track_record": track_records(result),
+        "decay": find_decay(result),
+        "conclusion": conclusion(result),
+        "advice": {**vars(advice), "lines": lines},
+    }
 
 
 def _retrainer(
@@ -198,7 +238,7 @@ def _retrainer(
             )
             with open_scorer(folder, model.environment) as renewed:
                 on_holdout, on_history = (
-                    replace(score_frame(renewed, each.frame, measurement), segments=each.segments)
+                    each.with_rows(score_frame(renewed, each.frame, measurement), measurement)
                     for each in (known, later)
                 )
         return lambda at: on_holdout if at is None else on_history.take(periods[at])

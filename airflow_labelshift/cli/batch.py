@@ -23,7 +23,7 @@ def run_check(inputs: Inputs, *, target: str, policy: Policy, as_json: bool, rep
     with working() as say:
         labelled, batch = (open_source(path, inputs, say) for path in (inputs.holdout, target))
         with open_model(inputs.model, say, inputs.environment) as model:
-            holdout = measure(labelled, model, inputs)
+            holdout = measure(labelled, model, inputs, policy)
             summary = summarize_batch(batch, model, holdout.measurement, columns=holdout.columns)
         assessment = Monitor.from_holdout(holdout, policy=policy).check_summary(summary)
     documents = describe(assessment)
@@ -69,12 +69,13 @@ def run_sample(
         batch_column=batch_column,
         label=inputs.label,
     )
+    policy = Policy(horizon=1)
     with working() as say:
         labelled, batch = (open_source(path, inputs, say) for path in (inputs.holdout, target))
         with open_model(inputs.model, say, inputs.environment) as model:
-            holdout = measure(labelled, model, inputs)
+            holdout = measure(labelled, model, inputs, policy)
             summary = summarize_batch(batch, model, holdout.measurement)
-            assessment = Monitor.from_holdout(holdout, policy=Policy(horizon=1)).check_summary(summary)
+            assessment = Monitor.from_holdout(holdout, policy=policy).check_summary(summary)
             mix = describe(assessment).weights
             request = request_labels(batch, model, order, holdout=holdout, batch=assessment.record, mix=mix)
     if request.already_labelled:

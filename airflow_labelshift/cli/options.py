@@ -32,8 +32,10 @@ Metric = Annotated[
     str | None, _text("NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}.")
 ]
 Costs = Annotated[
-    str | None, _text("JSON", "A cost for each true and predicted class, such as [[0,1],[20,0]].")
+    str | None,
+    _text("JSON", 'A cost or a column for each true and predicted class, such as [[0,5],["amount",0]].'),
 ]
+Capacity = Annotated[int | None, _text("N", "The most rows of a batch that can be acted on.")]
 Alpha = Annotated[float, Option(metavar="P", help="The chance of a false alarm.")]
 MinGain = Annotated[float, Option(metavar="SHARE", help="The share of the loss that a correction must save.")]
 Target = Annotated[str, _text("FILE", "The unlabelled batch: a file, folder or glob.")]
@@ -174,7 +176,10 @@ def build_policy(*, metric: str | None, costs: str | None, **settings: Any) -> P
     try:
         matrix = None if costs is None else json.loads(costs)
     except ValueError:
-        raise ConfigurationError(f"--costs is {costs!r}, but must be JSON such as [[0,1],[20,0]].") from None
+        raise ConfigurationError(
+            f"--costs is {costs!r}, but must be JSON such as [[0,1],[20,0]], with any column's name in "
+            "double quotes."
+        ) from None
     return Policy(metric=metric or (Policy.metric if costs is None else "cost"), costs=matrix, **settings)
 
 

@@ -25,6 +25,7 @@ from airflow_labelshift.data.tables import DeltaSource
 from airflow_labelshift.data.values import ZONED_TIME, only_format
 from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.models.remote import open_scorer
+from airflow_labelshift.policy import Policy
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
@@ -69,7 +70,7 @@ def open_source(path: str, inputs: Inputs, say: Say, *, not_features: tuple[str,
     return source.with_logged(LoggedPredictions(path, scores=scores, prediction=inputs.prediction))
 
 
-def measure(source: Readable, model: Scorer | None, inputs: Inputs) -> Holdout:
+def measure(source: Readable, model: Scorer | None, inputs: Inputs, policy: Policy) -> Holdout:
     measurement = Measurement(
         label=inputs.label,
         classes=_classes(inputs.classes) or (),
@@ -79,6 +80,7 @@ def measure(source: Readable, model: Scorer | None, inputs: Inputs) -> Holdout:
         entity=inputs.entity,
         check_columns=inputs.check_columns,
         segment=inputs.segment,
+        cost_columns=policy.cost_columns,
         weights_by_segment=model is None,  # Whoever has the scores and the segment can apply any weights.
     )
     holdout = score_holdout(source, model, measurement)

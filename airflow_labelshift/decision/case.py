@@ -1,5 +1,6 @@
 """What a decision is given: a batch, the holdout, the policy, and what came before."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
@@ -12,9 +13,11 @@ from msgspec import Struct, structs
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.decision.causes import Obstacle
+from airflow_labelshift.decision.judge import Trial
 from airflow_labelshift.policy import Action, AuditOutcome, Policy, Verdict
 from airflow_labelshift.reasons import Reason
 from airflow_labelshift.stats.classes import Label, order_by_name
+from airflow_labelshift.stats.costs import growth
 from airflow_labelshift.stats.delays import Arrivals
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import KeptRows
@@ -142,6 +145,11 @@ class Labelled:
     def is_final(self) -> bool:
         """Whether a model may be trained and judged on the labels as they stand."""
         return self.known >= FINAL_SHARE
+
+    def lacks(self, columns: Sequence[str]) -> bool:
+        """Tell whether its rows were taken in before the policy named one of those cost columns."""
+        rows = self.rows or self.partial
+        return rows is not None and not rows.columns.keys() >= set(columns)
 
     @property
     def key(self) -> str:
@@ -298,3 +306,13 @@ class Case:
     @property
     def serving(self) -> Transform:
         return self.history.serving.transform if self.history.serving else self.base
+
+    def sized(self, trial: Trial) -> Trial:
+        """Return the trial with the capacity and the amounts of a batch like this one."""
+        holdout, mix, totals = self.holdout, trial.prevalence, self.summary.costs
+        grown = {
+            name: growth(totals[name], costs, holdout.row_weights(mix))
+            for name, costs in holdout.predictions.columns.items()
+            if mix is not None and name in totals
+        }
+        return structs.replace(trial, capacity=self.policy.capacity_of(self.summary.rows), growth=grown)

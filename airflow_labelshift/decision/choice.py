@@ -244,7 +244,7 @@ def _has_lapsed(hold: Hold, by_scores: Decision) -> bool:
         return can_tell and not (keeps_its_turn(hold, labels) or covers(hold, diagnosis, labels.learnt, None))
     if not diagnosis.estimate or not diagnosis.tells_the_mix or by_scores.verdict == Verdict.OTHER_SHIFT:
         return False
-    return not covers(hold, diagnosis, *correction_for(diagnosis.estimate, diagnosis.case.policy))
+    return not covers(hold, diagnosis, *correction_for(diagnosis.estimate, diagnosis.case))
 
 
 def _reviewed(decision: Decision) -> Decision | None:

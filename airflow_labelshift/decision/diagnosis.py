@@ -153,16 +153,16 @@ def serving_mix(case: Case) -> Floats:
     return holdout.mix_of(np.array(serving.transform.weights)) if serving else holdout.source_prevalence
 
 
-def correction_for(estimate: ShiftEstimate, policy: Policy) -> tuple[ClassWeights, Trial]:
+def correction_for(estimate: ShiftEstimate, case: Case) -> tuple[ClassWeights, Trial]:
     """Return the class weights that an estimate calls for, and the trial that they must win."""
     mix = _tuned_to(estimate)
     trial = Trial(
-        margin=Margin(policy.min_gain),
+        margin=Margin(case.policy.min_gain),
         prevalence=estimate.prevalence,
         covariance=estimate.covariance,
         tuned_to=mix,
     )
-    return ClassWeights.of(mix / estimate.source_prevalence), trial
+    return ClassWeights.of(mix / estimate.source_prevalence), case.sized(trial)
 
 
 def try_estimate(holdout: Holdout, summary: BatchSummary, policy: Policy) -> ShiftEstimate | None:
@@ -194,7 +194,7 @@ def _reference(case: Case, holdout: Holdout, estimate: ShiftEstimate | None) -> 
     batch = case.history.serving.reference
     is_trusted = batch.moments.has_scores == case.summary.moments.has_scores
     if is_trusted and estimate and batch.basis == "scores" and batch.holdout != holdout.checksum:
-        weights, trial = correction_for(estimate, case.policy)
+        weights, trial = correction_for(estimate, case)
         is_trusted = not forecast(weights, case.serving, on_holdout(case.holdout, trial), case.policy).wins
     return batch.moments if is_trusted else replace(holdout, stated_prevalence=serving_mix(case)).reference
 

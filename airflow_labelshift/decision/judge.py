@@ -11,6 +11,7 @@ from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices, group_sums
+from airflow_labelshift.stats.costs import given_costs, within_capacity
 from airflow_labelshift.stats.gain import ONE_SIDED_95, Gain, gain_at_mix, gain_on_labels, mean_gain
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Labels, own_bias
@@ -18,7 +19,6 @@ from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, SMALLEST_WEIGH
 from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate
 from airflow_labelshift.stats.segments.harms import harms_at_mixes, harms_on_labels
 from airflow_labelshift.stats.segments.mixes import SegmentResult
-from airflow_labelshift.stats.segments.rows import Segments
 
 # Leaves every weight above the floor that a model is built with, so that it gets exactly these.
 _LEAST_OF_SOURCE = 2 * SMALLEST_WEIGHT
@@ -55,6 +55,8 @@ class Trial(Struct, frozen=True, kw_only=True):
         The candidate's own mix, if it came from the same estimate and so shares its errors.
     apart
         The segments whose holdout rows are reweighted to a mix of their own.
+    capacity, growth
+        The share of a batch that can be acted on; and by cost column, the batch's amounts over the holdout's.
     """
 
     margin: Margin
@@ -63,6 +65,8 @@ class Trial(Struct, frozen=True, kw_only=True):
     covariance: Floats | None = None
     tuned_to: Floats | None = None
     apart: tuple[str, ...] = ()
+    capacity: float | None = None
+    growth: dict[str, float] = {}
 
 
 def tuned_mix(prevalence: Floats, high: Floats, source: Floats) -> Floats:
@@ -115,6 +119,18 @@ class EvalSet:
         for each in self.strata:
             weights[each.rows] = each.share * each.weights / each.weights.sum()
         return np.asarray(weights / weights.sum())
+
+    def as_acted_on(self, model: Predictions) -> Predictions:
+        """Return a model's predictions on these rows, with their costs and within the capacity."""
+        trial, positive = self.trial, self.holdout.measurement.positive
+        columns = {name: each * trial.growth.get(name, 1) for name, each in self.predictions.columns.items()}
+        predicted = model.predicted.copy()
+        # Each labelled batch has a queue of its own, while a batch's segments share one.
+        queues = [each.rows for each in self.strata] if trial.batches else [np.arange(len(model))]
+        for rows in queues if trial.capacity else ():
+            queued = within_capacity(model.take(rows), self.weights[rows], trial.capacity, positive)
+            predicted[rows] = queued.predicted
+        return replace(model, predicted=predicted, columns=columns)
 
     @cached_property
     def posteriors(self) -> Floats:
@@ -197,7 +213,7 @@ def compare(candidate: Predictions, serving: Predictions, rows: EvalSet, policy:
     policy = policy if has_scores or policy.judges_decisions else replace(policy, metric="error_rate")
     is_raw = rows.keeps_offset or not has_scores
     loss = Loss.of(policy, serving.n_classes) if is_raw else loss_for(rows.holdout, policy)
-    before, after = loss.by_label(serving), loss.by_label(candidate)
+    before, after = (loss.by_label(rows.as_acted_on(model)) for model in (serving, candidate))
     gain = _gain(before, after, candidate, serving, rows)
     if has_scores and gain.value > 0 and (optimism := _optimism(rows)):
         # It is known for log-loss, and the same share is taken off any other metric.
@@ -223,10 +239,10 @@ def loss_for(holdout: Holdout, policy: Policy) -> Loss:
     """Return the loss by which models are compared.
 
     The base's own offset is taken out, so that undoing the user's class weights never counts as a gain.
-    Costs and cut-offs were chosen for the scores as they are, so those decisions are judged as they are.
+    Costs, cut-offs and capacities were chosen for the scores as they are, so those decisions are judged so.
     """
     is_as_decided = policy.metric == "cost" or (
-        policy.judges_decisions and _cut(holdout).threshold is not None
+        policy.judges_decisions and (policy.capacity or decision_rule(holdout).threshold is not None)
     )
     return Loss.of(policy, len(holdout.classes), offset=None if is_as_decided else holdout.offset)
 
@@ -237,20 +253,20 @@ def served(holdout: Holdout, transform: Transform, base: Predictions) -> Predict
     if transform.is_identity:
         return replace(base, scores=scores)
     scores = transform.apply(scores, base.segments)
-    return replace(base, predicted=_cut(holdout).decide(scores), scores=scores)
+    return replace(base, predicted=decision_rule(holdout).decide(scores), scores=scores)
 
 
 def scored(holdout: Holdout, base: Predictions) -> Predictions:
     """Return `base` with probabilities. A bare prediction stands for the holdout rows that got it."""
-    return base if base.scores is not None else decided(holdout, holdout.scores_of(base), base.segments)
+    return base if base.scores is not None else decided(holdout, holdout.scores_of(base)).on_rows_of(base)
 
 
-def decided(holdout: Holdout, scores: Floats, segments: Segments | None = None) -> Predictions:
+def decided(holdout: Holdout, scores: Floats) -> Predictions:
     """Return probabilities with the class that the base would predict from each row of them."""
-    return Predictions(_cut(holdout).decide(scores), scores, scores.shape[1], segments)
+    return Predictions(decision_rule(holdout).decide(scores), scores, scores.shape[1])
 
 
-def _cut(holdout: Holdout) -> Measurement:
+def decision_rule(holdout: Holdout) -> Measurement:
     """Return how the base decides. A cut inside a binary model shows in its holdout predictions."""
 
     def find() -> Measurement:
@@ -277,7 +293,7 @@ def _gain(before: Floats, after: Floats, candidate: Predictions, serving: Predic
         posteriors = reweight_scores(midway, np.exp(own_bias(holdout)))
     else:
         posteriors = rows.posteriors
-    gains = []
+    posteriors, gains = given_costs(posteriors, rows.predictions.columns, rows.labels, rows.weights), []
     for each in rows.strata:
         own = before[each.rows], after[each.rows], rows.labels[each.rows], posteriors[each.rows]
         if each.mix is None:

@@ -11,11 +11,23 @@ from scipy.special import entr, ndtri
 from airflow_labelshift.correction.transforms import ClassWeights, Transform
 from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.decision.case import BatchRecord, Case, Labelled, ReferenceBatch
-from airflow_labelshift.decision.judge import EvalSet, Trial, decided, loss_for, on_labels, served, tuned_mix
+from airflow_labelshift.decision.judge import (
+    EvalSet,
+    Margin,
+    Trial,
+    decided,
+    forecast,
+    loss_for,
+    on_labels,
+    served,
+    tuned_mix,
+)
+from airflow_labelshift.decision.retuning import best_cut_off, may_retune
 from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.policy import Action
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.blend import BestEstimate, Record, blend, unanchored, widened
+from airflow_labelshift.stats.costs import given_costs, within_capacity
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.gain import Gain, gain_on_labels, mean_gain
 from airflow_labelshift.stats.holdout import Holdout
@@ -33,6 +45,8 @@ UNFAIR_ALPHA = 0.001
 # What a batch counts for against the next in the record of the label-free estimate, and in the plain
 # average of the labels: about the last five.
 _RECENT = 0.8
+# The same for a cut-off. Only the rows near it tell where it belongs, so it needs more than the last batch.
+_RETUNING = 0.6
 # Batches under this share of a trial are not worth scoring.
 _LEAST_SHARE = 0.01
 # An episode has ended if today's mean score is further from its own than so many standard errors, so many
@@ -80,7 +94,10 @@ def kept_labels(holdout: Holdout, batches: Sequence[Labelled]) -> dict[str, Labe
     """Return the rows that are kept of each batch, by its key, with the base's predictions."""
     return {
         batch.key: Labels(
-            rows.labels, decided(holdout, rows.scores, rows.segments), rows.weights, batch.count
+            rows.labels,
+            replace(decided(holdout, rows.scores), segments=rows.segments, columns=rows.columns),
+            rows.weights,
+            batch.count,
         )
         for batch in batches
         if (rows := batch.rows)
@@ -96,7 +113,8 @@ class LabelHistory:
 
     @classmethod
     def of(cls, case: Case) -> "LabelHistory":
-        return cls(case, [batch for batch in fair(case.history.labelled) if _can_be_trusted(batch, case)])
+        batches = (each for each in fair(case.history.labelled) if not each.lacks(case.policy.cost_columns))
+        return cls(case, [batch for batch in batches if _can_be_trusted(batch, case)])
 
     @cached_property
     def relevant(self) -> "LabelHistory":
@@ -144,11 +162,12 @@ class LabelHistory:
     def size(self) -> float:
         return sum(rows.size for rows in self.rows)
 
-    def shares(self, rate: float) -> dict[str, float]:
-        """Return each batch's share of a trial in which it counts for `rate` times the next."""
+    def trial(self, margin: Margin, rate: float) -> Trial:
+        """Return a trial on these batches, in which each counts for `rate` times the next."""
         shares = recency(self.rows, rate)
         pairs = zip(self.batches, (shares / shares.sum()).tolist(), strict=True)
-        return {batch.key: share for batch, share in pairs if share >= _LEAST_SHARE}
+        batches = {batch.key: share for batch, share in pairs if share >= _LEAST_SHARE}
+        return self.case.sized(Trial(margin=margin, batches=batches))
 
     def evidence(self, trial: Trial) -> EvalSet:
         return on_labels(self.case.holdout, trial, kept_labels(self.case.holdout, self.batches))
@@ -163,6 +182,21 @@ class LabelHistory:
 
     @cached_property
     def learnt(self) -> Transform:
+        """The weights that calibrate the next batch, or those of a cut-off that surely costs less."""
+        if (rows := self._for_retuning) is None:
+            return self._calibrating
+        # The holdout counts as the oldest batch, so that one odd batch cannot send the cut-off to an extreme.
+        shares = _RETUNING ** np.arange(len(self.batches) + 1)
+        retuned = best_cut_off(self.case, rows, of_holdout=shares[-1] / shares[:-1].sum())
+        is_better = forecast(retuned, self._calibrating, rows, self.case.policy).wins
+        return retuned if is_better else self._calibrating
+
+    @cached_property
+    def _for_retuning(self) -> EvalSet | None:
+        return self.evidence(self.trial(Margin(), _RETUNING)) if may_retune(self.case) else None
+
+    @cached_property
+    def _calibrating(self) -> Transform:
         """The class weights that the next batch is forecast to need. Unsure or slight ones are the base's."""
         case, policy, source = self.case, self.case.policy, self.case.holdout.source_prevalence
         is_unsure = Rule.SURE_BIAS.is_on and self.forecast.pvalue >= policy.alpha / policy.horizon
@@ -177,16 +211,25 @@ class LabelHistory:
         return case.base if is_slight else learnt
 
     def expected_gain(self, transform: Transform, over: Transform) -> Gain:
-        """Return what `transform` saves on the latest batch, if its probabilities are the true ones."""
+        """Return what `transform` saves on the latest batch, if its probabilities are the true ones.
+
+        A retuned cut-off makes no claim on the probabilities, so it is then the saving on recent labels.
+        """
+        if rows := self._for_retuning:
+            return replace(forecast(transform, over, rows, self.case.policy).gain, standard_error=0.0)
         holdout, loss = self.case.holdout, loss_for(self.case.holdout, self.case.policy)
         recent = list(kept_labels(holdout, self.batches[-3:]).values())
-        latest = recent[-1]
-        before, after = (served(holdout, each, latest.predictions) for each in (over, transform))
+        latest, capacity = recent[-1], self.case.policy.capacity_of(self.case.summary.rows)
+
+        def acted_on(model: Transform, rows: Labels) -> Predictions:
+            predictions = served(holdout, model, rows.predictions)
+            return within_capacity(predictions, rows.weights, capacity, holdout.measurement.positive)
+
+        before, after = acted_on(over, latest), acted_on(transform, latest)
         truth = reweight_scores(holdout.scores_of(after), np.exp(own_bias(holdout)))
+        truth = given_costs(truth, after.columns, latest.labels, latest.weights)
         saved = (truth * (loss.by_label(before) - loss.by_label(after))).sum(axis=1)
-        losses = [
-            loss.mean(served(holdout, over, each.predictions), each.labels, each.weights) for each in recent
-        ]
+        losses = [loss.mean(acted_on(over, each), each.labels, each.weights) for each in recent]
         return Gain(float(np.average(saved, weights=latest.weights)), 0.0, float(np.mean(losses)))
 
     def favours(self, transform: Transform) -> bool:

@@ -43,7 +43,7 @@ def _by_the_paper(case: Case) -> Result:
     is_shift = isinstance(cause, causes.PaperShift)
     obstacle = barrier if is_shift and isinstance(barrier, causes.Owned) else None
     mix = estimate.prevalence / estimate.prevalence.sum()
-    trial = Trial(margin=Margin(), prevalence=mix, covariance=estimate.covariance)
+    trial = case.sized(Trial(margin=Margin(), prevalence=mix, covariance=estimate.covariance))
     decision = Decision(
         verdict=cause.verdict,
         action=Action.RETRAIN if is_shift and not obstacle else action_for(cause, case.history),

@@ -1,11 +1,12 @@
 """How well a model does on weighted rows, as production sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices, Mask, finite
+from airflow_labelshift.stats.costs import within_capacity
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Predictions
@@ -49,6 +50,12 @@ def area_under_curve(scores: Floats, is_member: Mask, weights: Floats) -> float:
     _, ranks = np.unique(scores, return_inverse=True)
     own, rest = (np.bincount(ranks, weights * side) for side in (is_member, ~is_member))
     return float(own @ (np.cumsum(rest) - rest / 2) / own.sum() / rest.sum())
+
+
+def as_acted_on(rows: Labels, policy: Policy, *, batch_rows: int, positive: int) -> Labels:
+    """Return a fair sample of a batch of `batch_rows` rows, with its predictions within the capacity."""
+    queued = within_capacity(rows.predictions, rows.weights, policy.capacity_of(batch_rows), positive)
+    return replace(rows, predictions=queued)
 
 
 def measure_performance(rows: Labels, *, policy: Policy, positive: int | None) -> dict[str, float | None]:

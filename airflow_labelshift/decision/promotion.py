@@ -7,13 +7,11 @@ import numpy as np
 import scipy
 from msgspec import structs
 
-from airflow_labelshift.correction.transforms import Transform, identity
+from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision.case import Labelled
 from airflow_labelshift.decision.judge import (
     Comparison,
     EvalSet,
-    Margin,
-    Trial,
     compare,
     forecast,
     on_holdout,
@@ -118,9 +116,19 @@ def check_promotion(
     )
 
 
+def check_adjustment(
+    candidate: Candidate, serving: Transform, rows: EvalSet, policy: Policy
+) -> PromotionCheck:
+    """Judge a candidate that does nothing but transform the base's scores, so that no model need be run."""
+    assert candidate.transform is not None
+    base = rows.predictions
+    before = base if serving.is_identity else served(rows.holdout, serving, base)
+    return check_promotion(candidate, served(rows.holdout, candidate.transform, base), before, rows, policy)
+
+
 def check_by_transform(
     candidate: Candidate,
-    serving: Transform | None,
+    serving: Transform,
     rows: EvalSet,
     policy: Policy,
     *,
@@ -134,13 +142,13 @@ def check_by_transform(
     """
     holdout, transform = rows.holdout, candidate.transform
     assert transform is not None
-    trial = Trial(margin=Margin(), prevalence=holdout.mix_of(np.array(transform.weights)))
+    trial = structs.replace(rows.trial, batches={}, prevalence=holdout.mix_of(np.array(transform.weights)))
     known = on_holdout(holdout, trial, rows=holdout_rows)
     shortfall = min(
         compare(built, served(holdout, transform, known.predictions), known, policy).gain.value, 0
     )
     odds = _check_odds(transform, built, known) if candidate.reference or candidate.confirms else None
-    comparison = forecast(transform, serving or identity(built.n_classes), rows, policy)
+    comparison = forecast(transform, serving, rows, policy)
     comparison = replace(comparison, gain=replace(comparison.gain, value=comparison.gain.value + shortfall))
     where = because("by_weights")
     return _concluded(candidate, comparison, holdout, policy, where=where, odds=odds, fault=fault, figures={})
@@ -235,6 +243,7 @@ def _figures(
     k, positive = built.n_classes, rows.holdout.measurement.positive
     mix: Floats = np.bincount(rows.labels, rows.weights, k).astype(np.float64)
     baseline = Predictions(np.full(len(built), mix.argmax()), np.tile(mix, (len(built), 1)), k)
+    serving, built, baseline = map(rows.as_acted_on, (serving, built, baseline))
     figures: dict[str, float | None] = {
         "candidate_loss": comparison.loss.mean(built, rows.labels, rows.weights),
         "baseline_loss": replace(comparison.loss, offset=None).mean(baseline, rows.labels, rows.weights),

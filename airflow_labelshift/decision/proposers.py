@@ -105,7 +105,7 @@ def for_the_estimate(diagnosis: Diagnosis) -> Candidate | None:
     """Return the correction for the label-free estimate, whether or not one is due."""
     if diagnosis.estimate is None:
         return None
-    return candidate_of(diagnosis, *correction_for(diagnosis.estimate, diagnosis.case.policy), "scores")
+    return candidate_of(diagnosis, *correction_for(diagnosis.estimate, diagnosis.case), "scores")
 
 
 def _judged(diagnosis: Diagnosis, candidate: Candidate, grounds: causes.Grounds) -> Proposal:
@@ -118,7 +118,7 @@ def _from_scores(diagnosis: Diagnosis) -> Iterator[Proposal]:
     """Weights for the estimate, if the mix has moved and the base would not do as well."""
     case = diagnosis.case
     if diagnosis.finding is None and diagnosis.estimate:
-        weights, trial = correction_for(diagnosis.estimate, case.policy)
+        weights, trial = correction_for(diagnosis.estimate, case)
         if not case.history.serving or _beats_the_base(case, weights, trial):
             yield _judged(diagnosis, candidate_of(diagnosis, weights, trial, "scores"), causes.MixMoved())
 
@@ -140,7 +140,7 @@ def _waiting(diagnosis: Diagnosis) -> Iterator[Proposal]:
             "scores",
         )
         if is_waiting and labels.size >= MIN_LABELS:
-            trial = Trial(margin=Margin(diagnosis.case.policy.min_gain), batches=labels.shares(_LONG))
+            trial = labels.trial(Margin(diagnosis.case.policy.min_gain), _LONG)
             candidate = Candidate(
                 basis="labels", trial=trial, transform=hold.transform, confirms=hold.address
             )
@@ -174,7 +174,7 @@ def learnt_from(diagnosis: Diagnosis, labels: LabelHistory, transform: Transform
     errors = _SURE_ERRORS if Rule.BEYOND_LUCK.is_on and not has_failed else ONE_SIDED_95 * is_base
     proposals = []
     for rate in (FAST, _LONG) if Rule.TWO_TRIALS.is_on else (FAST,):
-        trial = Trial(margin=Margin(standard_errors=errors), batches=labels.shares(rate))
+        trial = labels.trial(Margin(standard_errors=errors), rate)
         if is_base:
             proposals.append(_back_to_base(diagnosis, trial, "labels", causes.Harmful(len(trial.batches))))
         else:
@@ -195,7 +195,7 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
         yield _back_to_base(diagnosis, trial, "scores", causes.SourceInDoubt())
     since = diagnosis.labels.current.since(serving.reference.batch_id, serving.reference.batch_time)
     if since.size >= MIN_LABELS and Rule.HARM_SINCE_SERVING.is_on:
-        trial = Trial(margin=Margin(case.policy.min_gain), batches=since.shares(_LONG))
+        trial = since.trial(Margin(case.policy.min_gain), _LONG)
         yield _back_to_base(diagnosis, trial, "labels", causes.Harmful(len(trial.batches)))
     # Where nothing vouches for the correction any more, it is for the correction to show that it is better.
     unvouched = at_todays_mix(diagnosis, NOT_SURELY_WORSE)
@@ -239,11 +239,10 @@ def _back_to_base(diagnosis: Diagnosis, trial: Trial, basis: Basis, grounds: cau
 
 def at_todays_mix(diagnosis: Diagnosis, margin: Margin) -> Trial:
     """Return a trial on the holdout at the estimate, or at the source mix where the estimate says nothing."""
-    if diagnosis.estimate is None or not diagnosis.tells_the_mix:
-        return Trial(margin=margin, prevalence=np.array(diagnosis.holdout.source_prevalence))
-    return Trial(
-        margin=margin, prevalence=diagnosis.estimate.prevalence, covariance=diagnosis.estimate.covariance
-    )
+    case, estimate = diagnosis.case, diagnosis.estimate
+    if estimate is None or not diagnosis.tells_the_mix:
+        return case.sized(Trial(margin=margin, prevalence=np.array(diagnosis.holdout.source_prevalence)))
+    return case.sized(Trial(margin=margin, prevalence=estimate.prevalence, covariance=estimate.covariance))
 
 
 def labels_know_better(diagnosis: Diagnosis) -> bool:

@@ -92,7 +92,9 @@ def unseen_trial(batches: Sequence[Labelled], policy: Policy) -> Trial:
     starts = reversed(range(len(batches)))
     latest = next((batches[start:] for start in starts if _rows(batches[start:]) >= LEAST_ROWS), [])
     return Trial(
-        margin=Margin(policy.min_gain), batches={each.key: each.count / _rows(latest) for each in latest}
+        margin=Margin(policy.min_gain),
+        batches={each.key: each.count / _rows(latest) for each in latest},
+        capacity=policy.capacity_of(latest[-1].record.rows) if latest else None,
     )
 
 

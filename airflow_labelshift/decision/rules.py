@@ -38,6 +38,7 @@ class Rule(StrEnum):
     PATIENCE = "patience"
     # The rules on labels.
     LEARNT_WEIGHTS = "learnt weights"
+    RETUNING = "retuning"
     FAIR_TOGETHER = "fair together"
     FAMILIAR_HISTORY = "familiar history"
     ENDED_EPISODES = "ended episodes"

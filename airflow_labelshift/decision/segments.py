@@ -266,8 +266,8 @@ def _combined(batch: Segmented, due: Due, *, spared: Sequence[str]) -> Candidate
     by_segment = {
         key: each for key, each in by_segment.items() if not (common.is_identity and each.is_identity)
     }
-    transform = with_segments(common, by_segment)
-    trial = _trial(batch, first, whole, apart=list(by_segment) if can_differ else [], is_plain=not changed)
+    transform, apart = with_segments(common, by_segment), list(by_segment) if can_differ else []
+    trial = case.sized(_trial(batch, first, whole, apart=apart, is_plain=not changed))
     if transform.is_identity or first.confirms:
         return Candidate(
             basis=first.basis,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 from msgspec import structs
@@ -12,8 +12,9 @@ from airflow_labelshift.decision.case import Basis, BatchRecord, Case, Hold, Num
 from airflow_labelshift.decision.choice import Decision, Result
 from airflow_labelshift.decision.columns import ColumnChange
 from airflow_labelshift.decision.diagnosis import Diagnosis, with_limits
-from airflow_labelshift.decision.judge import decided, served
+from airflow_labelshift.decision.judge import EvalSet, Margin, Trial, on_holdout, served
 from airflow_labelshift.decision.labels import LabelHistory
+from airflow_labelshift.decision.outlook import Outlook, outlook
 from airflow_labelshift.decision.paper import decide_together
 from airflow_labelshift.decision.performance import Performance, performance
 from airflow_labelshift.decision.proposers import Candidate
@@ -34,7 +35,7 @@ from airflow_labelshift.stats.detect import ShiftTest
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from airflow_labelshift.stats.fit import MixtureFit
 from airflow_labelshift.stats.gain import Gain
-from airflow_labelshift.stats.persistence import FAST, recency
+from airflow_labelshift.stats.persistence import FAST
 from airflow_labelshift.stats.segments.mixes import SegmentResult, Split
 
 
@@ -104,7 +105,7 @@ class Assessment:
     segments: Mapping[Label, SegmentResult]
     split: Split | None
     fit: MixtureFit | None = field(repr=False)
-    estimated_from: Basis = field(repr=False)
+    rows: EvalSet | None = field(repr=False)
     grounds: Reason = field(repr=False)
     decision: Decision = field(repr=False)
     diagnosis: Diagnosis = field(repr=False)
@@ -117,6 +118,23 @@ class Assessment:
     @property
     def candidate(self) -> Candidate | None:
         return self.decision.candidate
+
+    @property
+    def estimated_from(self) -> Basis:
+        return "labels" if self.rows and self.rows.trial.batches else "scores"
+
+    @cached_property
+    def outlook(self) -> Outlook | None:
+        """The alerts, misses and cost of a batch like this one, from the same rows as `serving`.
+
+        With more than two classes there is one only if the policy has costs or a capacity.
+        """
+        policy, at = self.policy, self.case.holdout.measurement.positive
+        mix = self.best_estimate if self.estimated_from == "labels" else self.estimate
+        if not self.rows or not mix or not (len(self.classes) == 2 or policy.costs or policy.capacity):
+            return None
+        judged = self.candidate.transform if self.candidate and self.decision.comparison else None
+        return outlook(self.case, self.rows, (mix.prevalence_low[at], mix.prevalence_high[at]), judged)
 
     @property
     def arriving(self) -> Arriving | None:
@@ -154,13 +172,9 @@ def assess(
         decision, is_told = replace(decision, segment=None), True
         grounds = explain(decision)
 
-    estimate, best, (serving, estimated_from) = (
-        diagnosis.estimate,
-        result.best_estimate,
-        _serving_figures(result),
-    )
+    estimate, best, rows = diagnosis.estimate, result.best_estimate, _rows_like_the_batch(result, parts)
     if parts and not parts.is_whole:
-        labels, estimate, serving = LabelHistory.of(case), parts.estimate, None
+        labels, estimate = LabelHistory.of(case), parts.estimate
         best = labels.best_estimate(estimate, follows_scores=False) if labels.batches else estimate
     candidate, said = decision.candidate, _on_labels(diagnosis.labels, memory.feed, decision)
     transform, names = candidate.transform if candidate else None, {str(name): name for name in segments}
@@ -189,7 +203,7 @@ def assess(
         columns=diagnosis.columns,
         gain=decision.gain,
         downside=decision.downside,
-        serving=serving,
+        serving=_serving_figures(case, rows) if rows else None,
         correction_weights=None if weights is None else np.array(weights),
         segment_weights={names.get(key, key): each.weights for key, each in transform.by_segment.items()}
         if transform
@@ -198,7 +212,7 @@ def assess(
         segments=segments,
         split=parts.split if parts else None,
         fit=diagnosis.fit,
-        estimated_from=estimated_from,
+        rows=rows,
         grounds=grounds,
         decision=decision,
         diagnosis=diagnosis,
@@ -240,27 +254,25 @@ def _record(result: Result, parts: Segmented | None) -> BatchRecord:
     )
 
 
-def _serving_figures(result: Result) -> tuple[Performance | None, Basis]:
-    """Return the serving model's figures on the holdout at the estimate, unless labels contradict that."""
-    case, estimate, labels = (
-        result.diagnosis.case,
-        result.diagnosis.estimate,
-        result.diagnosis.labels.relevant,
-    )
-    holdout = case.holdout
-    positive = holdout.measurement.positive if len(holdout.classes) == 2 else None
+def _rows_like_the_batch(result: Result, parts: Segmented | None) -> EvalSet | None:
+    """Return the holdout at the estimate or, if labels contradict that, the latest labelled rows."""
+    diagnosis, is_divided = result.diagnosis, parts is not None and not parts.is_whole
+    labels = (LabelHistory.of(parts.case) if parts and is_divided else diagnosis.labels).relevant
+    case = labels.case
     decisive = [each.outcome for each in labels.batches if each.outcome != AuditOutcome.INCONCLUSIVE]
-    basis: Basis = "labels" if decisive and decisive[-1].contradicts else "scores"
-    if basis == "labels":
-        latest = list(zip(labels.rows, recency(labels.rows, FAST), strict=True))[-3:]
-        base = decided(holdout, np.vstack([rows.scores for rows, _ in latest]))
-        truth = np.concatenate([rows.labels for rows, _ in latest])
-        weights = np.concatenate([rows.weights * share / rows.size for rows, share in latest])
-    elif estimate and result.by_scores.verdict not in (Verdict.OTHER_SHIFT, Verdict.INCONCLUSIVE):
-        base, truth = holdout.predictions, holdout.labels
-        weights = holdout.row_weights(np.maximum(estimate.prevalence, 1e-12))
-    else:
-        return None, basis
-    predictions = served(holdout, case.serving, base)
+    if decisive and decisive[-1].contradicts:
+        return labels.evidence(labels.trial(Margin(), FAST))
+    if not diagnosis.estimate or result.by_scores.verdict in (Verdict.OTHER_SHIFT, Verdict.INCONCLUSIVE):
+        return None
+    present = [each for each in parts.results.values() if each.rows and each.holdout_rows] if parts else []
+    apart = tuple(str(each.name) for each in present if each.is_apart)
+    trial = case.sized(Trial(margin=Margin(), prevalence=diagnosis.estimate.prevalence, apart=apart))
+    return on_holdout(case.holdout, trial, present)
+
+
+def _serving_figures(case: Case, rows: EvalSet) -> Performance:
+    holdout, base = case.holdout, rows.predictions
+    predictions = rows.as_acted_on(served(holdout, case.serving, base))
     predictions = predictions if base.scores is not None else replace(predictions, scores=None)
-    return performance(predictions, truth, weights, policy=case.policy, positive=positive), basis
+    positive = holdout.measurement.positive if len(holdout.classes) == 2 else None
+    return performance(predictions, rows.labels, rows.weights, policy=case.policy, positive=positive)

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from airflow_labelshift.decision.case import BatchRecord
 from airflow_labelshift.decision.labels import MIN_LABELS, UNFAIR_ALPHA, lacks_a_class, skew_limit
-from airflow_labelshift.decision.performance import measure_performance
+from airflow_labelshift.decision.performance import as_acted_on, measure_performance
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.class_match import ClassMatch, match_classes
 from airflow_labelshift.policy import AuditOutcome, Policy
@@ -209,7 +209,7 @@ def audit_sample(holdout: Holdout, sample: Sample, served: Labels, *, policy: Po
         sample.rows,
         sample.batch,
         sample.shares,
-        _measured(holdout, served, policy),
+        _measured(holdout, served, policy, sample.batch.rows if sample.is_fair else served.count),
     )
     if not sample.is_fair:
         # Rows that were chosen by their scores still show how often those flagged were right.
@@ -263,7 +263,7 @@ def audit_expected(
     said = because("expected_share", **figures, share=shares.prevalence[at], estimate=estimate)
     grounds = because(f"expected_{outcome.value}", shares=said)
     audit = _with_shares(unmeasured(batch, rows, holdout, outcome, grounds), shares)
-    return structs.replace(audit, measured=_measured(holdout, served, policy), is_expected=True)
+    return structs.replace(audit, measured=_measured(holdout, served, policy, batch.rows), is_expected=True)
 
 
 def unmeasured(
@@ -303,7 +303,8 @@ def _with_shares(audit: Audit, shares: Shares) -> Audit:
     return structs.replace(audit, error=listed(error), figures=audit.figures | sizes)
 
 
-def _measured(holdout: Holdout, served: Labels, policy: Policy) -> dict[str, float | None]:
+def _measured(holdout: Holdout, served: Labels, policy: Policy, batch_rows: int) -> dict[str, float | None]:
+    served = as_acted_on(served, policy, batch_rows=batch_rows, positive=holdout.measurement.positive)
     positive = holdout.measurement.positive if len(holdout.classes) == 2 else None
     return measure_performance(served, policy=policy, positive=positive)
 

@@ -1,4 +1,4 @@
-"""A labelled history replayed through the gate, beside never acting, the published recipe and an oracle.
+"""A labelled history replayed through the gate, beside never acting and other strategies.
 
 A correction transforms the base's scores. It must win the promotion check, and serves from the
 period after the one that asked for it. The gate sees a period's labels only once their delay has passed, and
@@ -7,80 +7,31 @@ by default never.
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from airflow_labelshift.correction.transforms import ClassWeights
 from airflow_labelshift.decision.case import FINAL_SHARE, Basis
 from airflow_labelshift.decision.judge import served
-from airflow_labelshift.decision.labels import KEPT_BATCHES
 from airflow_labelshift.decision.performance import measure_performance
-from airflow_labelshift.decision.promotion import PromotionCheck, check_promotion, evidence_for
 from airflow_labelshift.errors import DataError
-from airflow_labelshift.gate.assessment import Assessment
 from airflow_labelshift.gate.monitor import Monitor
-from airflow_labelshift.gate.store import OPEN_BATCHES
+from airflow_labelshift.gate.player import Labelling, Period, Player, Retrain
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.costs import within_capacity
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import PENDING, Labels, keep_rows
 from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.stats.segments.mixes import most_moved_first
-from airflow_labelshift.stats.summary import summarize
 
-STRATEGIES = ("gate", "never", "paper", "oracle")
-# Fixed, so that two backtests of one history differ only by their settings.
-_SAMPLE_SEED = 0
-
+STRATEGIES = ("gate", "never", "paper", "oracle", "retuned", "best")
+Model = Callable[[Predictions], Predictions]
 Figures = Mapping[str, float | None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Labelling:
-    """How labels reach the gate: `delay` periods late, and all of them or a random `per_period`.
-
-    With `confirms`, a correction waits until labels that it was not fitted to bear it out. `default` is the
-    class that the gate is told a row has if no label comes. With `is_dated`, the periods have `waits`.
-    """
-
-    delay: int = 1
-    per_period: int | None = None
-    confirms: bool = False
-    default: Label | None = None
-    is_dated: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Period:
-    """One batch of the history, with the base's predictions.
-
-    Attributes
-    ----------
-    labels
-        Positions in the classes, or `PENDING` where none has come to this day.
-    waits
-        For each row, how many later periods had begun before its label was known.
-    """
-
-    name: str
-    labels: Indices
-    predictions: Predictions
-    entity: Any = None
-    waits: Floats | None = None
-
-
-class Renewed(Protocol):
-    """A model that was trained afresh."""
-
-    def __call__(self, period: int | None) -> Predictions:
-        """Return its predictions on the period at that position, or with None on the holdout."""
-
-
-Retrain = Callable[[Mapping[int, Indices]], Renewed]
-"""Trains a model afresh, given the labelled rows of each period by its position."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +52,9 @@ class PeriodResult:
     Attributes
     ----------
     loss, accuracy
-        By strategy.
+        By strategy. `retuned` is fitted to the latest period whose labels had come, and `best` to this one.
+    counts
+        Under the `gate` and under `never` acting: each class's rows that are right, predicted and true.
     promoted
         The candidate that the period asked for serves from the next, and does not wait.
     renewal
@@ -134,6 +87,7 @@ class PeriodResult:
     measured: Figures = field(default_factory=dict)
     base_measured: Figures = field(default_factory=dict)
     estimated: Figures = field(default_factory=dict)
+    counts: Mapping[str, Indices] = field(default_factory=dict)
     with_best_weights: BestLoss | None = None
     moved_segments: tuple[Label, ...] = ()
     segment_loss: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -176,6 +130,16 @@ class Backtest:
             for key, (rows, gate, never) in totals.items()
         }
 
+    def pooled(self, strategy: str, positive: int) -> dict[str, float | None]:
+        """Return the precision and the recall over all rows: the `positive` class's, or the mean of many."""
+        right, *totals = np.sum([period.counts[strategy] for period in self.periods if period.counts], axis=0)
+        counted = np.arange(len(right)) == positive if len(right) == 2 else np.ones(len(right), bool)
+        rates = (right[counted & (each > 0)] / each[counted & (each > 0)] for each in totals)
+        return {
+            name: float(each.mean()) if len(each) else None
+            for name, each in zip(("precision", "recall"), rates, strict=True)
+        }
+
     def change(self, strategy: str = "gate") -> float:
         """The strategy's loss over that of never acting, minus 1: below 0 it helped."""
         loss = self.loss
@@ -199,8 +163,9 @@ def replay(
 ) -> Backtest:
     """Replay `periods`, oldest first. With `retrain`, the gate may also ask for a renewal."""
     source, results = holdout.source_prevalence, []
-    gate = _Player(Monitor.from_holdout(holdout, policy=policy, renew=bool(retrain)), labelling, retrain)
-    paper, oracle = _Player(Monitor.from_holdout(holdout, policy=Policy.paper())), source
+    gate = Player(Monitor.from_holdout(holdout, policy=policy, renew=bool(retrain)), labelling, retrain)
+    paper, oracle = Player(Monitor.from_holdout(holdout, policy=Policy.paper())), source
+    retuned: list[tuple[float, Model]] = []  # Each with the first period that it can serve.
     for at, period in enumerate(periods):
         rows, is_judged = len(period.labels), _is_judged(period)
         if rows != len(period.predictions):
@@ -212,6 +177,17 @@ def replay(
         as_paper, paper_answer, paper_promoted = paper.play(at, period)
         as_oracle = served(holdout, ClassWeights.of(oracle / source), period.predictions)
         models = {"gate": as_gate, "never": period.predictions, "paper": as_paper, "oracle": as_oracle}
+        ready = [model for start, model in retuned if start <= at]
+        models["retuned"] = ready[-1](period.predictions) if ready else period.predictions
+        if labelling and is_judged:
+            settles = 0 if period.waits is None else _settling(period.waits)
+            fitted = _fitted(holdout, period, labelling.drawn(at, rows), policy)
+            retuned.append((at + labelling.delay + settles + 1, fitted))
+        models["best"] = (
+            _fitted(holdout, period, np.arange(rows), policy)(period.predictions)
+            if is_judged
+            else period.predictions
+        )
         is_known = period.labels != PENDING
         counts = np.bincount(period.labels[is_known], minlength=len(source))
         # An imagined row keeps each class possible.
@@ -259,123 +235,31 @@ def _is_judged(period: Period) -> bool:
     return bool(len(period.labels) and (period.labels != PENDING).mean() >= FINAL_SHARE)
 
 
-def check_adjustment(
-    monitor: Monitor, answer: Assessment, labelled: dict[str, Labels] | None = None
-) -> PromotionCheck:
-    """Return the promotion check of an adjusted base, on the `labelled` rows or else the gate's own."""
-    holdout, candidate = monitor.holdout, answer.candidate
-    assert candidate is not None and candidate.transform is not None  # noqa: PT018
-    rows = evidence_for(
-        candidate, holdout, labelled or answer.case.history.labelled, list(answer.segments.values())
+def _settling(waits: Floats) -> float:
+    """Return the periods after which nearly all of the labels that ever come have come."""
+    known = waits[np.isfinite(waits)]
+    return float(np.quantile(known, FINAL_SHARE, method="higher")) if len(known) else 0.0
+
+
+def _fitted(holdout: Holdout, period: Period, rows: Indices, policy: Policy) -> Model:
+    """Return the base with the cut-off, or else the class weights, that best suit those rows."""
+    rows, positive = rows[period.labels[rows] != PENDING], holdout.measurement.positive
+    labels, base = period.labels[rows], period.predictions.take(rows)
+    if not len(rows):
+        return lambda same: same
+    if not policy.judges_decisions or base.n_classes > 2:
+        bias = keep_rows(holdout, Labels(labels, base, np.ones(len(rows)), len(rows)), size=len(rows)).bias
+        return partial(served, holdout, ClassWeights.of(np.exp(bias)))
+    scores = holdout.scores_of(base)[:, positive]
+    saved = Loss.of(policy, 2).saved_by_flagging(base, labels, positive)
+    flagged = replace(base, predicted=np.full(len(rows), positive), scores=holdout.scores_of(base))
+    queue = within_capacity(flagged, np.ones(len(rows)), policy.capacity_of(len(period.labels)), positive)
+    values, ranks = np.unique(scores, return_inverse=True)
+    from_each = np.cumsum(np.bincount(ranks, saved * (queue.predicted == positive))[::-1])[::-1]
+    cut = np.append(values, np.inf)[np.append(from_each, 0).argmax()]
+    return lambda each: replace(
+        each, predicted=np.where(holdout.scores_of(each)[:, positive] >= cut, positive, 1 - positive)
     )
-    built = served(holdout, candidate.transform, rows.predictions)
-    return check_promotion(candidate, built, monitor.as_served(rows.predictions), rows, monitor.policy)
-
-
-@dataclass
-class _Player:
-    """Does with each period what a DAG would. It holds only the periods whose labels may still be needed.
-
-    `labelled` are each period's rows that get labels, and `known` those whose labels are known or implied.
-    """
-
-    monitor: Monitor
-    labelling: Labelling | None = None
-    retrain: Retrain | None = None
-    renewed: Renewed | None = None
-    recent: dict[int, Period] = field(default_factory=dict)
-    labelled: dict[int, Indices] = field(default_factory=dict)
-    known: dict[int, Indices] = field(default_factory=dict)
-
-    def play(self, at: int, period: Period) -> tuple[Predictions, Assessment, bool]:
-        """Return what served the period, the gate's answer, and whether its candidate was promoted."""
-        base = self.renewed(at) if self.renewed else period.predictions
-        as_served, labelling = self.monitor.as_served(base), self.labelling
-        if labelling:
-            self.recent[at] = replace(period, predictions=base)
-            self.recent.pop(
-                at - labelling.delay - (KEPT_BATCHES if period.waits is None else OPEN_BATCHES), None
-            )
-            for each in self.recent:
-                self._teach(each, at - each - labelling.delay, labelling)
-        answer = self.monitor.check_summary(
-            summarize(base, entity=period.entity), batch_id=_name(at), batch_time=at
-        )
-        if answer.action != Action.RETRAIN or answer.candidate is None:
-            return as_served, answer, False
-        if answer.candidate.renewal:
-            return as_served, answer, self._renew(answer, answer.candidate.training)
-        tried = [each for each in self.recent if _name(each) in answer.candidate.trial.batches]
-        is_whole = all(
-            each.known == 1 for each in answer.case.history.labelled if each.key in map(_name, tried)
-        )
-        rows = {_name(each): self._rows(each) for each in tried if is_whole}
-        if not (check := check_adjustment(self.monitor, answer, rows)).wins:
-            self.monitor.hold(answer, because="lost")
-            return as_served, answer, False
-        waits = bool(labelling and labelling.confirms)
-        return (
-            as_served,
-            answer,
-            self.monitor.advance(answer, alert_rates=check.alert_rates, waits_for_labels=waits),
-        )
-
-    def _teach(self, at: int, age: int, labelling: Labelling) -> None:
-        """Give the monitor what is known of a period `age` periods after its first labels, if it is new."""
-        period, limit = self.recent[at], labelling.per_period
-        size, waits = (
-            len(period.labels),
-            np.zeros(len(period.labels)) if period.waits is None else period.waits,
-        )
-        if age < 0 or not size or (age and not (waits == age).any()):
-            return
-        is_all, random = limit is None or limit >= size, np.random.default_rng([_SAMPLE_SEED, at + 1])
-        rows = self.labelled[at] = np.arange(size) if is_all else random.choice(size, limit, replace=False)
-        labels = np.where(waits[rows] <= age, period.labels[rows], PENDING)
-        self.known[at] = rows[(labels if labelling.default is None else period.labels[rows]) != PENDING]
-        predictions, classes = (
-            period.predictions.take(rows),
-            np.array([*self.monitor.classes, None], dtype=object),
-        )
-        segments = predictions.segments
-        segment = None if segments is None else np.array(segments.names, dtype=object)[segments.codes]
-        self.monitor.learn(
-            _name(at),
-            classes[labels],
-            self._raw(predictions),
-            segment=segment,
-            default_label=labelling.default,
-        )
-
-    def _renew(self, answer: Assessment, training: tuple[str, ...]) -> bool:
-        assert self.retrain is not None
-        model = self.retrain({at: self.known[at] for at in self.labelled if _name(at) in training})
-        later = {at: model(at) for at in self.recent if _name(at) not in training}
-        batches = {
-            _name(at): self._raw(each.take(self.labelled[at]))
-            for at, each in later.items()
-            if at in self.labelled
-        }
-        if not self.monitor.renew(answer, self._raw(model(None)), batches):
-            return False
-        self.renewed = model
-        self.recent = {at: replace(self.recent[at], predictions=each) for at, each in later.items()}
-        return True
-
-    def _rows(self, at: int) -> Labels:
-        period, rows = self.recent[at], self.known[at]
-        return Labels(period.labels[rows], period.predictions.take(rows), np.ones(len(rows)), len(rows))
-
-    def _raw(self, predictions: Predictions) -> Any:
-        scores = predictions.scores
-        return (
-            np.array(self.monitor.classes, dtype=object)[predictions.predicted] if scores is None else scores
-        )
-
-
-def _name(at: int) -> str:
-    """A period's own name will not do, since two may share one."""
-    return f"period {at + 1}"
 
 
 def _figures(
@@ -384,6 +268,8 @@ def _figures(
     """Return how each strategy's model did on a period, as fields of its result."""
     k, labels, rows = len(holdout.classes), period.labels, len(period.labels)
     models = {name: replace(each, scores=holdout.scores_of(each)) for name, each in models.items()}
+    queue = np.ones(rows), policy.capacity_of(rows), holdout.measurement.positive
+    models = {name: within_capacity(each, *queue) for name, each in models.items()}
     losses = {name: Loss.of(policy, k).by_row(each, labels) for name, each in models.items()}
     whole = {name: Labels(labels, models[name], np.ones(rows), rows) for name in ("gate", "never")}
     positive = holdout.measurement.positive if k == 2 else None
@@ -407,6 +293,12 @@ def _figures(
     return {
         "loss": {name: float(each.mean()) for name, each in losses.items()},
         "accuracy": {name: float((each.predicted == labels).mean()) for name, each in models.items()},
+        "counts": {
+            name: np.array(
+                [np.bincount(each, minlength=k) for each in (labels[said == labels], said, labels)]
+            )
+            for name, said in ((name, models[name].predicted) for name in whole)
+        },
         "measured": measured,
         "base_measured": base,
         "with_best_weights": BestLoss(float(best.mean()), float(best.std() / np.sqrt(rows)), expected),

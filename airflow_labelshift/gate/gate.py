@@ -16,6 +16,7 @@ from airflow_labelshift.correction.transforms import with_segments
 from airflow_labelshift.decision.case import REFUSED, WAITING, BatchRecord, Case, Numbers, State
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable
+from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.assessment import Assessment, assess
 from airflow_labelshift.gate.events import (
     OUTSIDER,
@@ -125,6 +126,11 @@ class Gate:
         renewable: Renewable | None = None,
     ) -> Assessment:
         """Decide on a batch. With `renewable`, the model may be trained afresh. Only `enter` keeps it."""
+        if missing := [name for name in policy.cost_columns if name not in holdout.predictions.columns]:
+            raise ConfigurationError(
+                f"The policy's costs name the column {missing[0]!r}, but the holdout was measured without "
+                "it. Give ConfusionMatrixOperator the same policy, and clear that task."
+            )
         memory = self.recall(holdout, view)
         case = Case(
             holdout=holdout,

@@ -13,7 +13,8 @@ import numpy as np
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
 from airflow_labelshift.decision.case import REFUSED, BatchRecord, Place, State
-from airflow_labelshift.decision.judge import served
+from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers
+from airflow_labelshift.decision.judge import decision_rule, served
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable, RenewedBase, as_renewed, renewed_base
@@ -30,6 +31,7 @@ from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import because as reason
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.classes import Label, as_column, encode_labels, resolve_classes
+from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_holdout
 from airflow_labelshift.stats.labelled import Outcomes, outcomes_from_arrays
 from airflow_labelshift.stats.losses import Loss
@@ -75,6 +77,9 @@ class Monitor:
         An id for each holdout row, where one entity has many rows. `check` takes the batch's.
     segment
         Each holdout row's region, product or channel. `check` and `learn` take theirs.
+    columns
+        The holdout's values of the columns that the policy's costs name, such as `{"amount": values}`.
+        `check` and `learn` take theirs.
     weights_by_segment
         Whether you can give a segment the weights in `Assessment.segment_weights`, in place of the others'.
     renew
@@ -106,6 +111,7 @@ class Monitor:
         positive_class: Label | None = None,
         entity: Any = None,
         segment: Any = None,
+        columns: Any = None,
         weights_by_segment: bool = True,
         renew: bool = False,
     ) -> None:
@@ -115,10 +121,10 @@ class Monitor:
             positive_class=positive_class,
             source_prevalence=source_prevalence,
             weights_by_segment=weights_by_segment,
+            cost_columns=getattr(policy, "cost_columns", ()),
         )
-        self._start(
-            holdout_from_arrays(y_true, holdout, measurement, entity=entity, segment=segment), policy, renew
-        )
+        rows = {"entity": entity, "segment": segment, "columns": columns}
+        self._start(holdout_from_arrays(y_true, holdout, measurement, **rows), policy, renew)
 
     @classmethod
     def from_holdout(
@@ -167,6 +173,19 @@ class Monitor:
         """The class mix that the serving model is tuned to, in the order of `classes`."""
         return self.holdout.mix_of(np.array(self._transform(self._version).weights))
 
+    @property
+    def serving_correction(self) -> ServingCorrection:
+        """What serves, as numbers: the weights and, for two classes, the cut-offs on the base's scores."""
+        return as_numbers(self._transform(self._version), decision_rule(self.holdout))
+
+    @property
+    def serving_threshold(self) -> float | None:
+        """The cut-off on the base's raw score that decides as the serving model does. None past two classes.
+
+        Segments with a correction of their own have theirs in `serving_correction`.
+        """
+        return self.serving_correction.threshold
+
     def as_served(self, predictions: Predictions, version: str | None = None) -> Predictions:
         """Return the base's `predictions` as a version gives them, by default the one that serves."""
         transform = self._transform(version or self._version)
@@ -185,6 +204,7 @@ class Monitor:
         batch_time: Any = None,
         entity: Any = None,
         segment: Any = None,
+        columns: Any = None,
     ) -> Assessment:
         """Assess a batch of predictions, and remember it.
 
@@ -198,10 +218,12 @@ class Monitor:
         batch_time
             A batch that precedes another sees only earlier ones, and never asks for a correction. Without
             an id or a time, each call is the next batch.
-        entity, segment
-            A value for each row.
+        entity, segment, columns
+            A value for each row, as for the holdout.
         """
-        predictions = parse_predictions(target, self.holdout.measurement).by(self._expected(segment))
+        measurement = self.holdout.measurement
+        predictions = parse_predictions(target, measurement).by(self._expected(segment))
+        predictions = with_costs(predictions, columns, measurement)
         return self.check_summary(
             summarize(predictions, entity=entity), batch_id=batch_id, batch_time=batch_time
         )
@@ -236,6 +258,7 @@ class Monitor:
         sampling_probability: Any = None,
         batch_time: Any = None,
         segment: Any = None,
+        columns: Any = None,
         default_label: Label | None = None,
     ) -> Audit:
         """Take in what is known of a batch's labels by now, and return their audit.
@@ -252,13 +275,13 @@ class Monitor:
             The labels, of which None or NaN is pending, and the base's predictions.
         sampling_probability
             Each row's chance of being labelled, which is 0 for a row that was blocked.
-        segment
-            A value for each row.
+        segment, columns
+            A value for each row, as for the holdout.
         default_label
             The class that a row turns out to have if no label ever comes for it.
         """
         measurement, key = self.holdout.measurement, batch_key(batch_id)
-        rows = outcomes_from_arrays(y_true, predictions, measurement, sampling_probability, segment)
+        rows = outcomes_from_arrays(y_true, predictions, measurement, sampling_probability, segment, columns)
         if default_label is not None:
             default = encode_labels(as_column([default_label], what=""), self.classes, what="default_label")
             rows = replace(rows, default=int(default[0]))
@@ -285,6 +308,7 @@ class Monitor:
                 options = {
                     "sampling_probability": sampling_probability,
                     "segment": segment,
+                    "columns": rows.predictions.columns,
                     "batch_time": batch_time,
                     "default_label": default_label,
                 }
@@ -386,7 +410,7 @@ class Monitor:
         ):
             return False
         base = renewed_base(candidate, self.holdout, self._renewed, parent=assessment.batch_id)
-        scored = replace(parse_predictions(holdout, measurement), segments=self.holdout.predictions.segments)
+        scored = parse_predictions(holdout, measurement).on_rows_of(self.holdout.predictions)
         measured = replace(
             measure_holdout(np.array(self.classes, object)[self.holdout.labels], scored, measurement),
             entity_buckets=self.holdout.entity_buckets,

@@ -193,7 +193,7 @@ class Feed:
         added = np.tensordot(blend, added, 1)
         origins, labels, weights = _shared_out(rows, labels, bins, table, added, is_sample=is_sample)
         whole = with_bias(self.holdout, rows.scores[origins], labels, weights * size / weights.sum())
-        whole = replace(whole, segments=rows.segments and rows.segments.take(origins))
+        whole = whole.as_in(rows, origins)
         is_fair = not is_sample or _scores_alike(whole, batch.record)
         return Completed(shares, share, whole, origins, is_fair)
 

@@ -194,6 +194,7 @@ class PromoteModelOperator(ChallengeOperator):
         from airflow_labelshift.report.todo import needs_of, todo_line
         from airflow_labelshift.steps.promote import promote_model
         from airflow_labelshift.steps.record import read_documents
+        from airflow_labelshift.steps.serving import serving_values
         from airflow_labelshift.tracking.registry import resolve
 
         self.challenge(session, run, context)
@@ -204,6 +205,7 @@ class PromoteModelOperator(ChallengeOperator):
             "reason": progress.reason,
             "todo": todo_line(needs_of(read_documents(session, run.run_id))),
             "links": push_links(session, run, context, version=progress.version),
+            **serving_values(session, run),
         }
         self.tell(session, run, context, {**self.gate, **result})
         # A rerun must not announce a version that has since stopped serving.

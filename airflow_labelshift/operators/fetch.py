@@ -23,7 +23,8 @@ class FetchModelOperator(MlflowOperator):
     """
     Pin the version of a registered model for the rest of the gate, and open the batch's MLflow run.
 
-    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``.
+    :param model_uri: ``models:/name@alias``, ``models:/name/3`` or ``models:/name/Production``. Leave it out
+        for a gate on logged scores alone, whose correction is a number to export.
     :param experiment: The MLflow experiment, which holds the gate's history.
     :param mlflow_conn_id: The MLflow connection, for this task and all after it.
     :param gate_id: Whose history this is. By default the DAG, the group and the model's name.
@@ -51,8 +52,8 @@ class FetchModelOperator(MlflowOperator):
     def __init__(
         self,
         *,
-        model_uri: str,
         experiment: str,
+        model_uri: str | None = None,
         mlflow_conn_id: str = "mlflow_default",
         gate_id: str | None = None,
         batch_id: str | None = None,
@@ -79,16 +80,17 @@ class FetchModelOperator(MlflowOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_labelshift.steps.fetch import Caller, fetch_model
-        from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch, parse_model_uri
+        from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch, parse_model_uri, stand_in_for
 
         logical_date = context.get("logical_date")
         with without_retries():
-            watch = parse_model_uri(self.model_uri)
+            watch = None if self.model_uri is None else parse_model_uri(self.model_uri)
             group_id = self.task_group.group_id if self.task_group else None
-            default_gate_id = ".".join(filter(None, (self.dag_id, group_id, watch.name)))
+            default_gate_id = ".".join(filter(None, (self.dag_id, group_id, watch.name if watch else None)))
+            gate_id = required_text("gate_id", _given(self.gate_id, default_gate_id))
+            watch = watch or stand_in_for(gate_id)
             batch = Batch(
-                gate_id=required_text("gate_id", _given(self.gate_id, default_gate_id))
-                + DRY_RUN * _is_true(self.is_dry_run),
+                gate_id=gate_id + DRY_RUN * _is_true(self.is_dry_run),
                 batch_id=batch_id_text(_given(self.batch_id, logical_date or context["run_id"])),
                 batch_time=_utc(_given(self.batch_time, logical_date or run_after(context))).isoformat(),
                 model_uri=watch.uri,
@@ -105,7 +107,9 @@ class FetchModelOperator(MlflowOperator):
         pull = context["ti"].xcom_pull
         last_output = partial(pull, task_ids=self.task_id, map_indexes=index, include_prior_dates=True)
         with open_session(self.mlflow_conn_id, last_output) as session:
-            run = fetch_model(session, batch, experiment=experiment, caller=caller)
+            run = fetch_model(
+                session, batch, experiment=experiment, caller=caller, has_model=self.model_uri is not None
+            )
             links = push_links(session, run, context)
         connection = {"mlflow_conn_id": self.mlflow_conn_id, SERVER_KEY: session.endpoint.named_server}
         self.added = {**run.to_xcom(), **connection, "links": links, "dry_run": run.is_dry}

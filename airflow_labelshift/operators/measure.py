@@ -39,6 +39,7 @@ class ConfusionMatrixOperator(GateOperator):
     :param entity: A column, of holdout and batch, that says which rows belong to one customer.
     :param segment: A column, of holdout and batch, with each row's region, product or channel.
     :param check_columns: Whether to name the model's inputs that changed; or the names of those to watch.
+    :param policy: The ``ShiftTestOperator``'s policy, if its costs name columns, which are then read too.
     :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
@@ -68,6 +69,7 @@ class ConfusionMatrixOperator(GateOperator):
         entity: str | None = None,
         segment: str | None = None,
         check_columns: bool | Sequence[str] = True,
+        policy: Policy | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -81,6 +83,7 @@ class ConfusionMatrixOperator(GateOperator):
         self.entity = entity
         self.segment = segment
         self.check_columns = _checked_columns(check_columns)
+        self.policy = _checked_policy(policy)
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.stats.classes import resolve_classes
@@ -96,6 +99,7 @@ class ConfusionMatrixOperator(GateOperator):
             entity=self.entity,
             segment=None if self.segment is None else required_text("segment", self.segment),
             check_columns=self.check_columns,
+            cost_columns=self.policy.cost_columns,
         )
         holdout = open_data(self.holdout, "holdout", context)
         train = None if self.train is None else open_data(self.train, "train", context)
@@ -164,12 +168,8 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if not isinstance(policy, Policy | None):
-            raise ConfigurationError(
-                f"policy is {policy!r}, but must be a Policy, such as Policy(alpha=0.01)."
-            )
         self.target = for_rendering(target)
-        self.policy = policy or Policy()
+        self.policy = _checked_policy(policy)
         self.shards = output_of(shards)
         self.labels = checked_labels(labels, renew=renew)
         self.renew = renew
@@ -177,6 +177,7 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.report.todo import needs_of, todo_line
         from airflow_labelshift.steps.assess import assess_batch
+        from airflow_labelshift.steps.serving import serving_values
 
         target = open_data(self.target, "target", context)
         documents = assess_batch(
@@ -188,9 +189,19 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
             labels=open_late(self.labels, context),
             renew=self.renew,
         )
-        result = {**documents.to_xcom(), "todo": todo_line(needs_of(documents))}
+        result = {
+            **documents.to_xcom(),
+            **serving_values(session, run),
+            "todo": todo_line(needs_of(documents)),
+        }
         self.tell(session, run, context, {**self.gate, **result})
         return result
+
+
+def _checked_policy(policy: object) -> Policy:
+    if not isinstance(policy, Policy | None):
+        raise ConfigurationError(f"policy is {policy!r}, but must be a Policy, such as Policy(alpha=0.01).")
+    return policy or Policy()
 
 
 def _number_if_text(name: str, value: Any) -> Any:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from airflow_labelshift.decision.choice import DECAYED
+from airflow_labelshift.gate.advice import Advice
 from airflow_labelshift.gate.backtest import Backtest, PeriodResult
-from airflow_labelshift.policy import Action
+from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.formats import (
     MISSING,
@@ -25,6 +26,7 @@ from airflow_labelshift.report.formats import (
 from airflow_labelshift.report.tables import Table, performance_names
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.gain import ONE_SIDED_95
+from airflow_labelshift.stats.predictions import Measurement
 
 # One bad period is an incident.
 _LEAST_DECAYED = 2
@@ -34,7 +36,9 @@ STRATEGY_NAMES = {
     "gate": "this gate",
     "never": "never acting",
     "paper": "published recipe",
+    "retuned": "retuned on the latest labels",
     "oracle": "knowing the last mix",
+    "best": "best in hindsight",
 }
 # A smaller change of the loss is not called help or harm.
 _NOTICEABLE = 0.001
@@ -120,6 +124,18 @@ def conclusion(result: Backtest) -> str:
     return text
 
 
+def advice_lines(advice: Advice, policy: Policy, measurement: Measurement) -> list[str]:
+    """Return the advised arguments of the task group, as lines of Python."""
+    advised = {**policy.to_dict(), "min_gain": advice.settings.min_gain}.items()
+    own = ", ".join(f"{name}={value!r}" for name, value in advised if value != getattr(Policy, name))
+    given = {
+        name: getattr(measurement, name) for name in ("threshold", "positive_class", "segment", "entity")
+    }
+    given |= {"source_prevalence": measurement.source_prevalence, "renew": advice.settings.renew or None}
+    lines = [f"promote={advice.settings.promote!r},", *[f"policy=Policy({own}),"] * bool(own)]
+    return lines + [f"{name}={value!r}," for name, value in given.items() if value is not None]
+
+
 def effect(result: Backtest) -> str:
     """Return "helped", "done harm" or "made no difference"."""
     change = result.change()
@@ -149,7 +165,12 @@ def backtest_lines(result: Backtest, followed: int) -> list[str]:
     if segments := segment_table(result):
         lines += ["", *aligned(segments)]
     if result.labelling:
-        lines += ["", *aligned(estimate_table(result, followed)), "", *aligned(performance_table(result))]
+        lines += [
+            "",
+            *aligned(estimate_table(result, followed)),
+            "",
+            *aligned(performance_table(result, followed)),
+        ]
     return lines
 
 
@@ -211,6 +232,8 @@ def footnotes(result: Backtest) -> list[str]:
 def strategy_table(result: Backtest) -> Table:
     table: Table = [("strategy", METRIC_NAMES[result.metric], "change", "accuracy", "corrections")]
     for name, title in STRATEGY_NAMES.items():
+        if name == "retuned" and not result.labelling:
+            continue
         made = str({"never": 0, **result.corrections}.get(name, ""))
         change = "" if name == "never" else f"{result.change(name):+.1%}"
         table.append((title, f"{result.loss[name]:.4f}", change, percent(result.accuracy[name]), made))
@@ -230,8 +253,8 @@ def estimate_table(result: Backtest, followed: int) -> Table:
     return table
 
 
-def performance_table(result: Backtest) -> Table:
-    """Tabulate each figure's mean for the version that served and for the base, and the estimate's error."""
+def performance_table(result: Backtest, followed: int) -> Table:
+    """Tabulate each figure over all rows for what served and for the base, and the estimate's mean error."""
     periods, rows = result.periods, np.array([period.rows for period in result.periods])
 
     def mean(values: Floats) -> float | None:
@@ -244,7 +267,11 @@ def performance_table(result: Backtest) -> Table:
         gate, never, estimated = np.array(figures, float).T
         miss = mean(np.abs(estimated - gate))
         off = "" if miss is None else performance(name, miss) if name == "loss" else _points(miss)
-        table.append((title, performance(name, mean(gate)), performance(name, mean(never)), off))
+        overall = (
+            result.pooled(strategy, followed).get(name, mean(values))
+            for strategy, values in (("gate", gate), ("never", never))
+        )
+        table.append((title, *(performance(name, each) for each in overall), off))
     return table
 
 

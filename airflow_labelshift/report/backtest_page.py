@@ -1,11 +1,13 @@
 """A backtest's charts: in one HTML file in the style of a run's report, or as a picture for `--plot`."""
 
+from collections.abc import Sequence
 from math import ceil
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from airflow_labelshift.gate.advice import Advice
 from airflow_labelshift.gate.backtest import Backtest
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report import backtest as words
@@ -18,23 +20,26 @@ if TYPE_CHECKING:
 
 # Over two years of days. The charts have every period.
 _LISTED_PERIODS = 1000
-_LOOKS = {
-    "helped": ("\N{CHECK MARK}", "stable"),
-    "made no difference": ("=", "stable"),
-    "done harm": ("!", "other_shift"),
-}
 # The page's styles of line and mark, as Matplotlib's format strings.
 _FORMATS = {"main": "C0.-", "truth": "k.:", "aside": "C3--", "asked": "kx", "serving": "kv"}
 
 
-def render_backtest(result: Backtest, followed: int) -> str:
-    """Return the page. `followed` is the position of the class whose share it shows."""
+def render_backtest(
+    result: Backtest, followed: int, advice: Advice, lines: Sequence[str], subject: str
+) -> str:
+    """Return the page. It shows the share of the class at `followed`, and `lines` for the DAG.
+
+    `subject` says which data and model were replayed.
+    """
     periods, measured = words.period_table(result, followed), words.measured_table(result)
     return render(
         "backtest.html",
         result=result,
         words=words,
-        banner=_banner(result),
+        banner=_banner(result, advice),
+        advice=advice,
+        lines=lines,
+        subject=subject,
         followed=followed,
         charts=_charts(result, followed),
         periods=[periods[0], *periods[1:][-_LISTED_PERIODS:]],
@@ -63,13 +68,11 @@ def draw_backtest(result: Backtest, followed: int) -> "Figure":
     return figure
 
 
-def _banner(result: Backtest) -> Banner:
-    effect = words.effect(result)
-    sign, tone = _LOOKS[effect]
+def _banner(result: Backtest, advice: Advice) -> Banner:
+    title = "Adopt the gate" if advice.adopt else "Monitor only"
     if words.find_decay(result):
-        link = "but" if effect == "helped" else "and"
-        return Banner("!", f"The gate would have {effect}, {link} the model has decayed", "other_shift")
-    return Banner(sign, f"The gate would have {effect}", tone)
+        return Banner("!", f"{title}, and train the model afresh: it has decayed", "other_shift")
+    return Banner("\N{CHECK MARK}" if advice.adopt else "=", title, "stable")
 
 
 def _charts(result: Backtest, followed: int) -> dict[str, Chart]:

@@ -10,6 +10,7 @@ from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.decision.case import Basis, BatchRecord, Labelled, Numbers
 from airflow_labelshift.decision.diagnosis import serving_mix
 from airflow_labelshift.decision.labels import fair
+from airflow_labelshift.decision.outlook import Outlook
 from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.arriving import Arriving
 from airflow_labelshift.gate.assessment import Assessment
@@ -82,6 +83,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     assumption: str | None = None
     renews: bool = False
     estimated_from: Basis = "scores"
+    outlook: Outlook | None = None
 
     @property
     def has_learnt_weights(self) -> bool:
@@ -374,4 +376,5 @@ def _decision(assessment: Assessment, holdout: Holdout) -> Decision:
         assumption=str(assessment.assumption) if assessment.assumption else None,
         renews=bool(assessment.candidate and assessment.candidate.renewal),
         estimated_from=assessment.estimated_from,
+        outlook=assessment.outlook,
     )

@@ -14,6 +14,7 @@ from airflow_labelshift.stats.arrays import Floats, Indices, group_sums, normali
 from airflow_labelshift.stats.calibration import Calibration, fit_calibration, fit_offset
 from airflow_labelshift.stats.classes import Label, encode_labels, resolve_classes, show
 from airflow_labelshift.stats.columns import ColumnProfile
+from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.entities import (
     bucket_sums,
     design_effects,
@@ -246,6 +247,8 @@ class Holdout:
         }
         if segments := self.predictions.segments:
             header["segments"], arrays["segments"] = segments.names, segments.codes.astype(np.uint16)
+        if columns := self.predictions.columns:
+            header["columns"], arrays["columns"] = list(columns), np.array(list(columns.values()))
         return pack(header, arrays, version=_FORMAT)
 
     @classmethod
@@ -253,22 +256,32 @@ class Holdout:
         header, arrays = unpack(data, version=_FORMAT, what="holdout")
         buckets, names = arrays.get("entity_buckets"), header.get("segments")
         segments = Segments.of(names, arrays["segments"].astype(np.intp)) if names else None
+        columns = dict(zip(header.get("columns", ()), arrays.get("columns", ()), strict=True))
+        predicted, k = arrays["predicted"].astype(np.intp), len(header["classes"])
         return cls(
-            Measurement(**{name: header[name] for name in _HEADER}, scored="scores" in arrays),
-            arrays["labels"].astype(np.intp),
-            Predictions(
-                arrays["predicted"].astype(np.intp), arrays.get("scores"), len(header["classes"]), segments
+            Measurement(
+                **{name: header[name] for name in _HEADER},
+                scored="scores" in arrays,
+                cost_columns=(*columns,),
             ),
+            arrays["labels"].astype(np.intp),
+            Predictions(predicted, arrays.get("scores"), k, segments, columns),
             arrays.get("stated_prevalence"),
             None if buckets is None else buckets.astype(np.intp),
         )
 
 
 def holdout_from_arrays(
-    y_true: Any, raw: Any, measurement: Measurement, *, entity: Any = None, segment: Any = None
+    y_true: Any,
+    raw: Any,
+    measurement: Measurement,
+    *,
+    entity: Any = None,
+    segment: Any = None,
+    columns: Any = None,
 ) -> Holdout:
     """Build a holdout from true labels and `raw`: predicted labels or probabilities, which are copied."""
-    predictions = parse_predictions(raw, measurement).by(segment)
+    predictions = with_costs(parse_predictions(raw, measurement).by(segment), columns, measurement)
     return measure_holdout(y_true, predictions.take(np.arange(len(predictions))), measurement, entity=entity)
 
 

@@ -1,6 +1,6 @@
 """Rows whose labels came late: as they arrive, and as the bounded sample that is kept of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,10 @@ from airflow_labelshift.errors import DataError
 from airflow_labelshift.stats.arrays import Floats, Indices, Mask
 from airflow_labelshift.stats.calibration import fit_offset
 from airflow_labelshift.stats.classes import as_column, encode_labels, has_label
+from airflow_labelshift.stats.costs import size_classes, with_costs
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.losses import SMALLEST_PROBABILITY, log_losses, reweight_scores
-from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions
+from airflow_labelshift.stats.predictions import Measurement, Predictions, parse_predictions, take_columns
 from airflow_labelshift.stats.sample import ScoreSample, spaced_rows
 from airflow_labelshift.stats.segments.rows import Segments
 
@@ -126,12 +127,17 @@ class Outcomes:
 
 
 def outcomes_from_arrays(
-    y_true: Any, raw: Any, measurement: Measurement, chances: Any = None, segment: Any = None
+    y_true: Any,
+    raw: Any,
+    measurement: Measurement,
+    chances: Any = None,
+    segment: Any = None,
+    columns: Any = None,
 ) -> Outcomes:
     """Return the rows, of which one with a missing label is pending. `raw` is labels or probabilities."""
     column, predictions = (
         as_column(y_true, what="The labels"),
-        parse_predictions(raw, measurement).by(segment),
+        with_costs(parse_predictions(raw, measurement).by(segment), columns, measurement),
     )
     try:
         chances = None if chances is None else np.broadcast_to(np.asarray(chances, np.float64), len(column))
@@ -176,6 +182,12 @@ class KeptRows:
     weights: Floats
     bias: Floats
     segments: Segments | None = None
+    columns: dict[str, Floats] = field(default_factory=dict)
+
+    def as_in(self, rows: "KeptRows | Predictions", at: Any = slice(None)) -> "KeptRows":
+        """Return these rows with the segments and costs of the `rows` at those positions."""
+        segments = rows.segments and rows.segments.take(at)
+        return replace(self, segments=segments, columns=take_columns(rows.columns, at))
 
     @property
     def size(self) -> float:
@@ -211,30 +223,34 @@ class KeptRows:
 def keep_rows(holdout: Holdout, rows: Labels, *, size: float) -> KeptRows:
     """Return a bounded sample of `rows`, worth `size` independent ones, with each class at its share."""
     kept, _ = keep_partial(holdout, rows, size=size)
-    return replace(with_bias(holdout, kept.scores, kept.labels, kept.weights), segments=kept.segments)
+    return with_bias(holdout, kept.scores, kept.labels, kept.weights).as_in(kept)
 
 
 def keep_partial(holdout: Holdout, rows: Labels, *, size: float) -> tuple[KeptRows, Indices]:
     """Return such a sample with no bias fitted, and its positions. Pending rows get the label k."""
     scores, segments = holdout.scores_of(rows.predictions), rows.predictions.segments
     most = min(_KEPT_ROWS + _ROWS_PER_SEGMENT * len(segments.names if segments else ()), _MOST_KEPT)
-    is_pending, parts = rows.labels == PENDING, []
+    is_pending, parts, groups = rows.labels == PENDING, [], segments.codes if segments else None
+    if rows.predictions.columns:  # A few large amounts are most of the cost, so they are kept apart.
+        sizes = size_classes(rows.predictions.columns)
+        groups = sizes if groups is None else groups * (sizes.max() + 1) + sizes
     for at, limit in ((np.flatnonzero(~is_pending), most), (np.flatnonzero(is_pending), most // 2)):
         classes = np.where(is_pending[at], rows.predictions.predicted[at], rows.labels[at])
         sample = ScoreSample(scores[at], classes, rows.weights[at])
         chosen, weights = np.arange(len(at)), sample.weights
         if len(at) > limit:
-            chosen, weights = spaced_rows(sample, limit, segments.codes[at] if segments else None)
+            chosen, weights = spaced_rows(sample, limit, None if groups is None else groups[at])
         parts.append((at[chosen], weights))
     kept, weights = (np.concatenate(each) for each in zip(*parts, strict=True))
     # In the precision in which they are stored, so that both stores give the same answers.
     scores = np.maximum(scores[kept], SMALLEST_PROBABILITY).astype(np.float32).astype(np.float64)
     labels, weights = rows.labels[kept] % (scores.shape[1] + 1), weights * (size / weights.sum())
-    return KeptRows(scores, labels, weights, own_bias(holdout), segments and segments.take(kept)), kept
+    return KeptRows(scores, labels, weights, own_bias(holdout)).as_in(rows.predictions, kept), kept
 
 
 def some_of(rows: KeptRows, kept: Mask, holdout: Holdout) -> KeptRows:
-    return with_bias(holdout, rows.scores[kept], rows.labels[kept], rows.weights[kept])
+    some = with_bias(holdout, rows.scores[kept], rows.labels[kept], rows.weights[kept])
+    return replace(some, columns=take_columns(rows.columns, kept))
 
 
 def with_bias(holdout: Holdout, scores: Floats, labels: Indices, weights: Floats) -> KeptRows:

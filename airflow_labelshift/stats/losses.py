@@ -1,6 +1,6 @@
 """The one loss, in each of the policy's metrics, and the reweighting of scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -38,23 +38,31 @@ class Loss:
     """Scores a model's predictions in one metric.
 
     `costs` is given for a metric of predicted classes: `costs[i, j]` is that of predicting j for class i.
+    For each `(i, j, name)` in `by_column`, that cost is instead the row's own, from the predictions' columns.
     With an `offset`, each class's odds are first multiplied by it, and the likeliest class is predicted.
     """
 
     metric: str
     costs: Floats | None = None
     offset: Floats | None = None
+    by_column: tuple[tuple[int, int, str], ...] = ()
 
     @classmethod
     def of(cls, policy: Policy, n_classes: int, *, offset: Floats | None = None) -> Self:
         """Return the policy's loss, with its costs checked against the number of classes."""
-        costs = 1 - np.eye(n_classes) if policy.costs is None else np.array(policy.costs)
+        costs = 1 - np.eye(n_classes) if policy.costs is None else np.array(policy.costs, object)
         if len(costs) != n_classes:
             raise ConfigurationError(
                 f"costs has {len(costs)} rows, but the model has {n_classes} classes. "
                 "Give one row and one column for each class."
             )
-        return cls(policy.metric, costs if policy.judges_decisions else None, offset)
+        cells = np.ndenumerate(costs) if policy.cost_columns else ()
+        named = tuple((i, j, cost) for (i, j), cost in cells if isinstance(cost, str))
+        for i, j, _ in named:
+            costs[i, j] = 0
+        return cls(
+            policy.metric, costs.astype(np.float64) if policy.judges_decisions else None, offset, named
+        )
 
     def by_label(self, predictions: Predictions) -> Floats:
         """Return n x k losses: `[i, y]` is that of row i were its label y.
@@ -67,7 +75,10 @@ class Loss:
             scores = reweight_scores(scores, self.offset)
             predicted = scores.argmax(axis=1)
         if self.costs is not None:
-            return self.costs.T[predicted]
+            losses = self.costs.T[predicted]
+            for label, decision, name in self.by_column:
+                losses[:, label] += predictions.columns[name] * (predicted == decision)
+            return losses
         if scores is None:
             return np.full((len(predicted), predictions.n_classes), np.nan)
         if self.metric == "log_loss":
@@ -78,6 +89,14 @@ class Loss:
     def by_row(self, predictions: Predictions, labels: Indices) -> Floats:
         """Return the loss of each row, whose true class is at the position in `labels`."""
         return self.by_label(predictions)[np.arange(len(labels)), labels]
+
+    def saved_by_flagging(self, predictions: Predictions, labels: Indices, positive: int) -> Floats:
+        """Return what each row saves if it is predicted as the `positive` one of two classes."""
+        passed, flagged = (
+            self.by_row(replace(predictions, predicted=np.full(len(labels), at)), labels)
+            for at in (1 - positive, positive)
+        )
+        return passed - flagged
 
     def mean(self, predictions: Predictions, labels: Indices, weights: Floats | None = None) -> float:
         return float(np.average(self.by_row(predictions, labels), weights=weights))

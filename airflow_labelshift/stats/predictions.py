@@ -1,7 +1,7 @@
 """The settings that say how to read a model's output, and that output, checked and in class order."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -26,6 +26,7 @@ class Measurement:
     of `classes`, or the positive class's share. `scored` says whether the model gives probabilities, which
     a chunk of only 0.0 and 1.0 cannot show. `check_columns` is True for all the model's inputs, or names.
     `weights_by_segment` says that the model is given the segment, so that a correction can differ by it.
+    `cost_columns` hold each row's own costs.
     """
 
     classes: Sequence[Label] = ()
@@ -39,6 +40,7 @@ class Measurement:
     check_columns: bool | Sequence[str] = True
     segment: str | None = None
     weights_by_segment: bool = False
+    cost_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.segment == self.label:
@@ -62,21 +64,28 @@ class Measurement:
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """The predicted class of each row, as a position, and the n x k probabilities if there are any."""
+    """The predicted class of each row, as a position, and the n x k probabilities if there are any.
+
+    `columns` are the rows' own costs, by the name that the policy gives them.
+    """
 
     predicted: Indices
     scores: Floats | None
     n_classes: int
     segments: Segments | None = None
+    columns: Mapping[str, Floats] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.predicted)
 
     def take(self, rows: Any) -> "Predictions":
         scores = None if self.scores is None else self.scores[rows]
-        return Predictions(
-            self.predicted[rows], scores, self.n_classes, self.segments and self.segments.take(rows)
-        )
+        segments, columns = self.segments and self.segments.take(rows), take_columns(self.columns, rows)
+        return Predictions(self.predicted[rows], scores, self.n_classes, segments, columns)
+
+    def on_rows_of(self, other: "Predictions") -> "Predictions":
+        """Return these predictions with the segments and costs that `other` has for the same rows."""
+        return replace(self, segments=other.segments, columns=other.columns)
 
     def scores_or_one_hot(self) -> Floats:
         return np.eye(self.n_classes)[self.predicted] if self.scores is None else self.scores
@@ -92,6 +101,10 @@ class Predictions:
     def by(self, segment: Any) -> "Predictions":
         """Return these predictions with `segment`, one value per row, or unchanged if it is None."""
         return self if segment is None else replace(self, segments=as_segments(segment, len(self)))
+
+
+def take_columns(columns: Mapping[str, Floats], rows: Any) -> dict[str, Floats]:
+    return {name: values[rows] for name, values in columns.items()}
 
 
 def as_predictions(measurement: Measurement, *, labels: Any = None, scores: Any = None) -> Predictions:
@@ -162,7 +175,11 @@ def concatenate(parts: Iterable[Predictions]) -> Predictions:
     predicted = np.concatenate([part.predicted for part in filled])
     segments = [part.segments for part in listed if part.segments]
     joined = join_segments(segments) if all(part.segments for part in filled) else None
-    return Predictions(predicted, np.concatenate(scores) if scores else None, filled[0].n_classes, joined)
+    names = [name for name in filled[0].columns if all(name in part.columns for part in filled)]
+    columns = {name: np.concatenate([part.columns[name] for part in filled]) for name in names}
+    return Predictions(
+        predicted, np.concatenate(scores) if scores else None, filled[0].n_classes, joined, columns
+    )
 
 
 def _check_threshold(measurement: Measurement, scores: Floats | None) -> None:

@@ -1,7 +1,7 @@
 """A batch reduced to a bounded summary that merges with others, in any process."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from airflow_labelshift.stats.arrays import (
     unpack,
 )
 from airflow_labelshift.stats.columns import ColumnCounts
+from airflow_labelshift.stats.costs import log_totals
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions, concatenate, count_decimals
 from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for_storage, join_samples
@@ -84,7 +85,8 @@ class BatchSummary:
     """A batch's exact moments, and a bounded stand-in for its rows.
 
     `sample` has weighted rows whose weights sum to `rows`, or is None without probabilities. `decimals` are
-    those to which the probabilities were rounded, if they were.
+    those to which the probabilities were rounded, if they were. `costs` are the `log_totals` of each cost
+    column.
     """
 
     _totals: Moments
@@ -93,6 +95,7 @@ class BatchSummary:
     decimals: int | None = None
     columns: ColumnCounts | None = None
     segments: "SegmentTotals | None" = None
+    costs: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -153,7 +156,7 @@ class BatchSummary:
             arrays |= {"scores": sample.scores.astype(precision), "weights": sample.weights.astype(precision)}
             arrays["predicted"] = sample.predicted.astype(np.uint16)
         arrays |= self.columns.to_arrays() if self.columns else {}
-        header: dict[str, Any] = {"rows": self.rows, "decimals": self.decimals}
+        header: dict[str, Any] = {"rows": self.rows, "decimals": self.decimals, "costs": self.costs}
         if self.segments:
             header["segments"] = self.segments.segments.names
             arrays |= self.segments.to_arrays()
@@ -174,7 +177,10 @@ class BatchSummary:
             moments = Moments.of_counts(rows, arrays["counts"])
         columns = ColumnCounts.from_arrays(arrays)
         segments = SegmentTotals.from_arrays(header["segments"], arrays) if "segments" in header else None
-        return cls(moments, sample, arrays.get("entity_sums"), header.get("decimals"), columns, segments)
+        costs = {name: (total, count) for name, (total, count) in header.get("costs", {}).items()}
+        return cls(
+            moments, sample, arrays.get("entity_sums"), header.get("decimals"), columns, segments, costs
+        )
 
 
 def summarize(
@@ -195,7 +201,8 @@ def summarize(
         sample = compress(ScoreSample(scores, predictions.predicted, np.ones(rows)), after=after)
         decimals = count_decimals(scores)
     segments = _total_by_segment(predictions) if predictions.segments and rows else None
-    return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments)
+    costs = {name: log_totals(values) for name, values in predictions.columns.items()}
+    return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments, costs)
 
 
 def measure_moments(predictions: Predictions, weights: Floats | None = None) -> Moments:
@@ -259,7 +266,11 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     decimals = left.decimals and right.decimals and max(left.decimals, right.decimals)
     columns = left.columns and right.columns and left.columns + right.columns
     segments = left.segments and right.segments and left.segments + right.segments
-    return BatchSummary(totals, None, entities, decimals, columns, segments)
+    costs = {
+        name: (own[0] + right.costs[name][0], own[1] + right.costs[name][1])
+        for name, own in left.costs.items()
+    }
+    return BatchSummary(totals, None, entities, decimals, columns, segments, costs)
 
 
 def pool_covariance(a: Moments, b: Moments, share: float) -> Floats:

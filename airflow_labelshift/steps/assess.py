@@ -37,6 +37,7 @@ from airflow_labelshift.steps.record import (
     viewpoint,
 )
 from airflow_labelshift.steps.scoring import summarize_batch
+from airflow_labelshift.steps.serving import note_serving
 from airflow_labelshift.steps.snapshot import note_batch
 from airflow_labelshift.tracking import runs
 from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, class_keys
@@ -106,6 +107,7 @@ def assess_batch(
         if assessment.action == Action.RETRAIN:
             check_before_promising(session, run, plan.candidate, holdout)
         _store(session, run, assessment, documents, plan)
+        note_serving(session, run, gate, holdout, target.logged)
         # After the files, since this is what makes later runs count the batch.
         gate.enter(assessment)
         note_batch(session, run, gate, assessment, documents)

@@ -36,9 +36,9 @@ from airflow_labelshift.steps.loading import loaded, scorer_for
 from airflow_labelshift.steps.predictors import (
     features_of,
     logged_predictions,
-    segments_in,
+    on_rows,
     select_inputs,
-    with_segment,
+    with_row_columns,
 )
 from airflow_labelshift.steps.record import open_gate, publish_report, read_provenance, under_source, upgraded
 from airflow_labelshift.steps.request import LabelRequest, Order, request_labels
@@ -173,7 +173,7 @@ def select_labelled(late: LateSource, model: Scorer | None, holdout: Holdout) ->
     own = late.own_columns(measurement.label)
     ignored = [measurement.entity, measurement.label, f"original_{measurement.label}"]
     selection = select_inputs(late.readable, model, needed=list(own), ignored=ignored)
-    selection = with_segment(selection, model, measurement, optional=True)
+    selection = with_row_columns(selection, model, measurement, optional=True)
     inputs = (model and model.columns) or ()
     types = {**selection.types, **{name: kind for name, kind in own.items() if name not in inputs}}
     return replace(selection, types=types, complete=())
@@ -305,7 +305,7 @@ class Auditor:
         if logged is not None:
             return logged_predictions(frame, logged, measurement)
         predictions = scores.of(uri, lambda rows: self._predict(uri, frame.iloc[rows]))
-        return replace(predictions, segments=segments_in(frame, measurement))
+        return on_rows(predictions, frame, measurement)
 
     def _predict(self, uri: str, frame: Any) -> Predictions:
         if uri != self.run.base_uri and (self._other is None or self._other[0] != uri):

@@ -80,7 +80,9 @@ def build_candidate(
             with_weights=not transform.is_identity,
         )
     own = [] if refit.sample_weight is None else [refit.sample_weight]
-    frame, labels, segments = read_features(refit.train, base, measurement, extra=own)
+    frame, labels, segments, _ = read_features(
+        refit.train, base, replace(measurement, cost_columns=()), extra=own
+    )
     not_features = [name for name in own if name not in (base.columns or ())]
     training = Training(
         features=frame.drop(columns=not_features),
@@ -200,7 +202,7 @@ def predict_holdout(
             _as_logged(each, holdout, rows, exactly=each is candidate) for each in (serving, candidate)
         )
         return Labels(holdout.labels, holdout.predictions, np.ones(holdout.rows), holdout.rows), before, after
-    frame, labels, segments = found
+    frame, labels = found.frame, found.labels
     counts = np.bincount(labels, minlength=len(holdout.classes))
     if (counts != holdout.class_rows).any():
         raise DataError(
@@ -208,7 +210,7 @@ def predict_holdout(
             f"{counts.tolist()} now. Clear the whole gate, so that it measures the new holdout."
         )
     scored = {
-        each: replace(score_frame(each, frame, holdout.measurement), segments=segments)
+        each: found.with_rows(score_frame(each, frame, holdout.measurement), holdout.measurement)
         for each in {base, serving, candidate}
     }
     return (

@@ -57,6 +57,7 @@ from airflow_labelshift.tracking.holdouts import load_holdout
 from airflow_labelshift.tracking.model_files import download_model, log_model
 from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
+from airflow_labelshift.tracking.stand_in import write_stand_in
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,10 @@ def correct_model(
         )
     if (correction := _asked_correction(session, run, plan)) is None:
         return _propose_version(session, run, plan)
+    if not run.has_model:
+        with TemporaryDirectory() as scratch:
+            write_stand_in(folder := Path(scratch, "model"))
+            return _propose(session, run, folder, correction, Build(method="adjust"))
     measured, file = load_holdout(session, run.run_id)
     measured = as_renewed(measured, read_renewal(session, run))
     with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:

@@ -21,6 +21,7 @@ from airflow_labelshift.tracking.corrections import registered_by, with_base
 from airflow_labelshift.tracking.runs import fail_run
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import hand_over, last_active
+from airflow_labelshift.tracking.stand_in import register_stand_in
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,13 @@ class Caller:
     map_index: int = -1
 
 
-def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Caller) -> BatchRun:
-    """Resolve the watched model once, so that every later task uses the same version."""
+def fetch_model(
+    session: Session, batch: Batch, *, experiment: str, caller: Caller, has_model: bool = True
+) -> BatchRun:
+    """Resolve the watched model once, so that every later task uses the same version.
+
+    Unless the gate `has_model`, it watches an entry of its own, which its first run registers.
+    """
     experiment_id = runs.open_experiment(session, experiment)
     dag_run, task = digest(caller.dag_id, caller.dag_run_id), digest(caller.task_id, caller.map_index)
     opened = runs.open_run(session, experiment_id, batch, opened_by=f"{dag_run} {task}")
@@ -60,6 +66,14 @@ def fetch_model(session: Session, batch: Batch, *, experiment: str, caller: Call
         if is_sealed(session, run_id):
             log.info("MLflow run %s has changed the registry, so its recorded result stands.", run_id)
             return replace(BatchRun.from_tags(opened), environment=batch.environment)
+        if not has_model:
+            ids = {
+                "experiment_id": experiment_id,
+                "run_id": run_id,
+                "model_version": "1",
+                "base_version": "1",
+            }
+            register_stand_in(session, BatchRun(**asdict(batch), **ids))
         # Unlike its name, the time at which a registered model was created never changes.
         model_key = digest(
             registry.registered_model(session, batch.watch.name).creation_timestamp, *batch.scope

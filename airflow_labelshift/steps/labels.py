@@ -29,7 +29,7 @@ from airflow_labelshift.steps.audit import Auditor, row_limit, select_labelled
 from airflow_labelshift.steps.label_batches import Entry, list_batches
 from airflow_labelshift.steps.predictors import (
     features_of,
-    segments_in,
+    on_rows,
 )
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.tracking.batch_run import BatchRun
@@ -141,7 +141,10 @@ def _changed(store: MlflowStore, entries: Sequence[Entry], intake: Intake, room:
     """Return the batches from before the run's that memory has room for, and lacks the labels or audit of."""
     seen, stored = read_renewal(store.session, store.run), store.labelled()
     # Labels stored under another spelling may have been taken for history, so they are read again.
-    known = {(event.key, event.spellings, event.digest) for event in stored if not intake.can_audit(event)}
+    whole = (
+        each for each in stored if not (intake.can_audit(each) or each.lacks(intake.policy.cost_columns))
+    )
+    known = {(event.key, event.spellings, event.digest) for event in whole}
     usable = [each for each in entries if each.place < intake.now and not (seen and each.place <= seen.until)]
     # In a backfill, the batches that memory has room for are later ones.
     places = sorted({entry.place for entry in usable} | {event.place for event in stored})[-room:]
@@ -231,7 +234,7 @@ def score_trial(
             score_frame(model, features_of(frame.features, model, selection), measurement)
             for model in (serving, candidate)
         )
-        before = replace(before, segments=segments_in(frame.features, measurement))
+        before = on_rows(before, frame.features, measurement)
         scored[key] = Labels(frame.labels, before, frame.weights, frame.count), after
     return scored
 

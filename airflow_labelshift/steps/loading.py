@@ -53,6 +53,10 @@ def scorer_for(
 
     `zones` are the time zones in which columns are scored, by default those of the run's holdout.
     """
+    if not run.has_model:
+        _require_raw_scores(source)
+        yield None
+        return
     if (logged := source.logged) is None:
         with loaded(session, run.base_uri, run.environment) as base:
             base.zones = (
@@ -65,6 +69,17 @@ def scorer_for(
         yield None
     finally:
         source.logged = logged
+
+
+def _require_raw_scores(source: Readable) -> None:
+    """Logged labels would follow the exported cut-off, and there are no versions to tell scores apart by."""
+    logged = source.logged
+    if logged is None or logged.scores is None or logged.prediction or logged.model_version is not None:
+        raise ConfigurationError(
+            f"This gate has no model_uri, so {source.description} must be LoggedPredictions(..., scores=...) "
+            "with the model's raw probabilities, and without prediction or model_version. Pass the cut-off "
+            "as threshold, and give each new model a gate_id of its own. Or else pass model_uri."
+        )
 
 
 def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> LoggedPredictions:
@@ -95,7 +110,7 @@ def check_log(
     session: Session, run: BatchRun, target: Readable, holdout: Holdout, summary: BatchSummary
 ) -> list[Reason]:
     """Refuse scores that are plainly not of the version that they are declared as. Return any notes."""
-    if (logged := target.logged) is None:
+    if (logged := target.logged) is None or not run.has_model:
         return []
     notes = [because("note_log_the_base", version=run.base_version)] * (run.correction == "retrain")
     if run.model_version == run.base or not summary.rows or summary.sample is None:

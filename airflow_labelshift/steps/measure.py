@@ -70,7 +70,7 @@ def _score_or_reuse(
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
-            can_differ = _logged_can_differ(session, run, measurement.segment)
+            can_differ = not run.has_model or _logged_can_differ(session, run, measurement.segment)
             measurement = replace(measurement, weights_by_segment=can_differ)
         with scorer_for(session, run, source, zones={}) as base:
             holdout = score_holdout(source, base, measurement)

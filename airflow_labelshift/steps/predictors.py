@@ -25,6 +25,7 @@ from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, match_labels, order_by_name, show
+from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.predictions import (
     Measurement,
     Predictions,
@@ -84,28 +85,37 @@ def select_features(
     )
 
 
-def with_segment(
+def with_row_columns(
     selection: Selection, model: Scorer | None, measurement: Measurement, *, optional: bool = False
 ) -> Selection:
-    """Add the segment's column, which may have gaps. A model that names no inputs is not given it."""
-    name = measurement.segment
-    if (
-        name is None
-        or name in selection.columns
-        or (model and selection.others and model.position_of(name) is not None)
-    ):
-        return selection
+    """Add the columns of the costs, and of the segment, which may be `optional`.
+
+    A model that names no inputs is not given them.
+    """
+    kinds = [*((name, "float") for name in measurement.cost_columns), (measurement.segment, "label")]
+    added = {
+        name: kind
+        for name, kind in kinds
+        if name is not None and name not in selection.columns
+        if not (model and selection.others and model.position_of(name) is not None)
+    }
+    may_lack = [name for name in added if optional and name == measurement.segment]
     return replace(
         selection,
-        columns=(*selection.columns, name),
-        optional=(*selection.optional, *[name] * optional),
-        types={**selection.types, name: "label"},
+        columns=(*selection.columns, *added),
+        optional=(*selection.optional, *may_lack),
+        types={**selection.types, **added},
     )
 
 
 def features_of(frame: pd.DataFrame, model: Scorer, selection: Selection) -> pd.DataFrame:
     """Return the model's input. If it names no columns, that is all that were not read for another use."""
     return frame.drop(columns=list(selection.columns), errors="ignore") if model.columns is None else frame
+
+
+def on_rows(predictions: Predictions, frame: pd.DataFrame, measurement: Measurement) -> Predictions:
+    """Return the predictions on a frame, with its segments and costs."""
+    return with_costs(replace(predictions, segments=segments_in(frame, measurement)), frame, measurement)
 
 
 def segments_in(frame: pd.DataFrame, measurement: Measurement) -> Segments | None:
@@ -132,11 +142,24 @@ def logged_predictions(
         scores = np.hstack([scores, 1 - scores] if is_first else [1 - scores, scores])
     labels = None if logged.prediction is None else frame[logged.prediction].to_numpy()
     served = as_predictions(measurement, labels=labels, scores=scores)
-    return as_the_bases(replace(served, segments=segments_in(frame, measurement)), frame, logged, measurement)
+    return as_the_bases(on_rows(served, frame, measurement), frame, logged, measurement)
 
 
 def logged_columns(logged: LoggedPredictions | None) -> list[str | None]:
     return [*_score_columns(logged), logged.prediction, version_column(logged)] if logged else []
+
+
+def columns_by_class(logged: LoggedPredictions, measurement: Measurement) -> tuple[str, ...]:
+    """Return the column of each class's score or, of two, the positive one's. Empty without those."""
+    names, classes = _score_columns(logged), measurement.classes
+    if isinstance(logged.scores, Mapping):
+        by_class = dict(zip(match_labels(list(logged.scores), classes), names, strict=True))
+    else:
+        by_class = dict(enumerate(names)) if len(names) > 1 else dict.fromkeys([measurement.positive], *names)
+    wanted = [
+        by_class.get(at) for at in ([measurement.positive] if len(classes) == 2 else range(len(classes)))
+    ]
+    return tuple(filter(None, wanted)) if all(wanted) else ()
 
 
 def _score_columns(logged: LoggedPredictions) -> list[str]:

@@ -3,15 +3,20 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from msgspec import structs
 
 from airflow_labelshift.correction.holdout_checks import check_unseen, count_shared, hash_features
+from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource, Survey, total
 from airflow_labelshift.decision.case import State
+from airflow_labelshift.decision.cutoffs import as_numbers
+from airflow_labelshift.decision.judge import EvalSet, decision_rule
 from airflow_labelshift.decision.promotion import (
     PromotionCheck,
+    check_adjustment,
     check_by_transform,
     check_promotion,
     evidence_for,
@@ -234,6 +239,12 @@ def _check_candidate(
             "it the same labels=LateLabels(...) as the gate's test."
         )
     gone = PromotionCheck(False, str(because("labels_gone")), policy.metric, {}, basis="labels")
+    correction = gate.correction_of(run.model_version)
+    over = correction.under(holdout).transform if correction else identity(len(holdout.classes))
+    if not run.has_model:
+        if candidate.trial.batches and not any(batch.rows for batch in judged):
+            return gone
+        return _check_numbers(candidate, over, evidence_for(candidate, holdout, judged, segments), policy)
     uris = [str(progress.candidate_uri), run.serving_uri, *[run.base_uri] * (not has_features)]
     with ExitStack() as stack:
         models = {
@@ -261,10 +272,20 @@ def _check_candidate(
         return check_promotion(candidate, after, before, evidence, policy, fault=fault)
     if not any(batch.rows for batch in judged):
         return gone
-    correction = gate.correction_of(run.model_version)
-    over = correction.under(holdout).transform if correction else None
     evidence = evidence_for(candidate, holdout, judged, segments)
     return check_by_transform(candidate, over, evidence, policy, built=after, holdout_rows=read, fault=fault)
+
+
+def _check_numbers(candidate: Candidate, over: Transform, rows: EvalSet, policy: Policy) -> PromotionCheck:
+    """Judge a correction that has no model. Its reason gives the cut-off, since that is what changes."""
+    check = check_adjustment(candidate, over, rows, policy)
+    old, new = (
+        as_numbers(each, decision_rule(rows.holdout)).threshold
+        for each in (over, candidate.transform or over)
+    )
+    if not check.wins or old == new:
+        return check
+    return replace(check, reason=str(because("cut_off", comparison=check.reason, old=old, new=new)))
 
 
 def _seen_by(candidate: Candidate, gate: Gate, survey: Survey) -> list[str]:

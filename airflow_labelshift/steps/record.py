@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from msgspec import Struct, structs
@@ -85,7 +85,7 @@ def open_gate(session: Session, run: BatchRun) -> Gate:
         base=run.base,
         alias=(DryAlias if run.is_dry else RegistryAlias)(session, run.watch),
         store=MlflowStore(session, run),
-        correction_of=partial(read_correction, session, run),
+        correction_of=cache(partial(read_correction, session, run)),
     )
     is_blank = gate.standing.move is None and not run.is_dry
     if is_blank and not gate.other_owner and (events := recover(session, run)):

@@ -23,7 +23,7 @@ from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.shares import Forecast, Pool, add_to_pool, draw_from_pool
-from airflow_labelshift.steps.predictors import select_inputs, with_segment
+from airflow_labelshift.steps.predictors import select_inputs, with_row_columns
 from airflow_labelshift.steps.scoring import predict_chunk
 
 CHANCE_COLUMN = "sampling_probability"
@@ -118,7 +118,7 @@ def _draw(
     target: Readable, model: Scorer | None, measurement: Measurement, order: Order, batch_mean: Floats
 ) -> _Drawn:
     selection = select_inputs(target, model, needed=[], ignored=[measurement.label, measurement.entity])
-    selection = with_segment(selection, model, measurement)
+    selection = with_row_columns(selection, model, measurement)
 
     def score(table: pa.Table) -> Floats:
         output, _ = predict_chunk(to_frame(table), model, target.logged, selection, measurement)

@@ -32,6 +32,7 @@ from airflow_labelshift.stats.classes import (
     sort_labels,
 )
 from airflow_labelshift.stats.columns import ColumnProfile
+from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions, concatenate
 from airflow_labelshift.stats.segments.rows import Segments
@@ -45,7 +46,7 @@ from airflow_labelshift.steps.predictors import (
     segments_in,
     select_features,
     select_inputs,
-    with_segment,
+    with_row_columns,
 )
 
 # A chunk's output, waiting to be told the classes, which only the last label may reveal.
@@ -58,6 +59,11 @@ class Features(NamedTuple):
     frame: pd.DataFrame
     labels: Indices
     segments: Segments | None
+    costs: pd.DataFrame
+
+    def with_rows(self, predictions: Predictions, measurement: Measurement) -> Predictions:
+        """Return predictions on `frame`, with the rows' segments and costs."""
+        return with_costs(replace(predictions, segments=self.segments), self.costs, measurement)
 
 
 def score_holdout(source: Readable, model: Scorer | None, measurement: Measurement) -> Holdout:
@@ -118,7 +124,7 @@ def summarize_batch(
     if shard is not None and not 0 <= shard[0] < shard[1]:
         raise ConfigurationError(f"shard is {shard}. It must be an index from 0, and a larger count.")
     selection = select_inputs(source, model, needed=[measurement.entity], ignored=[measurement.label])
-    selection = with_segment(selection, model, measurement)
+    selection = with_row_columns(selection, model, measurement)
     if columns is not None and source.logged:
         if measurement.check_columns is True:  # The logs need not hold the model's inputs.
             columns = None
@@ -156,13 +162,15 @@ def read_features(
     ignored = [measurement.entity, *logged_columns(source.logged)]
     selection = select_features(model, needed=[label, *extra], ignored=ignored)
     types = {name: kind for name, kind in selection.types.items() if name not in extra or kind != "label"}
-    wider = with_segment(replace(selection, types=types), model, measurement, optional=True)
+    wider = with_row_columns(replace(selection, types=types), model, measurement, optional=True)
     frame = read_selection(source, replace(wider, complete=()) if may_be_pending else wider)
     _require_rows(len(frame), source)
     with _naming(source.description):
         labels, segments = _labels_in(frame, measurement, may_be_pending), segments_in(frame, measurement)
     aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
-    return Features(frame.drop(columns=aside, errors="ignore"), labels, segments)
+    return Features(
+        frame.drop(columns=aside, errors="ignore"), labels, segments, frame[list(measurement.cost_columns)]
+    )
 
 
 def hash_source(
@@ -212,7 +220,7 @@ def _read_labelled(
     may_be_pending: bool = False,
 ) -> _Labelled:
     selection = select_inputs(source, model, needed=needed, ignored=[measurement.entity])
-    selection = with_segment(selection, model, measurement)
+    selection = with_row_columns(selection, model, measurement)
     if may_be_pending:
         selection = replace(
             selection, complete=tuple(name for name in selection.complete if name not in needed)
@@ -295,12 +303,16 @@ def predict_chunk(
 ) -> tuple[_Output, bool | None]:
     """Return a function from the measurement to the chunk's predictions, and whether they have scores."""
     # First, since a model may change the frame that it is given, and too many segments need no scoring.
-    segments = segments_in(frame, measurement)
+    segments, costs = segments_in(frame, measurement), frame.filter(measurement.cost_columns).copy()
     if logged is not None:
         return partial(logged_predictions, frame, logged), measurement.scored
     assert model is not None  # select_inputs has checked
     output = model.predict(features_of(frame, model, selection), scored=measurement.scored)
-    return lambda known: replace(output.to_predictions(known), segments=segments), output.scores is not None
+
+    def predictions(known: Measurement) -> Predictions:
+        return with_costs(replace(output.to_predictions(known), segments=segments), costs, known)
+
+    return predictions, output.scores is not None
 
 
 def _merged(summaries: Iterable[BatchSummary], measurement: Measurement) -> BatchSummary:

@@ -19,6 +19,8 @@ from airflow_labelshift.errors import ConfigurationError
 _STAGES = ("Production", "Staging", "Archived")
 # Ends the id of a dry run's gate, so that all that goes by the id is apart from the real gate's.
 DRY_RUN = " (dry run)"
+# The id of a base that only stands for logged scores.
+NO_MODEL = "logged_scores"
 
 
 class Tag(StrEnum):
@@ -53,6 +55,8 @@ class Tag(StrEnum):
     STATE = "labelshift.state"
     RETURN = "labelshift.return"
     OWNER = "labelshift.owner"
+    SERVING = "labelshift.serving"
+    STAND_IN = "labelshift.stand_in"
     # The event store.
     ASSESSED = "labelshift.assessed"
     EVENTS = "labelshift.events"
@@ -142,6 +146,11 @@ def parse_model_uri(uri: object) -> Watch:
     return watch
 
 
+def stand_in_for(gate_id: str) -> Watch:
+    """Return the registry entry in which a gate with no model keeps its corrections."""
+    return Watch(re.sub(r"[/:@]", "-", gate_id), "alias", "champion")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """A batch as a gate names it, before anything is known about the model.
@@ -204,6 +213,11 @@ class BatchRun(Batch):
     def base(self) -> str:
         """The base's version if it is under the watched model, and otherwise its URI."""
         return self.base_version if self.base_name in (None, self.watch.name) else self.base_uri
+
+    @property
+    def has_model(self) -> bool:
+        """False if the model is served elsewhere, and the gate knows only its logged scores."""
+        return self.base_id != NO_MODEL
 
     @property
     def base_uri(self) -> str:

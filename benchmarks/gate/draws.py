@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.gate.backtest import Period
+from airflow_labelshift.gate.player import Period
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.holdout import Holdout, measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, Predictions, as_predictions

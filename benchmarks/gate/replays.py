@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.gate.backtest import check_adjustment
+from airflow_labelshift.gate.player import check_answer
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import parse_predictions
 from airflow_labelshift.stats.summary import summarize
@@ -64,9 +64,7 @@ def play(replay, policy=None, *, checks=True):
     for (labels, scores), summary in zip(replay.batches, replay.summaries, strict=True):
         served, never = log_loss(labels, scores, serving_weights(monitor)), log_loss(labels, scores)
         assessment, expected = monitor.check_summary(summary), by_class[labels].mean()
-        promoted = assessment.action == "retrain" and (
-            not checks or check_adjustment(monitor, assessment).wins
-        )
+        promoted = assessment.action == "retrain" and (not checks or check_answer(monitor, assessment).wins)
         if promoted:
             monitor.adopt(assessment)
         elif assessment.action == "retrain":

@@ -11,7 +11,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
-from airflow_labelshift.gate.backtest import Backtest, Period, replay
+from airflow_labelshift.gate.backtest import Backtest, replay
+from airflow_labelshift.gate.player import Period
 from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.stats.holdout import measure_holdout
 from airflow_labelshift.stats.predictions import Measurement, as_predictions

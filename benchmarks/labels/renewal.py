@@ -8,7 +8,8 @@ import pandas as pd
 from sklearn.base import clone
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.stats.predictions import parse_predictions
 from benchmarks.gate.replays import log_loss
 from benchmarks.gate.streams import Stream, features, split, trees

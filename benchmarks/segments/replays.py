@@ -5,7 +5,8 @@ from dataclasses import replace
 import pandas as pd
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.stats.predictions import parse_predictions
 
 

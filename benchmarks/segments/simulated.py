@@ -7,7 +7,8 @@ import numpy as np
 
 from airflow_labelshift import Action, Monitor, Policy, estimate_shift
 from airflow_labelshift.errors import LabelShiftError
-from airflow_labelshift.gate.backtest import Period, replay
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Period
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import parse_predictions
 from benchmarks.gate.draws import STRONG_MOVE, Population

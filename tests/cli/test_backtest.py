@@ -44,7 +44,7 @@ def test_the_rows_of_a_delta_table_stay_in_their_periods(history, tmp_path):
         assert [period["true_prevalence"][1] for period in periods] == SHARES
 
 
-def test_the_table_ends_with_the_conclusion_and_progress_stays_apart():
+def test_the_table_ends_with_the_advice_and_progress_stays_apart():
     answer = labelshift(BACKTEST)
 
     lines = answer.out.splitlines()
@@ -52,7 +52,9 @@ def test_the_table_ends_with_the_conclusion_and_progress_stays_apart():
     assert shifted[:3] + shifted[4:6] == ["7", "1,000", "60.0%", "label_shift", "*"]
     for strategy in ("this gate", "never acting", "published recipe"):
         assert any(line.startswith(strategy) for line in lines)
-    assert lines[-1].startswith("The gate would have helped")
+    assert lines[-5].startswith("The gate would have helped")
+    assert lines[-3].startswith("Adopt the gate.")
+    assert lines[-1] == "    promote=True,"
     assert "Replaying period 1 of 8" in answer.err
 
 
@@ -69,7 +71,11 @@ def test_labels_add_the_best_estimate_the_basis_and_measured_performance(files):
     assert "period rows true estimate verdict gate never paper" in " ".join(plain.split())
     for added in ("basis", "interval held", "recall", "2 periods late", "+ a correction was built"):
         assert (added in answer.out, added in plain) == (True, False)
-    assert answer.out.splitlines()[-1] in words((files / "page.html").read_text(encoding="utf-8"))
+    page, (*_, conclusion, _, advice, _, line) = (
+        words((files / "page.html").read_text("utf-8")),
+        answer.out.splitlines(),
+    )
+    assert all(text.strip() in page for text in (conclusion, advice, line, "history.csv, from 5 to 12"))
 
 
 @pytest.mark.parametrize("columns", ["--scores p_spam", "--prediction guess"])

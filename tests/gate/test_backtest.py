@@ -3,7 +3,8 @@ import pytest
 from sklearn.metrics import log_loss
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.report.backtest import conclusion
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support import reports

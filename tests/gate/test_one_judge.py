@@ -10,7 +10,8 @@ from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
-from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import as_predictions
 from tests.support.classifiers import save_sklearn

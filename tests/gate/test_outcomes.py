@@ -8,8 +8,9 @@ import pytest
 
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.decision.rules import Rule
-from airflow_labelshift.gate.backtest import Labelling, Period, replay
+from airflow_labelshift.gate.backtest import replay
 from airflow_labelshift.gate.intake import Intake
+from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.stats.delays import LONGEST_PAUSE
 from airflow_labelshift.stats.labelled import PENDING, Outcomes
 from airflow_labelshift.stats.losses import reweight_scores

@@ -7,7 +7,7 @@ from airflow_labelshift.decision.judge import served
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.decision.proposers import for_the_estimate
 from airflow_labelshift.errors import ConfigurationError
-from airflow_labelshift.gate.backtest import check_adjustment
+from airflow_labelshift.gate.player import check_answer
 from airflow_labelshift.stats.predictions import Measurement
 from tests.support.fraud import LABEL
 from tests.support.regions import RATES, check, monitor_of, moved, regions
@@ -194,7 +194,7 @@ def test_common_weights_give_way_to_the_base_once_that_is_better_overall(still_s
     found = check(monitor, regions(3, **{name: FIVEFOLD[name] for name in still_shifted}))
 
     assert (found.action == "retrain" and found.returns_to_base) == returns
-    assert not returns or check_adjustment(monitor, found).wins
+    assert not returns or check_answer(monitor, found).wins
 
 
 def test_own_weights_that_the_holdout_can_no_longer_judge_call_once():

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from airflow_labelshift.gate.backtest import Labelling
+from airflow_labelshift.gate.player import Labelling
 from airflow_labelshift.report.backtest import backtest_lines, conclusion, find_decay, track_records
-from airflow_labelshift.report.backtest_page import draw_backtest, render_backtest
+from airflow_labelshift.report.backtest_page import draw_backtest
 from tests.support import reports
 from tests.support.pages import assert_inert, words
 
@@ -73,10 +73,10 @@ def test_the_page_has_the_conclusion_and_users_text_stays_text(labelling):
     name = "<script>$^$ {}"
     result = replayed(".ss_xxx", classes=reports.HOSTILE[::-1], name=name, labelling=labelling)
 
-    page = render_backtest(result, 1)
+    page = reports.backtest_page(result)
 
     assert conclusion(result) in words(page)
-    assert "the model has decayed</h1>" in page
+    assert "it has decayed</h1>" in page
     assert f"this gate {result.loss['gate']:.4f}" in words(page, "strategies")
     assert f"{name.format(1)} 1,500 60.0%" in words(page, "periods")
     assert f"{result.periods[1].measured['recall']:.1%}" in words(page, "performance")

@@ -5,8 +5,7 @@ from functools import partial
 
 import pytest
 
-from airflow_labelshift.gate.backtest import Labelling
-from airflow_labelshift.report.backtest_page import render_backtest
+from airflow_labelshift.gate.player import Labelling
 from airflow_labelshift.report.headline import reason_of
 from airflow_labelshift.report.page import render_report
 from tests.support import reports
@@ -93,7 +92,7 @@ def test_a_backtest_fits_a_pane(page):
     story = [([0.8, 0.2], reports.more_positives)] * 6
     page.set_viewport_size({"width": 760, "height": 500})
 
-    page.set_content(render_backtest(reports.backtest(story, labelling=Labelling()), 1))
+    page.set_content(reports.backtest_page(reports.backtest(story, labelling=Labelling())))
 
     assert page.locator("#shares .timeline path.band").bounding_box()["width"] > 400
     assert page.evaluate(MISPLACED) == []

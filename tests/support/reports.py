@@ -8,7 +8,10 @@ from msgspec.structs import replace
 from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy
-from airflow_labelshift.gate.backtest import Period, check_adjustment, replay
+from airflow_labelshift.gate.advice import Settings, advise
+from airflow_labelshift.gate.backtest import replay
+from airflow_labelshift.gate.player import Period, check_answer
+from airflow_labelshift.report.backtest_page import render_backtest
 from airflow_labelshift.report.documents import Progress, describe
 from airflow_labelshift.stats.predictions import as_predictions
 
@@ -58,7 +61,7 @@ class Gate:
 
     def comparison(self):
         """The base against its correction for the last batch."""
-        return check_adjustment(self.monitor, self.last)
+        return check_answer(self.monitor, self.last)
 
 
 @cache
@@ -123,6 +126,12 @@ def mended_by_labels(classes=("genuine", "fraud")):
             break
     outcome = Progress(comparison=gate.comparison(), outcome="promoted", version="2")
     return replace(documents, outcome=outcome, audit=audit)
+
+
+def backtest_page(result):
+    """The page of a backtest, with the advice for its own settings."""
+    advice = advise(result, Settings(promote=True, min_gain=0.01), lambda _: result)
+    return render_backtest(result, 1, advice, ["promote=True,"], "history.csv")
 
 
 def backtest(story, *, classes=None, source=(0.8, 0.2), name="week {}", **options):

@@ -1,0 +1,83 @@
+"""The correction that serves, as numbers: stored with each run, and brought up to date when it is read."""
+
+from dataclasses import replace
+from typing import Any
+
+from msgspec import json, structs
+
+from airflow_labelshift.correction.transforms import identity
+from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers
+from airflow_labelshift.decision.judge import decision_rule
+from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.gate.gate import Gate
+from airflow_labelshift.sources import LoggedPredictions
+from airflow_labelshift.stats.classes import order_by_name, show
+from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.steps.predictors import columns_by_class
+from airflow_labelshift.steps.record import open_gate
+from airflow_labelshift.tracking import registry
+from airflow_labelshift.tracking.batch_run import BatchRun, Tag
+from airflow_labelshift.tracking.corrections import CorrectionFile
+from airflow_labelshift.tracking.documents import write_documents
+from airflow_labelshift.tracking.holdouts import load_holdout
+from airflow_labelshift.tracking.runs import as_tags, get_run, log_values, read_tag
+from airflow_labelshift.tracking.session import Session
+
+
+def note_serving(
+    session: Session, run: BatchRun, gate: Gate, holdout: Holdout, logged: LoggedPredictions | None
+) -> None:
+    """Store what serves as the run began. `logged` says where the batch's scores were."""
+    columns = columns_by_class(logged, holdout.measurement) if logged else ()
+    base = structs.replace(_of_the_base(holdout), score_columns=columns)
+    _store(session, run, numbers_of(gate, base, run.model_version))
+
+
+def serving_now(session: Session, run: BatchRun, *, store: bool = False) -> ServingCorrection:
+    """Return what serves now. With `store`, the run's own copy follows a move of the alias."""
+    found, version = get_run(session, run.run_id), registry.resolve(session, run.watch)
+    if Tag.SERVING in found.data.tags:
+        known = read_tag(found, Tag.SERVING, ServingCorrection)
+    else:
+        known = _of_the_base(load_holdout(session, run.run_id)[0])
+    if known.version != version:
+        known = numbers_of(open_gate(session, run), known, version)
+        if store:
+            _store(session, run, known)
+    return known
+
+
+def serving_values(session: Session, run: BatchRun) -> dict[str, Any]:
+    """Return what a task's output says of the serving correction."""
+    serving = serving_now(session, run, store=True)
+    return {"serving_correction": json.decode(json.encode(serving)), "serving_threshold": serving.threshold}
+
+
+def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCorrection:
+    """Return the numbers of any version, given those that are `known` of another."""
+    saved, rule, move = gate.correction_of(version), known.rule, gate.standing.move
+    order = saved and order_by_name(saved.classes, known.classes)
+    if saved and not order:
+        raise ConfigurationError(
+            f"Version {version} was made for the classes {show(saved.classes)}, but the gate last saw "
+            f"{show(known.classes)}. Run the gate once under that version."
+        )
+    transform = saved.transform.reordered(order) if saved and order else identity(len(known.classes))
+    file = saved if isinstance(saved, CorrectionFile) else None
+    return structs.replace(
+        as_numbers(transform, replace(rule, segment=(saved and saved.segment) or rule.segment)),
+        score_columns=known.score_columns,
+        version=version,
+        base_version=file.base_version if file else version,
+        since=move.at if move and move.new == version else None,
+        is_exact=file is None or file.method == "adjust",
+    )
+
+
+def _of_the_base(holdout: Holdout) -> ServingCorrection:
+    return as_numbers(identity(len(holdout.classes)), decision_rule(holdout))
+
+
+def _store(session: Session, run: BatchRun, serving: ServingCorrection) -> None:
+    write_documents(session, run.run_id, serving=serving)
+    log_values(session, run.run_id, tags=as_tags(Tag.SERVING, serving))
