@@ -223,14 +223,16 @@ def _harms_if_rebalanced(diagnosis: Diagnosis) -> bool:
 def _awaits_labels(diagnosis: Diagnosis) -> bool:
     """Tell whether the serving correction may stay while all labels are held back.
 
-    One that favours a class which has turned out to stand for silence was learnt from unfinished labels.
+    It may while they trickle in, unless it favours a class that has turned out to stand for silence. Labels
+    that never changed are held only because they are in doubt, and then so is what they taught.
     """
     case, labelled = diagnosis.case, diagnosis.case.history.labelled
     if diagnosis.labels.batches or all(each.outcome != AuditOutcome.PENDING for each in labelled):
         return False
-    silent = silent_class([each.arrivals for each in labelled if each.arrivals])
-    source = case.holdout.source_prevalence
-    return silent is None or bool(serving_mix(case)[silent] <= source[silent])
+    arrivals = [each.arrivals for each in labelled if each.arrivals]
+    if (silent := silent_class(arrivals)) is None:
+        return any(each.has_changed for each in arrivals)
+    return bool(serving_mix(case)[silent] <= case.holdout.source_prevalence[silent])
 
 
 def _back_to_base(diagnosis: Diagnosis, trial: Trial, basis: Basis, grounds: causes.Grounds) -> Proposal:

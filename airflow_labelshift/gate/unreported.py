@@ -38,15 +38,20 @@ class Reported:
         return float(self.batch.rows.weights @ (self.batch.rows.labels != self.silent))
 
     @cached_property
-    def due(self) -> float:
+    def dues(self) -> list[float]:
+        """How many are due if the population has moved, and if the mix has, where the scores suggest that."""
         assert self.batch.rows is not None
-        return float(self.batch.rows.weights @ self._chances[-1])
+        return [float(self.batch.rows.weights @ each) for each in self._chances]
 
-    @cached_property
-    def least_due(self) -> float:
-        """As many are due whether the mix or the population has moved."""
+    @property
+    def due(self) -> float:
+        return self.dues[-1]
+
+    @property
+    def usual(self) -> float:
+        """How many the source mix has."""
         assert self.batch.rows is not None
-        return float(min(self.batch.rows.weights @ each for each in self._chances))
+        return float(self.batch.rows.size * (1 - self.holdout.source_prevalence[self.silent]))
 
     @cached_property
     def lead(self) -> Lead:
@@ -77,7 +82,7 @@ def lacking_outcomes(batches: Sequence[Reported], *, may_wait: bool) -> set[str]
     With `may_wait`, labels that have surely lacked outcomes from the first are held beyond the longest lull.
     """
     if _have_always_lacked(batches, may_wait):
-        return {each.batch.key for each in batches if each.found < each.due}
+        return {each.batch.key for each in batches if each.found < max(each.dues)}
     # Once labels have been whole, a lack is put down to their source only on evidence, and not for long.
     fitting = [each for each in batches if not each.batch.record.fits_poorly]
     if _surely_lacking([each for each in fitting if each.watched >= LONGEST_PAUSE]):
@@ -101,19 +106,26 @@ def _have_always_lacked(batches: Sequence[Reported], may_wait: bool) -> bool:
     throughout, by_score = _trust(batches) * np.array(
         [(each.lead.throughout, each.lead.by_score) for each in batches]
     ).sum(axis=0)
-    if throughout > _TO_HOLD and 2 * sum(each.batch.record.fits_poorly for each in batches) < len(batches):
+    fits = 2 * sum(each.batch.record.fits_poorly for each in batches) < len(batches)
+    if fits and throughout > _TO_HOLD:
         return True
-    return is_early and _is_a_fall(batches) and by_score > -_TO_BELIEVE
+    # Scores that fit no mix may have lost their calibration too, and cannot vouch for a low share.
+    can_vouch = fits or not _fall_short(batches, sum(each.usual for each in batches))
+    return is_early and _is_a_fall(batches) and not (can_vouch and by_score < -_TO_BELIEVE)
 
 
 def _is_a_fall(batches: Sequence[Reported]) -> bool:
-    found, due = np.sum([(each.found, each.least_due) for each in batches], axis=0)
+    return _fall_short(batches, sum(min(each.dues) for each in batches))
+
+
+def _fall_short(batches: Sequence[Reported], due: float) -> bool:
+    found = sum(each.found for each in batches)
     return bool(due - found > _SURELY * np.sqrt(due + due**2 / _in_holdout(batches[0])))
 
 
 def _were_ever_whole(batches: Sequence[Reported]) -> bool:
     """Tell whether one batch, the first few or the last few lack nothing, and are surely unlike the rest."""
-    counts, firsts = np.array([(each.found, each.due + 1e-9) for each in batches]), np.tri(len(batches))
+    counts, firsts = np.array([(each.found, max(each.dues) + 1e-9) for each in batches]), np.tri(len(batches))
     some = np.vstack([firsts[:-1], firsts.T[1:], np.eye(len(batches))[1:-1]])
     (found, due), (other_found, other_due) = (some @ counts).T, ((1 - some) @ counts).T
     error = np.sqrt((found + other_found + 1) / (due + other_due) * (1 / due + 1 / other_due))

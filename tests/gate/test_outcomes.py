@@ -477,6 +477,15 @@ def test_zero_filled_labels_whose_other_positives_come_much_later_promote_nothin
         assert figures(play(batches, "zero-filled")[0])["promotions"] == 0
 
 
+def test_scores_that_fit_no_mix_do_not_vouch_for_a_fall_that_the_first_labels_show():
+    holdout, *batches = much_later(lambda luck, score, _: luck < 0.25 / (1 - 0.75 * score), first=4)
+    timid = [
+        replace(each, scores=np.sqrt(each.scores) / np.sqrt(each.scores).sum(1)[:, None]) for each in batches
+    ]
+
+    assert figures(play([holdout, *timid[:5]], "zero-filled")[0])["promotions"] == 0
+
+
 def test_labels_that_lack_outcomes_for_good_are_believed_in_the_end():
     batches = much_later(lambda luck, _, at: (at < 3) | (luck < 0.5), first=12)
 
@@ -493,6 +502,16 @@ def test_a_first_revision_withdraws_a_correction_for_a_false_fall():
 
     assert odds[7] < 0.5
     assert list(odds[8:]) == pytest.approx([1, 1])
+
+
+def test_a_correction_goes_when_later_labels_put_those_that_taught_it_in_doubt():
+    # By chance, the first two batches lack just the positives that a true fall would take.
+    batches = much_later(lambda luck, score, at: luck < (0.5 / (1 - 0.5 * score) if at < 2 else 0.3), first=6)
+
+    odds = play(batches[:7], "zero-filled")[0]["odds"]
+
+    assert odds[3] < 0.9
+    assert odds[5] == pytest.approx(1)
 
 
 def test_a_holdback_is_seldom_called_unfair_however_many_rows_it_lets_through():
