@@ -14,10 +14,12 @@ def chargebacks(options):
     # In a shorter replay, hardly a batch settles.
     least = streams.CHARGEBACK_LIMIT + 2
     binary = [file for file, frame in frames.items() if "p2" not in frame and frame["period"].max() >= least]
-    for how in options.ways:
-        played = {file.stem: streams.play(streams.chargebacks(file, options.seed), how)[0] for file in binary}
+    runs = [(how, streams.chargebacks, how) for how in options.ways]
+    runs += [("zero-filled, with a lull", streams.lull, "zero-filled")] * ("zero-filled" in options.ways)
+    for title, draw, how in runs:
+        played = {file.stem: streams.play(draw(file, options.seed), how)[0] for file in binary}
         table = pd.DataFrame({name: streams.figures(rows) for name, rows in played.items()}).T
-        show(f"Chargebacks, {how}", pd.concat([table, table.agg(["mean", "max"])]), digits=1)
+        show(f"Chargebacks, {title}", pd.concat([table, table.agg(["mean", "max"])]), digits=1)
 
 
 def real(options):

@@ -1,6 +1,6 @@
 """Streams whose labels each have a delay, and one loop that plays them to a `Monitor`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,15 @@ def chargebacks(file, seed):
         delays = np.minimum(rng.geometric(CHARGEBACK_RATE, len(rows)) - 1, CHARGEBACK_LIMIT)
         found.append(_batch(rows, np.where(rows["label"], delays, CHARGEBACK_LIMIT)))
     return found
+
+
+def lull(file, seed):
+    """The same replay with two in five positives known at once, and the rest after 10 to 19 batches."""
+    rng = np.random.default_rng([seed, 1])
+    return [
+        replace(each, delays=rng.integers(10, 20, len(each.labels)) * (rng.random(len(each.labels)) >= 0.4))
+        for each in chargebacks(file, seed)
+    ]
 
 
 def _batch(rows, delays):
