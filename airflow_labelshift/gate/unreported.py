@@ -47,6 +47,12 @@ class Reported:
     def due(self) -> float:
         return self.dues[-1]
 
+    @cached_property
+    def variance(self) -> float:
+        """That of `found`, given the scores. Under a sharp model it is far below the count."""
+        assert self.batch.rows is not None
+        return float(self.batch.rows.weights @ (self._chances[-1] * (1 - self._chances[-1])))
+
     @property
     def usual(self) -> float:
         """How many the source mix has."""
@@ -94,7 +100,7 @@ def _surely_lacking(batches: Sequence[Reported]) -> set[str]:
     """Return the keys of those that lack a share of their outcomes, alone or with all that follow."""
     runs = [[each] for each in batches] + [list(batches[at:]) for at in range(len(batches) - 1)]
     sure = (run for run in runs if sum(each.lead.throughout for each in run) * _trust(run) > _TO_HOLD)
-    return {each.batch.key for run in sure for each in run if each.due - each.found > np.sqrt(each.due)}
+    return {each.batch.key for run in sure for each in run if each.due - each.found > np.sqrt(each.variance)}
 
 
 def _have_always_lacked(batches: Sequence[Reported], may_wait: bool) -> bool:
@@ -119,8 +125,8 @@ def _is_a_fall(batches: Sequence[Reported]) -> bool:
 
 
 def _fall_short(batches: Sequence[Reported], due: float) -> bool:
-    found = sum(each.found for each in batches)
-    return bool(due - found > _SURELY * np.sqrt(due + due**2 / _in_holdout(batches[0])))
+    found, variance = np.sum([(each.found, each.variance) for each in batches], axis=0)
+    return bool(due - found > _SURELY * np.sqrt(variance * (1 + due / _in_holdout(batches[0]))))
 
 
 def _were_ever_whole(batches: Sequence[Reported]) -> bool:

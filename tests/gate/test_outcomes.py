@@ -11,6 +11,7 @@ from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.gate.backtest import replay
 from airflow_labelshift.gate.intake import Intake
 from airflow_labelshift.gate.player import Labelling, Period
+from airflow_labelshift.gate.unreported import Reported, _is_a_fall
 from airflow_labelshift.stats.delays import LONGEST_PAUSE
 from airflow_labelshift.stats.labelled import PENDING, Outcomes
 from airflow_labelshift.stats.losses import reweight_scores
@@ -475,6 +476,18 @@ def test_zero_filled_labels_whose_other_positives_come_much_later_promote_nothin
         much_later(lambda luck, _, at: (at < 3) | (luck < 0.5), first=6),
     ):
         assert figures(play(batches, "zero-filled")[0])["promotions"] == 0
+
+
+def test_a_few_sure_rows_without_their_outcomes_are_a_lack_under_a_sharp_model():
+    watched = Watched((0.997, 0.003), margin=4, rows=20_000)
+    labels, scores = watched.draw(watched.source)
+    labels[np.flatnonzero(labels)[::2]] = 0
+    watched.monitor.learn(0, labels, scores)
+
+    reported = Reported(watched.monitor.holdout, *watched.monitor._gate.store.labelled(), 0, 1, 1)
+
+    assert reported.due - reported.found < 2 * np.sqrt(reported.due)
+    assert _is_a_fall([reported])
 
 
 def test_scores_that_fit_no_mix_do_not_vouch_for_a_fall_that_the_first_labels_show():
