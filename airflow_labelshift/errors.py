@@ -29,6 +29,10 @@ class TrackingError(LabelShiftError):
     """MLflow refused a request, or what it holds is missing, damaged or too new."""
 
 
+class CredentialsError(TrackingError):
+    """MLflow wants credentials, or refused those that it was given."""
+
+
 class TrackingUnavailableError(ConnectionError):
     """MLflow could not be reached or failed for now. A retry may succeed."""
 

@@ -56,7 +56,7 @@ WORDS = {
     "those classes, or use a better model.",
     "holdout": "the holdout",
     "last_correction": "the serving model was corrected",
-    "evidence": "evidence {evidence:.2g}, alarm at {alarm:.3g}",
+    "evidence": "evidence {evidence:small}, alarm at {alarm:,.0f}",
     "one_test": "{pvalue:p}, alarm at {alpha:g}",
     "widened": ", with intervals widened {factor:.1f} times because a class mix fits the scores poorly "
     "({pvalue:p})",
@@ -84,8 +84,8 @@ WORDS = {
     "of check_columns.",
     "covariate_shift": _COVARIATE_SHIFT,
     "labels_could_tell": _COVARIATE_SHIFT,
-    "moved_in_pools": "{move}. Pooled classes hold {share:percent} of the rows, too many for weights to be "
-    "made without labels. Add holdout rows of those classes, or use a better model.",
+    "moved_in_pools": "The scores have moved{pools}. Pooled classes hold too many of the rows for the mix to "
+    "be told without labels. Add holdout rows of those classes, or use a better model.",
     "poor_fit": _IF_LABEL_SHIFT
     + "even the best mix misplaces {distance:percent} of the rows: too little to be a "
     "fault, too much to trust the estimate" + _UNTIL_LABELLED,
@@ -201,7 +201,7 @@ WORDS = {
     "labels_only": "The model is too weak for a label-free estimate, so the gate goes by the labels. They "
     "call for no change.",
     # The published recipe.
-    "paper_singular": "The confusion matrix's sigma_min is {sigma_min:.2g}, at most delta ({delta:g}), so "
+    "paper_singular": "The confusion matrix's sigma_min is {sigma_min:small}, at most delta ({delta:g}), so "
     "the weights are 1. Check whether class {first!r} or {second!r} is rare, never predicted or confused "
     "with the other.",
     "paper_stable": "The predictions do not differ from the holdout's (Kolmogorov-Smirnov {pvalue:p}, alpha "
@@ -264,8 +264,9 @@ WORDS = {
     "odds between the heaviest and lightest class, and it has {found:.3g} times; most likely {cause}.",
     "weights_lost": "the weights did not reach the fit",
     "other_sampling": "it was trained with other sampling or class weights than the base",
-    "losses": "{where} the candidate's {metric:metric} is {candidate:.4g} against the serving "
+    "losses": "{where} the candidate's {metric:metric}{net} is {candidate:.4g} against the serving "
     "model's {serving:.4g}",
+    "offset_removed": " (offset removed)",
     "at_new_mix": "At the new class mix",
     "on_labels": "On {rows:,} labelled rows",
     "by_weights": "By its weights on the labelled rows",
@@ -426,6 +427,8 @@ class _Wording(Formatter):
                 return "p < 0.0001" if value < 1e-4 else f"p = {value:.2g}"
             case "rough":
                 return f"{float(f'{value:.2g}'):,.10g}"
+            case "small":
+                return "under 0.001" if value < 1e-3 else self.format_field(value, "rough")
             case "name":
                 return value if len(value) <= _LONGEST_NAME else f"{value[: _LONGEST_NAME - 3]}..."
             case "metric":

@@ -21,7 +21,7 @@ with DAG(
 ) as dag:
     LabelShiftTaskGroup(
         group_id="fraud",
-        model_uri="models:/fraud@champion",
+        model_uri="models:/fraud-late-labels@champion",
         holdout=f"{DATA}/holdout.parquet",
         target=DATA + "/incoming/{{ ds }}/*.parquet",
         train=f"{DATA}/train.parquet",

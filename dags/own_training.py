@@ -29,7 +29,7 @@ with DAG(
     doc_md=__doc__,
 ) as dag:
     fetch = FetchModelOperator(
-        task_id="fetch_model", model_uri="models:/fraud@champion", experiment="fraud-label-shift"
+        task_id="fetch_model", model_uri="models:/fraud-own-training@champion", experiment="fraud-label-shift"
     )
     measure = ConfusionMatrixOperator(
         task_id="confusion_matrix", gate=fetch, holdout=HOLDOUT, label="is_fraud"

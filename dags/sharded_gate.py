@@ -21,7 +21,7 @@ with DAG(
 ) as dag:
     LabelShiftTaskGroup(
         group_id="fraud",
-        model_uri="models:/fraud@champion",
+        model_uri="models:/fraud-sharded@champion",
         holdout=f"{DATA}/holdout.parquet",
         # Each shard takes a share of the files or, where there are few, of their row groups.
         target=DATA + "/incoming/{{ ds }}/",

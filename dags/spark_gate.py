@@ -21,7 +21,7 @@ with DAG(
 ) as dag:
     LabelShiftTaskGroup(
         group_id="fraud",
-        model_uri="models:/fraud@champion",
+        model_uri="models:/fraud-spark@champion",
         holdout=f"{DATA}/holdout.parquet",
         # The task is the driver. The cluster and the catalog come from spark-defaults.conf, or from config.
         target=SparkTable(

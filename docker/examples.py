@@ -1,7 +1,8 @@
 """Give the example DAGs their data and registered models, and the gate its MLflow user.
 
 It runs at every start, and adds only what is missing. The flights are the demo's; the fraud data is
-simulated. Each batch from yesterday's on has shifted, except in the region `south`.
+simulated. Each batch from yesterday's on has shifted, except in the region `south`. Earlier days have labels,
+and every day has a reviewed sample.
 """
 
 import os
@@ -24,7 +25,10 @@ from airflow_labelshift.demo import flights
 
 TRAINING = "training"
 EXPERIMENTS = ("late-arrivals-label-shift", "fraud-label-shift")
-FRAUD_MODELS = ("fraud", "fraud-north", "fraud-south")
+# An alias has one gate that may move it, so each example has a model of its own.
+USES = ("north", "south", "approved", "audited", "late-labels", "own-training", "sharded")
+FRAUD_MODELS = ("fraud", *(f"fraud-{use}" for use in USES))
+REVIEWED_ROWS = 1000
 USUAL_FRAUD, SHIFTED_FRAUD = 0.1, 0.4
 
 
@@ -34,10 +38,7 @@ def main(data: Path, user: str) -> None:
     write_fraud(data / "fraud")
 
     register("late-arrivals", flights.train_model(train), flights.features(train))
-    transactions = pd.read_parquet(data / "fraud" / "train.parquet")
-    labels = transactions.pop("is_fraud")
-    for name in FRAUD_MODELS:
-        register(name, LogisticRegression().fit(transactions, labels), transactions)
+    register_fraud(data / "fraud")
     model, features = warehouse.train_model()
     register("payments", model, features)
     warehouse.fill_warehouse(os.environ["WAREHOUSE_URL"], model)
@@ -62,6 +63,20 @@ def write_fraud(folder: Path) -> None:
             share = SHIFTED_FRAUD if has_shifted and part != "south" else USUAL_FRAUD
             rows = simulate_fraud(share, seed=2 if part else day.toordinal())
             write(folder / part / "incoming" / str(day) / "0.parquet", rows.drop(columns="is_fraud"))
+            if not part:
+                write(folder / "truth" / f"{day}.parquet", rows)
+        # From the file, since an earlier start may have written this day as a shifted one.
+        truth = pd.read_parquet(folder / "truth" / f"{day}.parquet")
+        write(folder / "reviewed" / f"{day}.parquet", truth[:REVIEWED_ROWS])
+        if not has_shifted:
+            write(folder / "labelled" / f"{day}.parquet", truth.assign(day=day))
+
+
+def register_fraud(folder: Path) -> None:
+    transactions = pd.read_parquet(folder / "train.parquet")
+    labels = transactions.pop("is_fraud")
+    for name in FRAUD_MODELS:
+        register(name, LogisticRegression().fit(transactions, labels), transactions)
 
 
 def simulate_fraud(share: float, *, seed: int, rows: int = 5000) -> pd.DataFrame:

@@ -39,6 +39,7 @@ set_up_airflow() {
   airflow_settings
   mkdir -p "$AIRFLOW_HOME/dags"
   cp "$project"/dags/*.py "$AIRFLOW_HOME/dags/"
+  rm "$AIRFLOW_HOME/dags/spark_gate.py" # The stack has no Spark.
   cp "$project/airflow_labelshift/demo/dag.py" "$AIRFLOW_HOME/dags/late_arrivals.py"
   airflow_passwords >"$AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE"
   create_database airflow

@@ -93,6 +93,7 @@ def _built_services(values: Mapping[str, str]) -> Iterator[Service]:
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "HOME": f"{values['STACK_DIR']}/home",
         "LANG": "C.UTF-8",
+        "PYTHONPATH": str(HERE.parent),
     }
     for name, service in yaml.safe_load((HERE / "compose.yaml").read_text())["services"].items():
         if "build" in service:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from airflow_labelshift.compat import AIRFLOW_VERSION
@@ -6,7 +8,7 @@ from tests.support.fraud import SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import MEASURING
 from tests.support.late import Days, day_of, quiet, unseen_fraud
 
-pytestmark = pytest.mark.skipif(AIRFLOW_VERSION < (3, 0), reason="the examples import airflow.sdk")
+pytestmark = pytest.mark.skipif(AIRFLOW_VERSION < (3, 1), reason="the examples need airflow.sdk and approval")
 
 
 @pytest.fixture(autouse=True)
@@ -14,20 +16,29 @@ def data_folder(registry, monkeypatch):
     monkeypatch.setenv("FRAUD_DATA", str(registry.folder / "data"))
 
 
-def test_the_scheduled_gate_corrects_and_its_batch_is_audited_a_month_on(fraud, run_dag):
-    batch = fraud.batch(SHIFTED, path="labelled/2026-01-01/part.parquet", labelled=True)
-    incoming = fraud.folder / "incoming" / "2026-01-01"
-    incoming.mkdir(parents=True)
-    (incoming / "part.parquet").symlink_to(batch)
+def test_the_scheduled_gate_corrects(fraud, run_dag):
+    fraud.batch(SHIFTED, path="incoming/2026-01-01/part.parquet")
 
     result = run_dag(example_dag("scheduled_retraining"), day=1)
 
     assert result.succeeded() == MEASURING | {"retrain", "promote", "done", "after_the_gate"}
     assert fraud.aliases["champion"] == "2"
 
-    result = run_dag(example_dag("label_audit"), day=31)
 
-    assert result.states == {"audit": "success", "train_afresh": "skipped", "label_more": "skipped"}
+def test_a_batch_is_audited_against_its_reviewed_rows(registry, run_dag):
+    fraud = Fraud(registry, name="fraud-audited")
+    batch = fraud.batch(SHIFTED, path="reviewed/2026-01-01.parquet", labelled=True)
+    incoming = fraud.folder / "incoming" / "2026-01-01"
+    incoming.mkdir(parents=True)
+    (incoming / "part.parquet").symlink_to(batch)
+
+    states = run_dag(example_dag("label_audit"), day=1).states
+
+    assert [states[task] for task in ("audit", "train_afresh", "label_more")] == [
+        "success",
+        "skipped",
+        "skipped",
+    ]
     (run,) = fraud.registry.runs()
     assert (run.info.status, run.data.tags["labelshift.audit"]) == ("FINISHED", "confirmed")
     assert run.data.metrics["audit/prevalence/1"] == SHIFTED
@@ -35,7 +46,8 @@ def test_the_scheduled_gate_corrects_and_its_batch_is_audited_a_month_on(fraud, 
     assert run.data.metrics["audit/max_absolute_error"] == pytest.approx(error)
 
 
-def test_late_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag):
+def test_late_labels_mend_a_model_whose_scores_have_not_moved(registry, run_dag):
+    fraud = Fraud(registry, name="fraud-late-labels")
     days = Days(fraud)
     for day in (1, 2, 3):
         days.label(day, unseen_fraud(2000, 10 * day))
@@ -53,7 +65,8 @@ def test_late_labels_mend_a_model_whose_scores_have_not_moved(fraud, run_dag):
     assert days.true_loss(unseen_fraud, "2") < 0.9 * days.true_loss(unseen_fraud, "1")
 
 
-def test_a_model_from_the_users_own_task_is_promoted_and_remembered(fraud, run_dag):
+def test_a_model_from_the_users_own_task_is_promoted_and_remembered(registry, run_dag):
+    fraud = Fraud(registry, name="fraud-own-training")
     for day in (1, 2):
         fraud.batch(SHIFTED, path=f"incoming/2026-01-0{day}/part.parquet")
 
@@ -95,3 +108,9 @@ def test_each_example_explains_itself_in_the_ui_and_runs_one_batch_at_a_time(nam
     dag = example_dag(name)
 
     assert (bool(dag.doc_md), dag.max_active_runs) == (True, 1)
+
+
+def test_no_two_examples_share_an_alias():
+    uris = [uri for file in EXAMPLES.glob("*.py") for uri in re.findall(r'"(models:/.*?)"', file.read_text())]
+
+    assert len(set(uris)) == len(uris) == len(list(EXAMPLES.glob("*.py")))

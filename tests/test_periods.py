@@ -9,7 +9,7 @@ import pytest
 from airflow.timetables.base import TimeRestriction
 
 from airflow_labelshift.compat import AIRFLOW_VERSION, DAG
-from tests.support.fraud import SHIFTED
+from tests.support.fraud import SHIFTED, SOURCE
 
 pytestmark = pytest.mark.versions
 
@@ -52,6 +52,8 @@ def scheduled_run(dag):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_run_starts_when_the_day_that_it_reads_has_ended(name):
+    if 'promote="approval"' in EXAMPLES[name] and AIRFLOW_VERSION < (3, 1):
+        pytest.skip("approval needs Airflow 3.1")
     dag = built(EXAMPLES[name])
     run = scheduled_run(dag)
     now = dag.start_date + timedelta(days=1) if dag.catchup else pendulum.now("UTC")
@@ -70,3 +72,18 @@ def test_the_readmes_dag_corrects_yesterdays_shift(fraud, run_dag):
 
     assert result.state == "success"
     assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
+
+
+def test_a_run_by_hand_today_does_not_keep_today_s_scheduled_run_from_correcting(fraud, run_dag):
+    dag = built(EXAMPLES["README.md 0"].replace("s3://ml/fraud", str(fraud.folder)))
+    today = (pendulum.now("UTC").date() - pendulum.date(2025, 12, 31)).days
+    path = f"scored/day={pendulum.now('UTC').date()}/part.parquet"
+    fraud.batch(SOURCE, path=path)
+    by_hand = run_dag(dag, day=today + 1 / 86400)
+    fraud.batch(SHIFTED, path=path)
+
+    # The scheduler would give its run this time, which `dag.test()` cannot until the day has ended.
+    dag.get_task(by_hand.instances["fetch_model"].task_id).batch_time = str(pendulum.today("UTC"))
+    scheduled = run_dag(dag, day=today)
+
+    assert (by_hand.xcom("done")["action"], scheduled.xcom("done")["action"]) == ("keep", "retrain")

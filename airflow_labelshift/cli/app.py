@@ -22,6 +22,11 @@ Experiment = Annotated[str | None, Option(metavar="NAME", help="Look in this MLf
 ModelUri = Annotated[str | None, Option(metavar="URI", help="Which gate, where several have one id.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who answers. By default your user name.")]
 Why = Annotated[str | None, Option("--reason", "--why", metavar="TEXT", help="Why, for the gate's history.")]
+Server = Annotated[
+    str | None,
+    Option("--tracking-uri", metavar="URL", help="MLflow's address. By default MLFLOW_TRACKING_URI."),
+]
+Kind = Annotated[str | None, Option(metavar="NAME", help="Which problem. By default the most pressing.")]
 Version = Annotated[str | None, Option(metavar="N", help="Do nothing unless it is this version.")]
 
 app = Typer(
@@ -219,12 +224,13 @@ def status(
     gate: Annotated[str | None, Argument(metavar="[GATE]", help=_GATE_HELP)] = None,
     experiment: Experiment = None,
     model_uri: ModelUri = None,
+    server: Server = None,
     as_json: shared.Json = False,
     report: shared.Report = None,
 ) -> None:
     """Show every gate, those that need a person first.
 
-    With a gate's name, show its history and every move of its alias. Set MLFLOW_TRACKING_URI first.
+    With a gate's name, show its history and every move of its alias.
     """
     check_output(report, "--report", (".html", ".htm"))
 
@@ -233,25 +239,18 @@ def status(
     try:
         from airflow_labelshift.cli.gates import run_status
 
-        run_status(gate, experiment=experiment, model_uri=model_uri, as_json=as_json, report=report)
+        run_status(
+            gate, experiment=experiment, model_uri=model_uri, server=server, as_json=as_json, report=report
+        )
     finally:
         gc.freeze()
         gc.enable()
 
 
-def _add_answer(name: str, description: str) -> None:
-    def answer(
-        gate: Gate,
-        reason: Why = None,
-        by: By = None,
-        experiment: Experiment = None,
-        model_uri: ModelUri = None,
-    ) -> None:
-        from airflow_labelshift.cli.gates import run_answer
+def _answer(verb: str, gate: str, **options: str | None) -> None:
+    from airflow_labelshift.cli.gates import run_answer
 
-        run_answer(name, gate, note=reason, by=by, experiment=experiment, model_uri=model_uri)
-
-    app.command(name, help=description)(answer)
+    run_answer(verb, gate, **options)
 
 
 def _add_decision(name: str, description: str) -> None:
@@ -262,11 +261,17 @@ def _add_decision(name: str, description: str) -> None:
         by: By = None,
         experiment: Experiment = None,
         model_uri: ModelUri = None,
+        server: Server = None,
     ) -> None:
-        from airflow_labelshift.cli.gates import run_answer
-
-        run_answer(
-            name, gate, note=reason, by=by, experiment=experiment, model_uri=model_uri, version=version
+        _answer(
+            name,
+            gate,
+            note=reason,
+            by=by,
+            experiment=experiment,
+            model_uri=model_uri,
+            server=server,
+            version=version,
         )
 
     app.command(name, help=description)(decide)
@@ -275,5 +280,39 @@ def _add_decision(name: str, description: str) -> None:
 _add_decision("promote", "Serve the challenger that waits.")
 _add_decision("decline", "Turn the challenger down, so that its mix is not proposed again.")
 _add_decision("roll-back", "Undo the last promotion.")
-_add_answer("acknowledge", "Say that a problem is known, until it worsens or ends.")
-_add_answer("reset", "Start the gate's memory afresh, and take over an alias that another gate owns.")
+
+
+@app.command()
+def acknowledge(
+    gate: Gate,
+    kind: Kind = None,
+    reason: Why = None,
+    by: By = None,
+    experiment: Experiment = None,
+    model_uri: ModelUri = None,
+    server: Server = None,
+) -> None:
+    """Say that one problem is known, until it worsens or ends."""
+    _answer(
+        "acknowledge",
+        gate,
+        note=reason,
+        by=by,
+        experiment=experiment,
+        model_uri=model_uri,
+        server=server,
+        kind=kind,
+    )
+
+
+@app.command()
+def reset(
+    gate: Gate,
+    reason: Why = None,
+    by: By = None,
+    experiment: Experiment = None,
+    model_uri: ModelUri = None,
+    server: Server = None,
+) -> None:
+    """Start the gate's memory afresh, and take over an alias that another gate owns."""
+    _answer("reset", gate, note=reason, by=by, experiment=experiment, model_uri=model_uri, server=server)

@@ -28,7 +28,13 @@ def run_check(inputs: Inputs, *, target: str, policy: Policy, as_json: bool, rep
         assessment = Monitor.from_holdout(holdout, policy=policy).check_summary(summary)
     documents = describe(assessment)
     if report is not None:
-        report.write_text(render_report(documents), encoding="utf-8")
+        logged = inputs.scores or inputs.prediction
+        about = {
+            "Model": inputs.model or f"the predictions in {logged}",
+            "Data": target,
+            "Holdout": inputs.holdout,
+        }
+        report.write_text(render_report(documents, about=dict(about)), encoding="utf-8")
     if as_json:
         answer = {"verdict": assessment.verdict, "action": assessment.action, "reason": assessment.reason}
         figures = {"sigma_min": holdout.sigma_min, "pvalue": documents.test.pvalue}

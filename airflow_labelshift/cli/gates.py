@@ -3,30 +3,69 @@
 import getpass
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from airflow_labelshift.cli.options import paragraph, print_json
-from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.errors import ConfigurationError, CredentialsError
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.status import GateStatus
 from airflow_labelshift.report.status_views import gate_lines, overview_lines
 from airflow_labelshift.steps.status import gates_named, read_gates, with_history
 from airflow_labelshift.tracking.batch_run import parse_model_uri
-from airflow_labelshift.tracking.endpoint import Endpoint
+from airflow_labelshift.tracking.endpoint import Endpoint, address_of
 from airflow_labelshift.tracking.runs import require_experiment
-from airflow_labelshift.tracking.session import Session, connect
+from airflow_labelshift.tracking.session import Session, configured_tracking_uri, connect
+
+T = TypeVar("T")
 
 # Every later run carries an answer in its tags for a while.
 _LONGEST_NOTE, _LONGEST_NAME = 1000, 200
 
 
+def signed_in(server: str | None, work: Callable[[Session], T]) -> T:
+    """Do `work` on MLflow at `server`, or else where the shell points. In a terminal, ask for a password."""
+    configured = configured_tracking_uri()
+    is_configured = server is None or address_of(server) == address_of(configured or "")
+    endpoint = Endpoint() if is_configured else Endpoint(tracking_uri=server, origin="your shell")
+    if not is_configured and configured is None:  # Credentials that are meant for another server stay here.
+        own = {
+            name: os.environ.get(f"MLFLOW_TRACKING_{name.upper()}")
+            for name in ("username", "password", "token")
+        }
+        endpoint = replace(endpoint, username=own["username"], password=own["password"], token=own["token"])
+    try:
+        with connect(endpoint) as session:
+            return work(session)
+    except CredentialsError as error:
+        if not sys.stdin.isatty():
+            raise CredentialsError(
+                f"{error} Set MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+                "or run this in a terminal, which asks for them."
+            ) from None
+    address = address_of(server or configured or "")
+    print(f"User name for {plain(address)}: ", end="", file=sys.stderr, flush=True)
+    asked = Endpoint(tracking_uri=address, username=input(), password=getpass.getpass(), origin="your answer")
+    with connect(asked) as session:
+        return work(session)
+
+
 def run_status(
-    name: str | None, *, experiment: str | None, model_uri: str | None, as_json: bool, report: Path | None
+    name: str | None,
+    *,
+    experiment: str | None,
+    model_uri: str | None,
+    server: str | None,
+    as_json: bool,
+    report: Path | None,
 ) -> None:
-    with connect(Endpoint()) as session:
-        gates = _find(session, name, experiment, model_uri)
-        if name is not None:
-            gates = [with_history(session, gate) for gate in gates]
+    def read(session: Session) -> list[GateStatus]:
+        found = _find(session, name, experiment, model_uri)
+        return found if name is None else [with_history(session, gate) for gate in found]
+
+    gates = signed_in(server, read)
     if report is not None:
         from airflow_labelshift.report.status_views import render_histories, render_overview
 
@@ -51,17 +90,18 @@ def run_answer(
     by: str | None,
     experiment: str | None,
     model_uri: str | None,
-    **version: str | None,
+    server: str | None,
+    **choice: str | None,
 ) -> None:
     from airflow_labelshift.steps import controls
 
-    by = by or os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
     for option, text, most in (("--reason", note, _LONGEST_NOTE), ("--by", by, _LONGEST_NAME)):
         if text and len(text) > most:
             raise ConfigurationError(f"{option} has {len(text):,} characters. Shorten it to {most:,}.")
     given = {"--experiment": experiment, "--model-uri": model_uri}
     options = tuple(word for pair in given.items() if pair[1] for word in pair if word)
-    with connect(Endpoint()) as session:
+
+    def give(session: Session) -> str:
         gate, *others = _find(session, name, experiment, model_uri)
         if others:
             listed = "; ".join(
@@ -70,8 +110,13 @@ def run_answer(
             raise ConfigurationError(
                 f"{name!r} could be any of {listed}. Give the gate's id, --model-uri or --experiment."
             )
-        answer = controls.Answer(session, gate, plain(by), note and plain(note), options)
-        print(paragraph(plain(getattr(controls, verb.replace("-", "_"))(answer, **version))))
+        who = (
+            by or session.endpoint.username or os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+        )
+        answer = controls.Answer(session, gate, plain(who), note and plain(note), options)
+        return str(getattr(controls, verb.replace("-", "_"))(answer, **choice))
+
+    print(paragraph(plain(signed_in(server, give))))
 
 
 def _find(

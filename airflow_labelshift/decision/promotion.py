@@ -193,7 +193,7 @@ def _concluded(
         metric=comparison.loss.metric,
         figures={name: finite(value) for name, value in figures.items()},
         odds_moved=odds.fault is None if odds else None,
-        offset=None if holdout.offset is None else np.log(holdout.offset).tolist(),
+        offset=None if comparison.loss.offset is None else np.log(comparison.loss.offset).tolist(),
         basis="labels" if candidate.trial.batches else "scores",
     )
 
@@ -263,6 +263,7 @@ def _words(comparison: Comparison, where: Reason, loss: float | None) -> Reason:
         "losses",
         where=where,
         metric=comparison.loss.metric,
+        net=None if comparison.loss.offset is None else because("offset_removed"),
         candidate=loss,
         serving=gain.serving_loss,
     )

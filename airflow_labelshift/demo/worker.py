@@ -33,6 +33,7 @@ from airflow_labelshift.demo.flights import (
     split_flights,
     train_model,
 )
+from airflow_labelshift.tracking.batch_run import Tag
 
 _MODEL, _ALIAS, _EXPERIMENT = "late-arrivals", "champion", "late-arrivals-label-shift"
 
@@ -62,6 +63,16 @@ def run(folder: Path, events: TextIO) -> None:
             _deliver_labels(folder, day - 1, rows[day - 1])
         tell(step=f"Running the DAG on batch {day} of {len(BATCHES)}")
         tell(result=asdict(_run_day(folder, dag, day, batch, rows[day])))
+    _copy_reports(folder)
+
+
+def _copy_reports(folder: Path) -> None:
+    """Copy them last, since later batches and labels rewrite a report."""
+    found = mlflow.search_runs(experiment_names=[_EXPERIMENT], order_by=["start_time"], output_format="list")
+    gated = (run for run in found if Tag.GATE_ID in run.data.tags)
+    for day, (batch, run) in enumerate(zip(BATCHES, gated, strict=True), 1):
+        report = folder / "reports" / f"{day}-{batch.name.replace(' ', '-')}.html"
+        shutil.copy(download_artifacts(f"{run.info.artifact_uri}/labelshift/report.html"), report)
 
 
 def _register(folder: Path, train: pd.DataFrame) -> None:
@@ -105,8 +116,6 @@ def _run_day(folder: Path, dag: Any, day: int, batch: Batch, rows: pd.DataFrame)
     [newest] = mlflow.search_runs(experiment_names=[_EXPERIMENT], max_results=1, output_format="list")
     files, after = f"{newest.info.artifact_uri}/labelshift", _champion()
     verdict, weights = load_dict(f"{files}/verdict.json"), load_dict(f"{files}/weights.json")
-    report = folder / "reports" / f"{day}-{batch.name.replace(' ', '-')}.html"
-    shutil.copy(download_artifacts(f"{files}/report.html"), report)
     late = weights["classes"].index(LATE)
     return BatchResult(
         name=batch.name,

@@ -4,12 +4,25 @@ from datetime import datetime
 
 from msgspec import Struct, structs
 
+from airflow_labelshift.decision.case import WAITING, State
+from airflow_labelshift.gate.lifecycle import Standing, Status
 from airflow_labelshift.policy import AuditOutcome
 
 # A lack of fit must grow by this factor to be a worse problem, and not the same one's jitter.
 _WORSE = 2
 # Bounds the record, at more causes than a person reads.
 _MOST_CAUSES = 12
+# Every run carries the record in its tags.
+REASON_LENGTH = 900
+# A challenger that makes way for another is no news, nor is one that a person removed.
+_WITHDRAWALS = ("lapsed", "refuted", "compared")
+
+
+class Estimate(Struct, frozen=True):
+    """What a batch's best estimate rests on, and the shares that are known: of many classes, the largest."""
+
+    basis: str | None
+    mix: dict[str, float]
 
 
 class LatestBatch(Struct, frozen=True, kw_only=True):
@@ -17,10 +30,14 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
 
     Attributes
     ----------
-    mix, serving_mix
-        The best estimate, and what `version` is tuned to, by class. Of many, the largest classes.
-    followed, trend
-        The class that matters most, and its share in the latest batches. None where that was unreliable.
+    headline, estimate
+        What happened, and the best estimate of the `followed` class, which is the one that matters most.
+    basis, mix, serving_mix
+        As in `Estimate`; and the mix that `version` is tuned to.
+    trend, trend_batches
+        The followed class's best estimate in the latest batches, or None where there is none; and their ids.
+    cautions
+        By version, a sentence that it did worse than a constant answer in this batch's comparison.
     longest_gap
         In seconds, between those batches.
     arriving
@@ -43,6 +60,12 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
     longest_gap: float | None = None
     moved_segments: tuple[str, ...] = ()
     arriving: str | None = None
+    headline: str = ""
+    estimate: str = ""
+    basis: str | None = None
+    trend_batches: tuple[str, ...] = ()
+    cautions: dict[str, str] = {}
+    data: str | None = None
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -93,14 +116,18 @@ class Measured(Struct, frozen=True, kw_only=True):
     batch_time: datetime
     version: str | None
     figures: dict[str, float | None]
+    caution: str | None = None
 
 
 class Challenger(Struct, frozen=True, kw_only=True):
+    """`approval` is the address of Airflow's request for an answer, while that is open."""
+
     version: str
     since: datetime | None
     run_id: str
     reason: str
     awaits_labels: bool
+    approval: str | None = None
 
 
 class News(Struct, frozen=True, kw_only=True):
@@ -137,7 +164,11 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     audited_until
         The time of the newest batch whose labels bore the gate out or contradicted it.
     owned_since
-        The first batch at which another gate was found to own the alias.
+        When another gate was first found to own the alias.
+    learnt
+        The serving version, if labels called for it.
+    shown
+        By run, a checksum of what its stored report says of the gate as a whole.
     acknowledged, told
         The last episode that a person acknowledged, by kind; and that each listener was told of.
     """
@@ -155,6 +186,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     owned_since: datetime | None = None
     acknowledged: dict[str, Acknowledgement] = {}
     told: dict[str, str] = {}
+    learnt: str | None = None
+    shown: dict[str, str] = {}
 
     def acknowledgement_of(self, kind: str, episode: str) -> Acknowledgement | None:
         seen = self.acknowledged.get(kind)
@@ -164,13 +197,60 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         is_newest = self.measured is None or self.measured.batch_time <= measured.batch_time
         return structs.replace(self, measured=measured) if is_newest else self
 
-    def with_audit(self, outcome: AuditOutcome, found: Contradiction) -> "Snapshot":
+    def with_audit(self, outcome: AuditOutcome, found: Contradiction, batch_time: datetime) -> "Snapshot":
         """`found` describes the audit, whatever its outcome. Only a confirmation ends a contradiction."""
         is_decisive = outcome.contradicts or outcome == AuditOutcome.CONFIRMED
-        if not is_decisive or (self.audited_until and found.since < self.audited_until):
+        if not is_decisive or (self.audited_until and batch_time < self.audited_until):
             return self
         first = self.contradiction or found
         lasting = structs.replace(found, batch_id=first.batch_id, since=first.since)
         return structs.replace(
-            self, audited_until=found.since, contradiction=lasting if outcome.contradicts else None
+            self, audited_until=batch_time, contradiction=lasting if outcome.contradicts else None
         )
+
+    def with_candidates(self, standing: Standing, *, is_owner: bool, reason: str | None = None) -> "Snapshot":
+        """Add the waiting challenger, and news of the promotions and withdrawals since the last look.
+
+        `reason` says why the challenger waits, if not just because it won.
+        """
+        news = {
+            kind: News(
+                version=each.address,
+                run_id=each.id,
+                at=last.at,
+                reason=f"{str(last.why)[:REASON_LENGTH]} This was done by {last.by}.",
+            )
+            for each in standing.candidates.values()
+            if is_owner and (last := each.last) and last.at and (kind := _kind_of_news(each))
+            if self.news_until is None or last.at > self.news_until
+        }
+        promoted = (each for each in standing.within(State.PROMOTED) if not each.is_return)
+        learnt = (each.address for each in promoted if each.proposal.basis == "labels")
+        return structs.replace(
+            self,
+            challenger=next((self._waiting(each, reason) for each in standing.within(*WAITING)[-1:]), None),
+            learnt=next(learnt, None),
+            news=self.news | news,
+            news_until=max((each.at for each in news.values()), default=self.news_until),
+        )
+
+    def _waiting(self, candidate: Status, reason: str | None) -> Challenger:
+        last, known = candidate.last, self.challenger
+        assert last is not None
+        known = known if known and known.run_id == candidate.id else None
+        return Challenger(
+            version=candidate.address,
+            since=known.since if known else last.at,
+            run_id=candidate.id,
+            reason=(reason or (known.reason if known else str(last.why)))[:REASON_LENGTH],
+            awaits_labels=candidate.state == State.UNCONFIRMED,
+            approval=known.approval if known else None,
+        )
+
+
+def _kind_of_news(candidate: Status) -> str | None:
+    code = candidate.last.why.code if candidate.last else None
+    if candidate.state == State.PROMOTED and code not in ("recovered", "undone", "rolled_back"):
+        return "returned" if candidate.is_return else "promoted"
+    is_withdrawn = candidate.state == State.WITHDRAWN and candidate.version and code in _WITHDRAWALS
+    return "withdrawn" if is_withdrawn else None

@@ -69,12 +69,14 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         from airflow_labelshift.report.messages import approval_request
         from airflow_labelshift.steps.promote import awaits_decision
         from airflow_labelshift.steps.record import publish_report
+        from airflow_labelshift.steps.snapshot import note_approval
 
         with self.step(context) as (session, run):
             progress = self.challenge(session, run, context)
+            note_approval(session, run, _approval_link(context) if awaits_decision(run, progress) else None)
             publish_report(session, run.run_id)
             push_links(session, run, context, version=progress.version)
-            self.tell(session, run, context, self.gate, **_approval_link(context))
+            self.tell(session, run, context, self.gate)
         if not awaits_decision(run, progress):
             self.log.info("There is nothing to decide. %s", progress.reason)
             return self.gate
@@ -92,7 +94,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         from msgspec.structs import asdict
 
         from airflow_labelshift.report.documents import Approval
-        from airflow_labelshift.steps.promote import record_decision
+        from airflow_labelshift.steps.controls import answer_approval
 
         if event.get("error_type") == "timeout":
             decision = Approval("expired", datetime.now(UTC).isoformat())
@@ -109,7 +111,7 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
                 "approved" if is_approved else "rejected", at, user.get("name"), user.get("id")
             )
         with self.step(context) as (session, run):
-            progress = record_decision(session, run, decision)
+            progress = answer_approval(session, run, decision)
             push_links(session, run, context, version=progress.version)
         return {**self.gate, "approval": asdict(decision)}
 
@@ -122,8 +124,9 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         return not names or user.get("name") in names or user.get("id") in self._ids
 
 
-def _approval_link(context: Context) -> dict[str, str]:
+def _approval_link(context: Context) -> str:
+    """Return the address of the request, which is only a path where Airflow has no base_url."""
     try:
-        return {"approval": HITLOperator.generate_link_to_ui_from_context(context=context)}
-    except ValueError:  # Airflow has no base_url.
-        return {}
+        return HITLOperator.generate_link_to_ui_from_context(context=context)
+    except ValueError:
+        return HITLOperator.generate_link_to_ui_from_context(context=context, base_url="/")

@@ -191,9 +191,8 @@ class PromoteModelOperator(ChallengeOperator):
         declare_asset(self, "promoted")
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
-        from airflow_labelshift.report.todo import needs_of, todo_line
         from airflow_labelshift.steps.promote import promote_model
-        from airflow_labelshift.steps.record import read_documents
+        from airflow_labelshift.steps.record import read_todo
         from airflow_labelshift.steps.serving import serving_values
         from airflow_labelshift.tracking.registry import resolve
 
@@ -203,7 +202,7 @@ class PromoteModelOperator(ChallengeOperator):
             "outcome": str(progress.outcome),
             "new_version": progress.version,
             "reason": progress.reason,
-            "todo": todo_line(needs_of(read_documents(session, run.run_id))),
+            "todo": read_todo(session, run),
             "links": push_links(session, run, context, version=progress.version),
             **serving_values(session, run),
         }

@@ -175,8 +175,8 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
         self.renew = renew
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
-        from airflow_labelshift.report.todo import needs_of, todo_line
         from airflow_labelshift.steps.assess import assess_batch
+        from airflow_labelshift.steps.record import read_todo
         from airflow_labelshift.steps.serving import serving_values
 
         target = open_data(self.target, "target", context)
@@ -189,11 +189,9 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
             labels=open_late(self.labels, context),
             renew=self.renew,
         )
-        result = {
-            **documents.to_xcom(),
-            **serving_values(session, run),
-            "todo": todo_line(needs_of(documents)),
-        }
+        todo = read_todo(session, run, documents)
+        self.log.info("%s", todo)
+        result = {**documents.to_xcom(), **serving_values(session, run), "todo": todo}
         self.tell(session, run, context, {**self.gate, **result})
         return result
 

@@ -62,21 +62,19 @@ class NotifyingOperator(MlflowOperator):
         for event in self.emits:
             declare_asset(self, event)
 
-    def tell(
-        self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any], **links: str
-    ) -> None:
-        """Notify and emit what is new. `gate` is the task's result, and `links` are added to each message."""
+    def tell(self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any]) -> None:
+        """Notify and emit what is new. `gate` is the task's result."""
         from airflow_labelshift.steps.snapshot import tell
 
         tell(
             session,
             run,
-            lambda notice: dict(self._listeners(notice, context, gate, links)),
+            lambda notice: dict(self._listeners(notice, context, gate)),
             with_news="promoted" in self.tells,
         )
 
     def _listeners(
-        self, notice: Notice, context: Context, gate: Mapping[str, Any], links: dict[str, str]
+        self, notice: Notice, context: Context, gate: Mapping[str, Any]
     ) -> Iterator[tuple[str, Callable[[], None]]]:
         from airflow_labelshift.tracking.batch_run import digest
 
@@ -95,12 +93,12 @@ class NotifyingOperator(MlflowOperator):
             }
             settings = json.dumps(fields, default=lambda value: type(value).__name__, skipkeys=True)
             name = getattr(notifier, "__name__", type(notifier).__name__)
-            yield f"{name} {digest(*place, settings)[:8]}", partial(_notify, notifier, context, notice, links)
+            yield f"{name} {digest(*place, settings)[:8]}", partial(_notify, notifier, context, notice)
 
 
-def _notify(notifier: Notifier, context: Context, notice: Notice, links: dict[str, str]) -> None:
+def _notify(notifier: Notifier, context: Context, notice: Notice) -> None:
     # Calling a notifier renders it in place, and adds its fields to the context.
-    notifier, values = copy(notifier), dict[str, Any](labelshift=notice.for_templates(**links))
+    notifier, values = copy(notifier), dict[str, Any](labelshift=notice.for_templates())
     for name in _FILLERS.keys() & set(getattr(notifier, "template_fields", ())):
         if getattr(notifier, name) is None:
             setattr(notifier, name, f"{{{{ labelshift.{_FILLERS[name]} }}}}")

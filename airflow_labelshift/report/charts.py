@@ -9,7 +9,7 @@ from math import ceil, floor, log10
 
 from msgspec import Struct
 
-from airflow_labelshift.report.formats import batch_name, is_reliable, percent, plain
+from airflow_labelshift.report.formats import batch_name, in_words, percent, plain
 
 Series = Sequence[float | None]
 
@@ -57,13 +57,6 @@ def share_axis(groups: Iterable[Iterable[float | None]]) -> Axis:
     return Axis(tuple(10.0**power for power in range(first, last + 1)), is_log=True)
 
 
-def ratio_axis(ratios: Iterable[float | None]) -> Axis:
-    """Return a logarithmic axis centred on 1, so that halving and doubling look alike."""
-    widest = max((max(ratio, 1 / ratio) for ratio in ratios if ratio), default=1.0)
-    step = next((step for step in (2, 4) if widest <= step**2), 10)
-    return Axis(tuple(float(step) ** power for power in range(-2, 3)), is_log=True)
-
-
 @dataclass(frozen=True)
 class Line:
     """`style` is a CSS class. A line of the style "aside" may leave the scale."""
@@ -101,7 +94,7 @@ class Chart:
         values = [(value or 0.0, line.style) for line in self.lines for value in line.values]
         values += [(mark.value or 0.0, "main") for mark in self.marks]
         values += [(value or 0.0, "aside") for value in self.high]
-        needed = max(value for value, style in values if style != "aside")
+        needed = max((value for value, style in values if style != "aside"), default=0.0)
         largest = min(max(values)[0], _HEADROOM * needed)
         return linear_axis(min(largest, 1.0) if self.is_share else largest)
 
@@ -139,7 +132,7 @@ class Chart:
 
 
 class BatchShare(Struct, frozen=True, kw_only=True):
-    """One class's estimated share of a batch, with its interval, and the share that labels gave."""
+    """One class's share of a batch by the scores, if they can tell it, and the share that labels gave."""
 
     batch_id: str
     batch_time: datetime | None = None
@@ -161,8 +154,9 @@ def history_chart(
     batches, marks = batches[-_MOST_BATCHES:], []
     for at, batch in enumerate(batches):
         called, verdict = batch_name(batch.batch_id), str(batch.verdict)
-        title = f"{called}: {percent(batch.share)}, {verdict}"
-        marks.append(Mark(_SHAPES.get(verdict, "hollow"), verdict, at, batch.share or 0.0, title))
+        title = f"{called}: {'unknown' if batch.share is None else percent(batch.share)}, {in_words(verdict)}"
+        label = in_words(verdict) + " (no reliable share)" * (batch.share is None)
+        marks.append(Mark(_SHAPES.get(verdict, "hollow"), label, at, batch.share, title))
         if batch.true_share is not None:
             title = f"{called}: {percent(batch.true_share)} by the labels"
             marks.append(Mark("true", "share by the labels", at, batch.true_share, title))
@@ -171,12 +165,12 @@ def history_chart(
         elif batch.action == "retrain":
             marks.append(Mark("asked", "correction asked for", at))
     return Chart(
-        title=f"Class {name}, last {len(batches)} batches",
+        title=f"Class {name} by the scores alone, last {len(batches)} batches",
         names=_dates(batches),
         lines=[] if source is None else [Line("base", "source share", [source] * len(batches))],
         marks=marks,
-        low=[batch.low if is_reliable(batch.verdict) else None for batch in batches],
-        high=[batch.high if is_reliable(batch.verdict) else None for batch in batches],
+        low=[batch.low for batch in batches],
+        high=[batch.high for batch in batches],
         is_share=True,
     )
 

@@ -56,6 +56,7 @@ class Weights(Struct, frozen=True, kw_only=True):
     best_prevalence_low: PerClass = None
     best_prevalence_high: PerClass = None
     pooled: tuple[tuple[Label, ...], ...] = ()
+    serving_weights: PerClass = None
 
 
 class Test(Struct, frozen=True):
@@ -86,10 +87,14 @@ class Decision(Struct, frozen=True, kw_only=True):
     outlook: Outlook | None = None
 
     @property
-    def has_learnt_weights(self) -> bool:
-        """Whether a correction is due whose weights are not those of the label-free estimate."""
-        is_correction = self.action == Action.RETRAIN and not (self.renews or self.returns_to_base)
-        return is_correction and self.basis == "labels"
+    def cause(self) -> str | None:
+        """The code of the leading finding or, if that was blocked, of what blocked it."""
+        found = self.grounds.leading if self.grounds else None
+        while (
+            found and found.code == "blocked" and isinstance(inner := found.figures.get("obstacle"), Reason)
+        ):
+            found = inner.leading
+        return found.code if found else None
 
 
 class ChangedColumn(Struct, frozen=True):
@@ -120,6 +125,7 @@ class Segmented(Struct, frozen=True):
     from_shares: list[float]
     within_segments: list[float]
     weights: dict[str, Numbers]
+    serving_weights: dict[str, Numbers] = {}
 
 
 class PastBatch(Struct, frozen=True):
@@ -197,6 +203,7 @@ class Failure(Struct, frozen=True):
     gate_id: str
     batch_id: str
     model_uri: str
+    run_id: str
 
 
 class Documents(Struct, frozen=True):
@@ -273,9 +280,9 @@ def _segmented(assessment: Assessment, holdout: Holdout) -> Segmented | None:
         most_moved_first(assessment.segments),
         {str(name): each for name, each in assessment.segment_weights.items()},
     )
-    return Segmented(
-        holdout.measurement.segment, results, split.from_shares.tolist(), split.within_segments.tolist(), own
-    )
+    moves = split.from_shares.tolist(), split.within_segments.tolist()
+    serving = {key: each.weights for key, each in assessment.case.serving.by_segment.items()}
+    return Segmented(holdout.measurement.segment, results, *moves, own, serving)
 
 
 def describe_confusion(holdout: Holdout) -> Confusion:
@@ -335,6 +342,7 @@ def _weights(assessment: Assessment, holdout: Holdout) -> Weights:
         widening=assessment.widening,
         advice=str(estimate.advice) if estimate and estimate.advice else None,
         pooled=estimate.pooled if estimate else (),
+        serving_weights=list(assessment.case.serving.weights),
     )
 
 

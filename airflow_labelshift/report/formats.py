@@ -7,6 +7,8 @@ from math import floor, log10
 
 MISSING = "n/a"
 NAME_LIMIT = 40
+# Written as 0, since no figure is shown with an exponent.
+_NEGLIGIBLE = 1e-7
 
 
 def percent(share: float | None) -> str:
@@ -16,15 +18,17 @@ def percent(share: float | None) -> str:
     return f"{share if _decimals(share) else abs(share):.{_decimals(share)}%}"
 
 
-def whole_percents(shares: Sequence[float]) -> list[str]:
-    """Format a mix so that it adds up to 100%. Shares nearest to a tie are rounded the other way."""
+def whole_percents(shares: Sequence[float], exact: int | None = None) -> list[str]:
+    """Format a mix so that it adds up to 100%. Shares nearest to a tie are rounded the other way.
+
+    The share at the position `exact` never is, since it is also quoted by itself.
+    """
     total = sum(shares) or 1.0
     decimals = max(_decimals(share / total) for share in shares)
-    exact = [share / total * 10 ** (decimals + 2) for share in shares]
+    scaled = [share / total * 10 ** (decimals + 2) for share in shares]
     units = [int(f"{100 * share / total:.{decimals}f}".replace(".", "")) for share in shares]
-    step = 1 if (lacking := round(sum(exact)) - sum(units)) > 0 else -1
-    # In a tie the larger class gives way, so that a rare one reads as it does in a sentence.
-    order = sorted(range(len(units)), key=lambda at: (round(step * (units[at] - exact[at]), 6), -exact[at]))
+    step = 1 if (lacking := round(sum(scaled)) - sum(units)) > 0 else -1
+    order = sorted(range(len(units)), key=lambda at: (at == exact, step * (units[at] - scaled[at])))
     for at in order[: abs(lacking)]:
         units[at] += step
     return [f"{each / 10**decimals:.{decimals}f}%" for each in units]
@@ -39,9 +43,9 @@ def number(value: float | None, digits: int = 3) -> str:
     """Format to `digits` significant digits. Trailing zeros stay, so that a column lines up."""
     if value is None:
         return MISSING
-    if value == 0 or 10 ** (digits - 1) - 0.5 <= abs(value) < 1e7:
-        return f"{value:,.0f}"
-    return f"{value:#.{digits}g}"
+    if abs(value) < _NEGLIGIBLE or abs(value) >= 10 ** (digits - 1) - 0.5:
+        return f"{value:z,.0f}"
+    return f"{value:.{digits - 1 - floor(log10(abs(float(f'{value:.{digits}g}'))))}f}"
 
 
 def performance(name: str, value: float | None) -> str:
@@ -90,6 +94,15 @@ def plain(text: object, limit: int = 2000) -> str:
     return f"{line[: limit - 3 - tail]}...{line[-tail:]}"
 
 
+def in_words(code: str | None) -> str:
+    """Return a verdict, an outcome or a like code as it is read."""
+    return plain(code or "").replace("_", " ")
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def class_name(label: object) -> str:
     return plain(label, NAME_LIMIT)
 
@@ -101,6 +114,10 @@ def batch_name(batch_id: str) -> str:
 
 def moment(time: datetime | None) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if time else MISSING
+
+
+def is_web_address(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
 
 
 def markdown_text(text: str) -> str:

@@ -1,38 +1,38 @@
-"""What the top of the report says: the outcome, what moved, and what was done."""
+"""A batch in words: what happened, what was done and why. They stay true whatever happens later."""
 
-from airflow_labelshift.reasons import Reason
+from math import log
+
+from airflow_labelshift.gate.audit import Audit
+from airflow_labelshift.reasons import METRIC_NAMES, Reason
 from airflow_labelshift.report.documents import Decision, Documents, Progress
-from airflow_labelshift.report.formats import counted, interval_name, is_reliable, p_equals, plain, span
-from airflow_labelshift.report.tables import ClassRow, moved_names
-from airflow_labelshift.report.templating import Banner
+from airflow_labelshift.report.formats import batch_name, performance, plain
+from airflow_labelshift.report.mix import POOL_FINDINGS
+from airflow_labelshift.report.tables import compared_loss
 
-FAILED = Banner("!", "The run failed", "other_shift")
-
-_MOVED = "\N{LEFT RIGHT ARROW}"
-# Each verdict has a sign and words of its own, so that none depends on colour.
 _VERDICTS = {
-    "stable": ("=", "No sign that the predictions have moved"),
-    "negligible": ("~", "The mix moved, but no correction is due"),
-    "label_shift": (_MOVED, "The class mix moved, enough to correct"),
-    "other_shift": ("!", "Something other than the class mix changed"),
-    "inconclusive": ("?", "The gate cannot tell"),
+    "stable": "No sign that the predictions have moved",
+    "negligible": "The mix moved, but no correction is due",
+    "label_shift": "The class mix moved, enough to correct",
+    "other_shift": "Something other than the class mix changed",
+    "inconclusive": "The gate cannot tell",
 }
-_KEPT = {
-    "other_shift": Banner("?", "The scores moved, but too unlike label shift to correct", "inconclusive"),
-    "label_shift": Banner("~", "The class mix moved, but the model was left as it is", "negligible"),
+_UNCORRECTED = {
+    ("other_shift", "keep"): "The scores moved, but too unlike label shift to correct",
+    ("label_shift", "keep"): "The class mix moved, but the model was left as it is",
+    ("label_shift", "investigate"): "The class mix moved, but cannot be corrected for",
 }
-# Where the action rests on labels, the verdict's words would mislead. These go by the reason's code.
+# Here the verdict's words would mislead. These go by the reason's code.
 _FINDINGS = {
     "overruled": "The scores suggest a shift, but the labels overrule them",
     "decayed": "The labels show that the model has decayed",
     "harmless": "The scores look odd, but the labels show no harm",
     "standing": "The scores look as odd as ever, and the gate goes by the labels",
-    "blocked": "The labels call for a change that cannot be made now",
+    **dict.fromkeys(POOL_FINDINGS, "The model cannot tell enough classes apart to measure the mix"),
 }
 _FROM_LABELS = {
-    "keep": ("=", "The labels call for no change", "stable"),
-    "investigate": ("!", "The labels call for a person", "other_shift"),
-    "retrain": (_MOVED, "The labels call for a correction", "label_shift"),
+    "keep": "The labels call for no change",
+    "investigate": "The labels call for a person",
+    "retrain": "The labels call for a correction",
 }
 _ACTIONS = {
     "keep": "The serving model was kept.",
@@ -50,8 +50,8 @@ _OUTCOMES = {
         "A candidate was built, but was not promoted.",
     ),
     "challenger": (
-        "Version {version} waits for {whom}",
-        "Version {version} is the challenger. It does not serve until it is promoted.",
+        "Version {version} became the challenger",
+        "The {kind} model, version {version}, beat the serving one and became the challenger.",
     ),
     "untried": (
         "A retrained model waits for labels",
@@ -67,71 +67,55 @@ _OUTCOMES = {
         "A candidate was built and compared. Nothing was registered.",
     ),
 }
-_NAMED_COLUMNS, _NAMED_SEGMENTS = 2, 3
 
 
-def banner(documents: Documents) -> Banner:
-    """Return the report's heading: a failure first, then a call for a person, an outcome or the verdict."""
-    decision, progress, provenance = documents.verdict, documents.outcome, documents.provenance
-    if documents.failure:
-        return FAILED
+def headline(documents: Documents) -> str:
+    """Return what happened: a call for a person first, then what became of a candidate, or the finding."""
+    decision, progress = documents.verdict, documents.outcome
     # A user's own retrained model is judged under any verdict, and does not answer a call for a person.
-    if decision.action == "investigate":
-        return _finding(decision)
-    if progress and progress.outcome:
-        sign, tone = (_MOVED, "label_shift") if progress.version else ("=", "stable")
-        if progress.outcome == "challenger" and not progress.awaits_labels:
-            sign, tone = "?", "inconclusive"
-        return Banner(sign, _outcome(decision, progress)[0], tone)
-    if provenance and provenance.owner:
-        return Banner("!", "Another gate owns this model, so this one only reports", "inconclusive")
-    if provenance and provenance.waiting and decision.action == "keep":
-        return Banner(
-            "?", f"Version {plain(provenance.waiting, 40)} still waits for a person", "inconclusive"
-        )
-    return _finding(decision)
-
-
-def _finding(decision: Decision) -> Banner:
-    if decision.basis == "scores":
-        kept = _KEPT.get(decision.verdict) if decision.action == "keep" else None
-        return kept or Banner(*_VERDICTS[decision.verdict], decision.verdict)
-    sign, title, tone = _FROM_LABELS[decision.action]
+    if decision.action != "investigate" and progress and progress.outcome:
+        return _outcome(decision, progress)[0]
+    if decision.action == "keep" and documents.audit and documents.audit.outcome.contradicts:
+        return "The batch's labels contradict what its scores showed"
     if decision.renews:
-        title = "Enough labels are new to train the model afresh"
-    elif decision.action == "retrain" and decision.returns_to_base:
-        title = "The labels call for a return to the base model"
-    elif decision.grounds:
-        title = _FINDINGS.get(decision.grounds.leading.code, title)
-    return Banner(sign, title, tone)
+        return "Enough labels are new to train the model afresh"
+    code = decision.grounds.leading.code if decision.grounds else ""
+    if code in _FINDINGS:
+        return _FINDINGS[code]
+    if decision.basis == "scores":
+        return _UNCORRECTED.get((decision.verdict, decision.action)) or _VERDICTS[decision.verdict]
+    if decision.action == "retrain" and decision.returns_to_base:
+        return "The labels call for a return to the base model"
+    blocked = "The labels call for a change that cannot be made now"
+    return blocked if code == "blocked" else _FROM_LABELS[decision.action]
 
 
-def key_points(documents: Documents, leading: ClassRow) -> list[tuple[str, str]]:
-    """Return the title and sentence of each point under the heading, for the class `leading`."""
-    verdict, level = documents.verdict.verdict, interval_name(documents.weights.confidence_level)
-    changed = [plain(column.description) for column in (documents.fit.columns or [])[:_NAMED_COLUMNS]]
-    points = [("What changed", f"{'; '.join(changed)}.")] * bool(changed)
-    if moved := moved_names(documents, _NAMED_SEGMENTS):
-        points.append(("Moved most", f"{', '.join(moved)}."))
-    if leading.best is not None:
-        best = f"{_move(leading, 'best')} ({level} {span(leading.best_low, leading.best_high)})."
-        points += [("Best estimate", best), ("Scores alone", _estimate(leading, verdict, level))]
-    else:
-        title = "What moved" if verdict in ("negligible", "label_shift") else "Estimate"
-        points.append((title, _estimate(leading, verdict, level)))
-    if documents.outcome:
-        points.append(("What was done", _what_was_done(documents.verdict, documents.outcome)))
-    return points
+def what_was_done(decision: Decision, progress: Progress | None) -> str:
+    if progress is None:
+        return "Nothing: a check changes no model."
+    if progress.outcome is not None:
+        return _outcome(decision, progress)[1]
+    asked = "A renewal was asked for. No model has been changed yet."
+    return asked if decision.renews else _ACTIONS[decision.action]
 
 
-def reason_of(documents: Documents) -> str:
-    """Return the gate's reason, which stops saying that a correction is due once one has been judged."""
-    is_judged = documents.outcome is not None and documents.outcome.outcome is not None
-    return lasting_reason(documents.verdict) if is_judged else documents.verdict.reason
+def _outcome(decision: Decision, progress: Progress) -> tuple[str, str]:
+    is_users = progress.build is not None and progress.build.method == "external"
+    is_return = decision.returns_to_base and not is_users
+    if progress.outcome == "promoted" and is_return:
+        return (
+            f"The gate returned to the base model, version {progress.version}",
+            "The correction was withdrawn.",
+        )
+    kind = "retrained" if is_users else "renewed" if decision.renews else "base" if is_return else "corrected"
+    title, done = (
+        text.format(version=progress.version, kind=kind) for text in _OUTCOMES[str(progress.outcome)]
+    )
+    return title, done + " It is the new base." * (progress.outcome == "promoted" and decision.renews)
 
 
 def lasting_reason(decision: Decision) -> str:
-    """Return the gate's reason without saying that anything is due, so that it stays true later."""
+    """Return the gate's reason without saying that anything is due."""
     if decision.grounds is None:
         return decision.reason
     return " ".join(filter(None, (str(_as_done(decision.grounds)), decision.assumption)))
@@ -144,49 +128,41 @@ def _as_done(reason: Reason) -> Reason:
     return Reason("done" if reason.code == "due" else reason.code, figures)
 
 
-def certainty(documents: Documents) -> str:
-    verdict, test, parts = documents.verdict, documents.test, []
-    if verdict.verdict == "other_shift":
-        parts.append(f"{p_equals(verdict.figures['fit_pvalue'])} in a test that some class mix fits")
-    elif test.pvalue is not None:
-        parts.append(f"{p_equals(test.pvalue)} in a test of no change")
-    return "; ".join([*parts, counted(verdict.figures["rows"] or 0)]) + "."
+def compared_cautions(documents: Documents) -> dict[str, str]:
+    """Return, by version, a sentence on the comparison's winner, if a constant answer beats it."""
+    progress = documents.outcome
+    if progress is None or (comparison := progress.comparison) is None:
+        return {}
+    has_won = progress.outcome in ("promoted", "challenger")
+    version = progress.version if has_won else documents.verdict.serving_version
+    losses = map(comparison.figures.get, ("candidate_loss" if has_won else "serving_loss", "baseline_loss"))
+    rows = "On recent labelled rows" if comparison.basis == "labels" else "At the new class mix"
+    said = _caution(rows, version, compared_loss(comparison), *losses)
+    return {str(version): said} if said else {}
 
 
-def _estimate(row: ClassRow, verdict: str, level: str) -> str:
-    if row.now is None:
-        return "None could be made."
-    text = _move(row, "now") if row.best is None else f"{row.shown['now']} now"
-    if not is_reliable(verdict):
-        return f"{text}, but do not rely on that."
-    return (
-        f"{text}."
-        if row.low is None
-        else f"{text} ({level} {span(row.low, row.high)}, if only the mix moved)."
-    )
-
-
-def _move(row: ClassRow, field: str) -> str:
-    name = f"\N{LEFT DOUBLE QUOTATION MARK}{row.name}\N{RIGHT DOUBLE QUOTATION MARK}"
-    return f"Class {name}: {row.shown['before']} before, {row.shown[field]} now"
-
-
-def _what_was_done(decision: Decision, progress: Progress) -> str:
-    if progress.outcome is not None:
-        return _outcome(decision, progress)[1]
-    asked = "A renewal was asked for. No model has been changed yet."
-    return asked if decision.renews else _ACTIONS[decision.action]
-
-
-def _outcome(decision: Decision, progress: Progress) -> tuple[str, str]:
-    is_users = progress.build is not None and progress.build.method == "external"
-    if progress.outcome == "promoted" and decision.returns_to_base and not is_users:
-        return f"The base model, version {progress.version}, serves again", "The correction was withdrawn."
-    kind = "retrained" if is_users else "renewed" if decision.renews else "corrected"
-    words = {
-        "version": progress.version,
-        "kind": kind,
-        "whom": "labels" if progress.awaits_labels else "a person",
+def measured_caution(audit: Audit, batch_id: str, metric: str) -> str | None:
+    """Say so if the labels show that a constant answer, made from their mix, beats the model that served."""
+    if not (mix := audit.true_prevalence) or not audit.outcome.is_usable:
+        return None
+    constant = {
+        "log_loss": -sum(share * log(share) for share in mix if share > 0),
+        "error_rate": 1 - max(mix),
+        "brier": (1 - sum(share**2 for share in mix)) / (2 if len(mix) == 2 else 1),
     }
-    title, done = (text.format(**words) for text in _OUTCOMES[str(progress.outcome)])
-    return title, done + " It is the new base." * (progress.outcome == "promoted" and decision.renews)
+    rows, losses = (
+        f"On the labels of batch {batch_name(batch_id)}",
+        (audit.measured.get("loss"), constant.get(metric)),
+    )
+    return _caution(rows, audit.serving_version, METRIC_NAMES[metric], *losses)
+
+
+def _caution(
+    rows: str, version: str | None, name: str, loss: float | None, constant: float | None
+) -> str | None:
+    # Rows of a single class make a constant answer perfect, which says nothing of the model.
+    if loss is None or not constant or loss <= constant:
+        return None
+    model = f"version {plain(version, 40)}" if version else "the serving model"
+    figures = f"{performance('loss', loss)} against {performance('loss', constant)}"
+    return f"{rows}, {model} does worse than a constant answer: its {name} is {figures}."

@@ -1,29 +1,27 @@
-"""A batch's result as a message: for a task log or terminal, an approval request, or a notifier."""
+"""A batch or a gate as a message: for a task log or terminal, an approval request, or a notifier."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 from urllib.parse import quote
 
 from airflow_labelshift.decision.promotion import PromotionCheck
+from airflow_labelshift.gate.snapshot import Snapshot
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.formats import (
     aligned,
     counted,
-    interval_name,
+    is_web_address,
     markdown_text,
     number,
     p_equals,
     plain,
-    span,
 )
-from airflow_labelshift.report.tables import (
-    class_rows,
-    comparison_table,
-    most_moved,
-    segment_table,
-    split_sentence,
-)
+from airflow_labelshift.report.mix import mix_of
+from airflow_labelshift.report.needs import Commands, offers
+from airflow_labelshift.report.status import LINK_NAMES, GateStatus
+from airflow_labelshift.report.tables import comparison_table, segment_table, split_sentence, weight_table
 from airflow_labelshift.report.templating import render
 
 _SHOWN_CLASSES = _SHOWN_SEGMENTS = 12
@@ -31,43 +29,34 @@ _DECISIONS_NOTE = (
     " The alert rate is the share of rows predicted as the positive class (by default the last), which "
     "precision and recall are for."
 )
-_LINK_NAMES = {
-    "approval": "Approval",
-    "report": "Report",
-    "run": "MLflow run",
-    "model_version": "Model version",
+# The event of each need that is told. Airflow itself tells of a failure.
+_EVENTS = {"not_owner": "investigate"} | {
+    kind: kind for kind in ("investigate", "challenger", "contradicted")
+}
+# The events and the outcome of each kind of news.
+_NEWS = {
+    "promoted": (("promoted",), "version {} was promoted"),
+    "returned": (("withdrawn", "promoted"), "the base, version {}, serves again"),
+    "withdrawn": (("withdrawn",), "the challenger, version {}, was withdrawn"),
 }
 
 
 def summary_lines(documents: Documents) -> list[str]:
     """Return the verdict, its reason, the classes that moved most and the figures, as plain text."""
-    verdict, weights, confusion = documents.verdict, documents.weights, documents.confusion
-    rows = class_rows(weights)
-    shown = most_moved(rows, _SHOWN_CLASSES)
-    interval = interval_name(weights.confidence_level)
-    columns = [
-        ("class", *(row.name for row in shown)),
-        ("before", *(row.shown["before"] for row in shown)),
-        ("by scores" if weights.best_prevalence else "now", *(row.shown["now"] for row in shown)),
-        (
-            interval_name(weights.confidence_level, is_label_free=True),
-            *(span(row.low, row.high) for row in shown),
-        ),
-    ]
-    if weights.best_prevalence:
-        columns.append(("best estimate", *(row.shown["best"] for row in shown)))
-        columns.append((interval, *(span(row.best_low, row.best_high) for row in shown)))
-    if verdict.has_learnt_weights:
-        columns.append(("weight from labels", *(number(row.correction) for row in shown)))
-    elif verdict.basis == "scores":
-        columns.append(("weight", *(number(row.weight) for row in shown)))
+    verdict, confusion, mix = documents.verdict, documents.confusion, mix_of(documents)
+    shown, before, share = mix.most_moved(_SHOWN_CLASSES), mix.shown("before"), mix.shown("share")
     basis = ", which rests on labels" * (verdict.basis == "labels")
     lines = [f"Verdict: {verdict.verdict} (action: {verdict.action}{basis})", plain(verdict.reason)]
-    lines += aligned(list(zip(*columns, strict=True)))
-    if len(shown) < len(rows):
-        lines.append(f"... and {len(rows) - len(shown)} more classes, which moved no more than these")
-    if table := segment_table(documents, _SHOWN_SEGMENTS):
-        lines += [f"{split_sentence(documents)} By segment:", *aligned(table)]
+    if table := weight_table(documents, mix, _SHOWN_SEGMENTS):
+        lines += [*aligned([("weights", *table[0][1:]), *table[1:]]), ""]
+    heading = "class", "tuned to", "best estimate", mix.level + " if label shift" * mix.is_label_free
+    lines += aligned(
+        [heading, *((row.name, before[row.index], share[row.index], row.interval) for row in shown)]
+    )
+    if len(shown) < len(mix.rows):
+        lines.append(f"... and {len(mix.rows) - len(shown)} more classes, which moved no more than these")
+    if table := segment_table(documents, mix, _SHOWN_SEGMENTS):
+        lines += [f"{split_sentence(documents, mix)} By segment:", *aligned(table)]
     lines += [f"Changed: {plain(column.description)}" for column in documents.fit.columns or ()]
     lines.append(
         f"batch {counted(verdict.figures['rows'] or 0)}, holdout {counted(confusion.rows)}, "
@@ -100,7 +89,7 @@ def approval_request(*, reason: str, comparison: PromotionCheck | None, report: 
             "\n".join(f"| {' | '.join(row)} |" for row in (heading, (":--", "--:", "--:"), *rows)),
             compared.source + _DECISIONS_NOTE * compared.has_decisions,
         ]
-    if report and report.lower().startswith(("http://", "https://")):
+    if report and is_web_address(report):
         parts.append(f"[Open the report]({quote(report, safe='%/:?#&=@[]+,;')})")
     return "\n\n".join(parts)
 
@@ -116,33 +105,85 @@ class Notice:
     model_uri: str
     outcome: str
     reason: str
+    estimate: str
     task: str | None
     commands: tuple[str, ...]
+    captions: tuple[str, ...]
     links: dict[str, str]
 
-    def for_templates(self, **more_links: str) -> dict[str, Any]:
+    def for_templates(self) -> dict[str, Any]:
         """Return what a notifier's templates see: the fields, and the message escaped for each format."""
         subject = f"{plain(self.model_name, 100)}: {plain(self.outcome, 200)}"
         todo = f"You need to: {plain(self.task)}." if self.task else "Nothing to do."
-        if self.commands and not self.task:
-            todo += " To undo it:"
-        paragraphs = [f"{subject}.", f"The gate is {plain(self.gate_id)}.", plain(self.reason), todo]
-        addresses = self.links | more_links
-        links = {text: addresses[name] for name, text in _LINK_NAMES.items() if name in addresses}
-        lines = [*paragraphs, *self.commands, *(f"{text}: {plain(url)}" for text, url in links.items())]
+        paragraphs = [f"{subject}.", f"The gate is {plain(self.gate_id)}.", plain(self.reason)]
+        paragraphs += [f"Latest batch: {plain(self.estimate)}"] * bool(self.estimate) + [todo]
+        links = {text: self.links[name] for name, text in LINK_NAMES.items() if name in self.links}
+        answers = offers(self.commands, self.captions, is_second="approval" in self.links)
+        lines = [
+            *paragraphs,
+            *map("\n".join, answers),
+            *(f"{text}: {plain(url)}" for text, url in links.items()),
+        ]
         markdown = [
             *map(markdown_text, paragraphs),
-            *(f"    {command}" for command in self.commands),
+            *(f"{markdown_text(caption)}\n\n    {command}" for caption, command in answers),
             *(f"[{text}](<{plain(url)}>)" for text, url in links.items()),
         ]
-        fields = {name: value for name, value in asdict(self).items() if name != "events"}
         return {
-            **fields,
-            "links": addresses,
+            **{name: value for name, value in asdict(self).items() if name != "events"},
             "event": self.events[0],
             "subject": subject,
             "text": "\n".join(lines),
             "slack": escape("\n".join(lines), quote=False),
             "markdown": "\n\n".join(markdown),
-            "html": render("notice.html", paragraphs=paragraphs, commands=self.commands, links=links),
+            "html": render("notice.html", paragraphs=paragraphs, answers=answers, links=links),
         }
+
+
+def notices(
+    gate: GateStatus,
+    snapshot: Snapshot,
+    commands: Commands,
+    links: Callable[[str, str | None], dict[str, str]],
+) -> Iterator[tuple[str, Notice]]:
+    """Yield a notice of each open need and each piece of news, by kind. `links` takes a run and a version."""
+    names: dict[str, Any] = {
+        name: getattr(gate, name) for name in ("gate_id", "model_name", "model_uri", "estimate")
+    }
+    needs = [need for need in gate.open_needs if need.kind in _EVENTS]
+    for need in needs:
+        is_worse = need.kind == "investigate" and snapshot.call and snapshot.call.level > 1
+        version = gate.challenger_version if need.kind == "challenger" else gate.serving_version
+        approval = {"approval": need.approval} if need.approval and is_web_address(need.approval) else {}
+        notice = Notice(
+            **names,
+            events=(_EVENTS[need.kind],),
+            # The base can be the challenger many times.
+            episode=f"{need.episode} {need.since}",
+            outcome="the problem has worsened" if is_worse else need.outcome,
+            reason=need.reason,
+            task=need.task,
+            commands=need.commands,
+            captions=need.captions,
+            links=approval | links(need.run_id or gate.report_run_id, version),
+        )
+        yield need.kind, notice
+    for kind, news in snapshot.news.items():
+        if kind != "withdrawn" and news.version != gate.serving_version:  # It has been undone since.
+            continue
+        # Good news must not say that there is nothing to do while something is.
+        answers = dict(zip(needs[0].commands, needs[0].captions, strict=True)) if needs else {}
+        answers |= {} if kind == "withdrawn" else commands.offered("roll-back", version=news.version)
+        events, outcome = _NEWS[kind]
+        notice = Notice(
+            **names,
+            events=events,
+            episode=str(news.at),
+            outcome=outcome.format(news.version),
+            reason=news.reason,
+            task=needs[0].task if needs else None,
+            commands=tuple(answers),
+            captions=tuple(answers.values()),
+            links=links(news.run_id, news.version),
+        )
+        yield kind, notice

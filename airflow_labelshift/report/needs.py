@@ -8,11 +8,28 @@ from typing import Literal
 
 from msgspec import Struct
 
-from airflow_labelshift.gate.snapshot import Acknowledgement, Challenger, Snapshot
-from airflow_labelshift.reasons import Reason
-from airflow_labelshift.report.formats import plain
+from airflow_labelshift.gate.snapshot import Acknowledgement
+from airflow_labelshift.report.documents import Documents
+from airflow_labelshift.report.formats import capitalised, plain
 
 Kind = Literal["damaged", "failed", "not_owner", "investigate", "challenger", "contradicted", "silent"]
+# A gate's state in a word or two, and what has happened.
+TITLES = {
+    "damaged": ("Cannot be read", "something cannot be read"),
+    "failed": ("Run failed", "the run failed"),
+    "not_owner": ("Only reports", "its gate only reports"),
+    "investigate": ("Investigate", "a batch needs to be looked into"),
+    "challenger": ("Challenger waits", "version {episode} waits for a person"),
+    "contradicted": ("Labels contradict it", "labels contradict the gate"),
+    "silent": ("Gone silent", "the gate has stopped running"),
+}
+_CAPTIONS = {
+    "promote": "to serve version {version} from now on",
+    "decline": "to turn version {version} down, so that its mix is not proposed again",
+    "roll-back": "if version {version} does harm, to go back to the model that served before it",
+    "reset": "to take the alias over, which also forgets this gate's batches",
+    "acknowledge": "once that is in hand, to silence this problem without changing any model",
+}
 _MORE_HOLDOUT = "add labelled rows to the holdout, or use a model that tells the classes apart better"
 # By the code of the finding.
 _TASKS = {
@@ -41,26 +58,34 @@ _TASKS = {
         _MORE_HOLDOUT,
     ),
 }
-_ANY_TASK = "look into this batch before any model is changed"
-REVIEW = "check that the labels are right, and if they are, review the serving model"
+ANY_TASK = "look into this batch before any model is changed"
 
 
 @dataclass(frozen=True)
 class Commands:
-    """Writes the shell commands that answer a gate. `options` tell it from other gates with its id."""
+    """Writes the shell commands that answer a gate. `options` say where it is, and tell it from others."""
 
-    gate_id: str | None
+    gate_id: str
     options: tuple[str, ...] = ()
 
     def to(self, verb: str, *options: str) -> str:
-        gate, options = self.gate_id or "GATE", (*options, *self.options)
+        gate, options = self.gate_id, (*options, *self.options)
         words = (*options, "--", gate) if gate.startswith("-") else (gate, *options)
         return " ".join(("labelshift", verb, *map(_quoted, words)))
 
     def any_of(self, *verbs: str, version: str | None = None) -> tuple[str, ...]:
-        """Return a command for each verb, or none without a gate. `version` keeps one off any newer model."""
-        options = ("--version", version) if version else ()
-        return tuple(self.to(verb, *options) for verb in verbs if self.gate_id)
+        """Return a command for each verb. `version` keeps it off any newer model."""
+        return tuple(self.to(verb, *(("--version", version) if version else ())) for verb in verbs)
+
+    def offered(self, *verbs: str, kind: Kind | None = None, version: str | None = None) -> dict[str, str]:
+        """Return each verb's command with its caption. An acknowledgement is of the problem `kind` alone."""
+        own = {"acknowledge": ("--kind", str(kind)), "reset": ()}
+        return {
+            self.to(verb, *own.get(verb, ("--version", str(version)))): _CAPTIONS[verb].format(
+                version=version
+            )
+            for verb in verbs
+        }
 
 
 def _quoted(word: str) -> str:
@@ -77,105 +102,58 @@ def _quoted(word: str) -> str:
 
 
 class Need(Struct, frozen=True):
-    """Something that a person must do. `task` follows "You need to"; `episode` changes with the problem."""
+    """Something that a person must do.
+
+    Attributes
+    ----------
+    task
+        It follows "You need to".
+    commands, captions
+        The answers, of which the first is recommended, and what each does.
+    episode
+        It changes with the problem.
+    run_id, approval
+        The run whose report has the evidence, and the address of a request that is open in Airflow.
+    """
 
     kind: Kind
     task: str
     reason: str = ""
     commands: tuple[str, ...] = ()
+    captions: tuple[str, ...] = ()
     episode: str = ""
     since: datetime | None = None
     acknowledged: Acknowledgement | None = None
+    run_id: str | None = None
+    approval: str | None = None
+
+    @property
+    def outcome(self) -> str:
+        return TITLES[self.kind][1].format(episode=self.episode)
+
+    @property
+    def offers(self) -> list[tuple[str, str]]:
+        return offers(self.commands, self.captions, is_second=bool(self.approval))
 
     @property
     def sentence(self) -> str:
-        answers = " or ".join(f"`{command}`" for command in self.commands)
-        return f"You need to: {self.task}.{f' Answer with {answers}.' if answers else ''}"
+        answers = (f" {caption} `{command}`." for caption, command in self.offers)
+        return f"You need to: {self.task}.{''.join(answers)}"
 
 
-def cause_of(grounds: Reason) -> Reason:
-    """Return the leading finding of a reason or, if that was blocked, what blocked it."""
-    grounds = grounds.leading
-    inner = grounds.figures.get("obstacle") if grounds.code == "blocked" else None
-    return cause_of(inner) if isinstance(inner, Reason) else grounds
+def offers(
+    commands: Sequence[str], captions: Sequence[str], *, is_second: bool = False
+) -> list[tuple[str, str]]:
+    """Return each caption as it is shown, and its command. All but the recommended one start with "Or"."""
+    return [
+        (f"Or, {caption}:" if at or is_second else f"{capitalised(caption)}:", command)
+        for at, (command, caption) in enumerate(zip(commands, captions, strict=True))
+    ]
 
 
-def task_for(code: str | None, columns: Sequence[str] = ()) -> str:
+def task_for(documents: Documents) -> str:
+    """Return what a batch whose action is `investigate` asks of a person."""
+    code, columns = documents.verdict.cause, documents.fit.columns
     if code in ("other_shift", "changed_column") and columns:
-        return f"check the input data, starting with the column {plain(columns[0], 60)}"
-    return _TASKS.get(code or "", _ANY_TASK)
-
-
-def decide_on(
-    version: str, commands: Commands, *, can_promote: bool, reason: str = "", since: datetime | None = None
-) -> Need:
-    """Ask for an answer on a challenger. A gate on a fixed version has no alias, so it cannot promote."""
-    return Need(
-        kind="challenger",
-        task=f"promote version {version}, or decline it"
-        if can_promote
-        else f"serve version {version} and name it in model_uri, or decline it",
-        reason=reason,
-        commands=commands.any_of(*["promote"] * can_promote, "decline", version=version),
-        episode=version,
-        since=since,
-    )
-
-
-def free_alias(owner: str, commands: Commands, *, since: datetime | None = None) -> Need:
-    return Need(
-        kind="not_owner",
-        task=f"reset this gate, if it should take the model over from the gate {plain(owner, 200)}",
-        reason=f"The gate {owner!r} owns the alias, so this one only reports.",
-        commands=commands.any_of("reset", "acknowledge"),
-        episode=owner,
-        since=since,
-    )
-
-
-def mend_run(
-    task_id: str | None, error: str | None, commands: Commands, *, since: datetime | None = None
-) -> Need:
-    where = f"the task {plain(task_id, 200)}" if task_id else "its last task"
-    return Need(
-        kind="failed",
-        task=f"mend what made {where} fail, and clear it in Airflow",
-        reason=error or "The task's log in Airflow says why.",
-        commands=commands.any_of("acknowledge"),
-        episode=str(since),
-        since=since,
-    )
-
-
-def standing_needs(
-    snapshot: Snapshot,
-    commands: Commands,
-    *,
-    owner: str | None,
-    challenger: Challenger | None,
-    can_promote: bool,
-    correction: str | None,
-) -> list[Need]:
-    """Return what the gate's batches and labels still ask of a person.
-
-    `owner` is another gate, if one has the alias, and `correction` the serving version, unless it is a base.
-    """
-    needs = [free_alias(owner, commands, since=snapshot.owned_since)] if owner else []
-    answers = commands.any_of("acknowledge")
-    if call := snapshot.call:
-        task, episode = call.task or _ANY_TASK, f"{call.batch_id} {call.level}"
-        needs.append(Need("investigate", task, call.reason, answers, episode, call.since))
-    if challenger and not challenger.awaits_labels and not owner:
-        needs.append(
-            decide_on(
-                challenger.version,
-                commands,
-                can_promote=can_promote,
-                reason=challenger.reason,
-                since=challenger.since,
-            )
-        )
-    if found := snapshot.contradiction:
-        undo = commands.any_of("roll-back", version=correction) if correction and not owner else ()
-        needs.append(Need("contradicted", REVIEW, found.reason, undo + answers, found.batch_id, found.since))
-    return needs
+        return f"check the input data, starting with the column {plain(columns[0].name, 60)}"
+    return _TASKS.get(code or "", ANY_TASK)

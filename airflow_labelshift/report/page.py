@@ -8,30 +8,22 @@ from math import sqrt
 
 from msgspec.structs import asdict, replace
 
-from airflow_labelshift.report import headline
-from airflow_labelshift.report.charts import BatchShare, Chart, Line, history_chart, ratio_axis, share_axis
-from airflow_labelshift.report.documents import (
-    Documents,
-    Failure,
-    Fit,
-    History,
-    PerClass,
+from airflow_labelshift.reasons import WORDS
+from airflow_labelshift.report import headline, tables
+from airflow_labelshift.report.charts import BatchShare, Chart, Line, history_chart, share_axis
+from airflow_labelshift.report.documents import Documents, Failure, Fit, History
+from airflow_labelshift.report.formats import (
+    batch_name,
+    is_reliable,
+    is_web_address,
+    markdown_text,
+    percent,
+    plain,
 )
-from airflow_labelshift.report.formats import is_reliable, markdown_text, plain
-from airflow_labelshift.report.tables import (
-    ClassRow,
-    arriving_table,
-    class_rows,
-    comparison_table,
-    followed_rows,
-    measured_table,
-    most_moved,
-    segment_table,
-    split_sentence,
-    the_rest,
-)
+from airflow_labelshift.report.mix import ClassRow, Mix, mix_of
+from airflow_labelshift.report.status import LINK_NAMES, GateStatus, Top
 from airflow_labelshift.report.templating import render
-from airflow_labelshift.report.todo import needs_of
+from airflow_labelshift.report.view import top_of
 
 _DRAWN_CLASSES = 12
 _LISTED_CLASSES = 300
@@ -41,57 +33,110 @@ _GRID_CELLS = 2500
 _SHADES = 8
 _MISTAKES = 5
 _FIT_CELLS = 14
+_NAMED_COLUMNS, _NAMED_SEGMENTS = 2, 3
+_NO_LABELS = WORDS["note_no_labels"].partition("{")[0]
 
 
-def render_report(documents: Documents | Failure, *, links: dict[str, str] | None = None) -> str:
-    """Return the report's HTML. `links` maps the text of each link at its top to an address."""
-    top = {"needs": needs_of(documents), "links": links or {}}
-    if isinstance(documents, Failure):
-        return render("failure.html", **top, banner=headline.FAILED, failure=documents)
-    history, outcome, rows = documents.history, documents.outcome, class_rows(documents.weights)
-    drawn, followed = most_moved(rows, _DRAWN_CLASSES), followed_rows(rows, documents)
-    comparison = outcome.comparison if outcome else None
-    audit, cells = documents.audit, _fit_cells(documents.fit)
-    truth = audit.true_prevalence if audit else None
+def render_report(
+    record: Documents | Failure,
+    gate: GateStatus | None = None,
+    *,
+    links: dict[str, str] | None = None,
+    about: dict[str, str | None] | None = None,
+) -> str:
+    """Return the HTML of a run's report, or without a `gate` that of a check.
+
+    `links` are addresses by the keys of `LINK_NAMES`. `about` names a check's model and data.
+    """
+    top = top_of(record, gate)
+    named = {text: links[key] for key, text in LINK_NAMES.items() if links and key in links}
+    if gate and top.instead and "report" in gate.links:
+        named["Latest report"] = gate.links["report"]
+    head = {"top": top, "banner": top.banner, "links": named}
+    if isinstance(record, Failure):
+        return render("failure.html", **head, failure=record)
+    mix, history, audit, known = mix_of(record), record.history, record.audit, record.provenance
+    comparison = record.outcome.comparison if record.outcome else None
+    drawn, cells = mix.most_moved(_DRAWN_CLASSES), _fit_cells(record.fit)
+    plotted = mix.followed if len(mix.rows) == 2 else drawn
+    target = known.data.get("target") if known else None
     return render(
         "report.html",
-        **asdict(documents),
-        **top,
-        banner=headline.banner(documents),
-        reliable=is_reliable(documents.verdict.verdict),
-        points=headline.key_points(documents, followed[0]),
-        reason=headline.reason_of(documents),
-        certainty=headline.certainty(documents),
-        models=_model_names(documents),
-        rows=rows,
+        **asdict(record),
+        **head,
+        about=about or {"Data": target and target.source},
+        points=_points(record, mix, top, None if top.instead else gate),
+        notes=[
+            note for note in (known.notes if known else ()) if not (audit and note.startswith(_NO_LABELS))
+        ],
+        reason=headline.lasting_reason(record.verdict),
+        models=_model_names(record),
+        mix=mix,
+        rows=mix.rows,
         drawn=drawn,
-        rest=the_rest(rows, drawn),
-        listed=most_moved(rows, _LISTED_CLASSES),
-        followed=followed,
-        shares=share_axis((row.before, row.now, row.high, row.best_high) for row in drawn),
-        ratios=ratio_axis(value for row in drawn for value in (row.weight, row.weight_high)),
-        matrix=ConfusionChart(list(zip(*documents.confusion.counts, strict=True))),
+        plotted=plotted,
+        listed=mix.most_moved(_LISTED_CLASSES),
+        shares=share_axis((row.before, row.share, row.high) for row in plotted),
+        weight_table=tables.weight_table(record, mix, _LISTED_SEGMENTS),
+        matrix=ConfusionChart(list(zip(*record.confusion.counts, strict=True))),
         cells=cells,
         cell_shares=share_axis(cell[1:] for cell in cells),
-        timelines=[_history_chart(history, row, truth) for row in followed if len(history.batches) > 1],
+        timelines=[_history_chart(history, row, mix) for row in mix.followed if len(history.batches) > 1],
         comparison=comparison,
-        compared=comparison and comparison_table(comparison),
-        measured=audit and measured_table(audit, documents.verdict),
-        truth=truth,
-        arriving=arriving_table(documents, followed[0]),
-        delays=_delay_chart(history, rows),
-        by_segment=segment_table(documents, _LISTED_SEGMENTS),
-        split=split_sentence(documents),
+        compared=comparison and tables.comparison_table(comparison),
+        measured=audit and tables.measured_table(audit, record.verdict),
+        arriving=tables.arriving_table(record, mix.followed[0]),
+        delays=_delay_chart(history, mix.rows),
+        by_segment=tables.segment_table(record, mix, _LISTED_SEGMENTS),
+        split=tables.split_sentence(record, mix),
     )
 
 
-def describe_run(record: Documents | Failure) -> str:
+def describe_run(record: Documents | Failure, gate: GateStatus) -> str:
     """Return the top of the report in Markdown, which MLflow shows as the run's description."""
-    title = (headline.FAILED if isinstance(record, Failure) else headline.banner(record)).title
-    needs = needs_of(record)
-    tasks = [f"You need to: {need.task}." for need in needs] or ["Nothing to do."]
-    commands = dict.fromkeys(f"    {command}" for need in needs for command in need.commands)
-    return "\n\n".join([markdown_text(" ".join([f"{title}.", *tasks])), *commands])
+    top = top_of(record, gate)
+    tasks = [f"You need to: {need.task}." for need in top.open_needs]
+    calm = top.NOT_LATEST if top.instead else top.todo
+    parts = [markdown_text(" ".join([f"{top.banner.title}.", *(tasks or [calm])]))]
+    parts += [f"    {top.instead}"] * bool(top.instead)
+    for need in top.open_needs:
+        parts += [f"[Approval](<{plain(need.approval)}>)"] * is_web_address(need.approval or "")
+        parts += [f"{markdown_text(caption)}\n\n    {command}" for caption, command in need.offers]
+    if top.instead and "report" in gate.links:
+        parts.append(f"[Latest report](<{plain(gate.links['report'])}>)")
+    if isinstance(record, Documents):
+        parts.append(markdown_text(mix_of(record).sentence))
+    return "\n\n".join(parts)
+
+
+def _points(documents: Documents, mix: Mix, top: Top, gate: GateStatus | None) -> list[tuple[str, str]]:
+    """Return the name and text of each point under the heading. A `gate` adds how it stands now."""
+    audit, decision, row = documents.audit, documents.verdict, mix.followed[0]
+    *earlier, own = documents.history.batches
+    labelled = [
+        f"Class {row.name} was {percent(each.true_prevalence[row.index])} of batch "
+        f"{batch_name(each.batch_id)}."
+        for each in earlier
+        if each.true_prevalence
+    ]
+    cautions = [*headline.compared_cautions(documents).values(), gate and gate.caution]
+    cautions.append(audit and headline.measured_caution(audit, own.batch_id, decision.metric))
+    happened = headline.headline(documents)
+    points = [
+        ("The error", documents.failure and documents.failure.error),
+        ("This batch", happened != top.banner.title and f"{happened}."),
+        (
+            "What changed",
+            "; ".join(each.description for each in (documents.fit.columns or [])[:_NAMED_COLUMNS]),
+        ),
+        ("Moved most", ", ".join(tables.moved_names(documents, _NAMED_SEGMENTS))),
+        ("Best estimate", mix.sentence),
+        ("Its labels", audit.reason) if audit else ("Latest labels", labelled[-1] if labelled else None),
+        ("What was done", headline.what_was_done(decision, documents.outcome)),
+        ("Serving", gate and gate.facts["Serving"]),
+        *(("Caution", text) for text in dict.fromkeys(cautions)),
+    ]
+    return [(name, text) for name, text in points if isinstance(text, str) and text]
 
 
 def _model_names(documents: Documents) -> dict[str, str]:
@@ -163,20 +208,27 @@ def _delay_chart(history: History, rows: list[ClassRow]) -> Chart | None:
     )
 
 
-def _history_chart(history: History, row: ClassRow, audited: PerClass) -> Chart:
-    """`audited` is the last batch's mix by its labels, which came after the history was written."""
-    *earlier, last = history.batches
-    batches = [
-        BatchShare(
-            batch_id=batch.batch_id,
-            batch_time=datetime.fromisoformat(batch.batch_time) if batch.batch_time else None,
-            verdict=batch.verdict,
-            action=batch.action,
-            share=batch.prevalence[row.index] if batch.prevalence else None,
-            low=batch.low[row.index] if batch.low else None,
-            high=batch.high[row.index] if batch.high else None,
-            true_share=batch.true_prevalence[row.index] if batch.true_prevalence else None,
+def _history_chart(history: History, row: ClassRow, mix: Mix) -> Chart:
+    """The last batch's labels came after the history was written, so they are taken from the `mix`."""
+    batches = []
+    for batch in history.batches:
+        # Classes are pooled by the holdout, and so in every batch alike.
+        can_tell = is_reliable(batch.verdict) and not (mix.is_pooled and row.by_scores is None)
+        share, low, high = (
+            each[row.index] if each and can_tell else None
+            for each in (batch.prevalence, batch.low, batch.high)
         )
-        for batch in (*earlier, replace(last, true_prevalence=audited))
-    ]
+        batches.append(
+            BatchShare(
+                batch_id=batch.batch_id,
+                batch_time=datetime.fromisoformat(batch.batch_time) if batch.batch_time else None,
+                verdict=batch.verdict,
+                action=batch.action,
+                share=share,
+                low=low,
+                high=high,
+                true_share=batch.true_prevalence[row.index] if batch.true_prevalence else None,
+            )
+        )
+    batches[-1] = replace(batches[-1], true_share=None if "scores" in mix.basis else row.share)
     return history_chart(row.name, batches, source=row.source, serving=history.serving_batch_id)

@@ -1,31 +1,86 @@
-"""A gate's status and history as they are shown: in JSON, on a page and in a terminal."""
+"""The one view of a gate. `view.py` builds it; reports, `status`, pages and messages only render it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from airflow_labelshift.gate.snapshot import Measured
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.charts import BatchShare
-from airflow_labelshift.report.formats import MISSING, batch_name, counted, percent, performance, plain
-from airflow_labelshift.report.needs import Need
+from airflow_labelshift.report.formats import (
+    MISSING,
+    batch_name,
+    capitalised,
+    counted,
+    in_words,
+    is_reliable,
+    percent,
+    performance,
+    plain,
+)
+from airflow_labelshift.report.needs import TITLES, Need
+from airflow_labelshift.report.templating import Banner
 
-TITLES = {
-    "damaged": "Cannot be read",
-    "failed": "Run failed",
-    "not_owner": "Only reports",
-    "investigate": "Investigate",
-    "challenger": "Challenger waits",
-    "contradicted": "Labels contradict it",
-    "silent": "Gone silent",
+LINK_NAMES = {
+    "approval": "Approval",
+    "overview": "All gates",
+    "history": "History",
+    "report": "Report",
+    "dag_run": "DAG run",
+    "run": "MLflow run",
+    "model_version": "Model version",
 }
+
+
+@dataclass(frozen=True)
+class Top:
+    """What every page starts with: what happened, and what is asked of a person.
+
+    `needs` include the acknowledged ones. A page that no longer speaks for its gate has none, and gives the
+    command to run `instead`.
+    """
+
+    NOT_LATEST = "This is not the gate's latest report. To see what to do now:"
+
+    headline: str
+    needs: list[Need]
+    verdict: str | None = None
+    action: str | None = None
+    instead: str | None = None
+
+    @property
+    def open_needs(self) -> list[Need]:
+        return [need for need in self.needs if not need.acknowledged]
+
+    @property
+    def banner(self) -> Banner:
+        """Only an open need has a warning's colour. Each tone has a sign of its own."""
+        for need in self.open_needs[:1]:
+            is_own = need.kind == self.action == "investigate" or not need.episode
+            title = self.headline if is_own and self.headline else capitalised(need.outcome)
+            sign, tone = ("?", "inconclusive") if need.kind == "challenger" else ("!", "other_shift")
+            return Banner(sign, title, tone)
+        if self.action == "retrain":
+            return Banner("\N{LEFT RIGHT ARROW}", self.headline, "label_shift")
+        if self.action == "keep" and is_reliable(self.verdict) and not (self.needs or self.instead):
+            return Banner("=", self.headline, "stable")
+        return Banner("~", self.headline, "neutral")
+
+    @property
+    def todo(self) -> str:
+        """The needs and their commands, as one line of text."""
+        if self.instead:
+            return f"{self.NOT_LATEST} `{self.instead}`."
+        return " ".join(need.sentence for need in self.open_needs) or "Nothing to do."
 
 
 class LastRun(Struct, frozen=True):
     run_id: str
     at: datetime
     status: str
+    dag_run_id: str | None = None
 
 
 class PastRun(BatchShare, frozen=True, kw_only=True):
@@ -33,23 +88,38 @@ class PastRun(BatchShare, frozen=True, kw_only=True):
 
     run_id: str
     status: str
+    dag_run_id: str | None = None
     version: str | None = None
     outcome: str | None = None
     new_version: str | None = None
     audit: str | None = None
     problem: str | None = None
+    best_share: float | None = None
+    basis: str | None = None
+    links: dict[str, str] = field(default_factory=dict)
 
     @property
     def cells(self) -> tuple[str, ...]:
-        said = (plain(text or "") for text in (self.version, self.verdict, self.action))
-        shares = ("" if share is None else percent(share) for share in (self.share, self.true_share))
-        outcome = " ".join(filter(None, (self.outcome, self.new_version and f"(version {self.new_version})")))
-        result = self.problem or ", ".join(filter(None, (outcome, self.audit and f"audit: {self.audit}")))
-        return batch_name(self.batch_id), *said, *shares, plain(result, 200)
+        said = map(in_words, (self.version, self.verdict, self.action))
+        share = (
+            ("unknown" * bool(self.verdict), "")
+            if self.best_share is None
+            else (percent(self.best_share), plain(self.basis))
+        )
+        outcome = " ".join(
+            filter(None, (in_words(self.outcome), self.new_version and f"(version {self.new_version})"))
+        )
+        result = self.problem or ", ".join(
+            filter(None, (outcome, self.audit and f"audit: {in_words(self.audit)}"))
+        )
+        return batch_name(self.batch_id), *said, *share, plain(result, 200)
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """A move of the alias from version `old` to `new`, or a person's answer, which has neither."""
+    """A move of the alias from version `old` to `new`, or a person's answer, which has neither.
+
+    `at` is None for a move that no gate has seen yet.
+    """
 
     at: datetime | None
     what: str
@@ -64,6 +134,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
 
     `history`, `moves` and `answers` are oldest first, and None unless this gate was asked for.
     `report_run_id` is the run whose report matters now: one that failed, or else that of the newest batch.
+    `is_running` says that a task is at work, or that the last run has yet to assess its batch.
     """
 
     gate_id: str
@@ -94,25 +165,48 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     moved_segments: tuple[str, ...] = ()
     measured: Measured | None = None
     arriving: str | None = None
+    headline: str = ""
+    estimate: str = ""
+    basis: str | None = None
+    caution: str | None = None
+    data: str | None = None
+    is_running: bool = False
+    status_command: str = ""
     links: dict[str, str] = {}
     history: list[PastRun] | None = None
     moves: list[Change] | None = None
     answers: list[Change] | None = None
 
     @property
+    def top(self) -> Top:
+        return Top(self.headline, [] if self.dry_run else self.attention, self.verdict, self.action)
+
+    @property
     def open_needs(self) -> list[Need]:
-        return [need for need in self.attention if not need.acknowledged]
+        return self.top.open_needs
+
+    @property
+    def reports(self) -> set[str]:
+        """The runs whose reports speak for the gate: the newest batch's, a failed one, a challenger's."""
+        waiting = (need.run_id for need in self.attention if need.kind in ("challenger", "failed"))
+        return set(filter(None, (self.batch_run_id, *waiting)))
 
     @property
     def changes(self) -> list[Change]:
         """The moves and answers together, newest first."""
-        return sorted([*(self.moves or ()), *(self.answers or ())], key=lambda each: _or_never(each.at))[::-1]
+        found = [*(self.moves or ()), *(self.answers or ())]
+        return sorted(found, key=lambda each: each.at or datetime.max.replace(tzinfo=UTC))[::-1]
 
     @property
     def state(self) -> str:
-        if self.attention:
-            return TITLES[self.open_needs[0].kind] if self.open_needs else "Acknowledged"
-        return "Challenger waits for labels" if self.challenger_version else "Nothing to do"
+        states = {
+            **{TITLES[need.kind][0]: True for need in self.open_needs},
+            "Running": self.is_running,
+            "Dry run": self.dry_run,
+            "Acknowledged": self.attention,
+            "Challenger waits for labels": self.challenger_version,
+        }
+        return next((state for state, holds in states.items() if holds), "Nothing to do")
 
     @property
     def serving_text(self) -> str:
@@ -120,12 +214,24 @@ class GateStatus(Struct, frozen=True, kw_only=True):
         return f"version {self.serving_version}{waiting}" if self.serving_version else MISSING
 
     @property
-    def mix_text(self) -> str:
-        moved = f" (moved most: {plain(', '.join(self.moved_segments))})" if self.moved_segments else ""
-        if self.followed is None or self.followed not in self.mix:
-            return MISSING + moved
-        tuned = f", tuned to {percent(self.serving_mix[self.followed])}" if self.serving_mix else ""
-        return f"class {plain(self.followed, 24)} {percent(self.mix[self.followed])}{tuned}{moved}"
+    def facts(self) -> dict[str, str]:
+        """What is known of the gate, by the names that every page uses."""
+        tuned = self.serving_mix.get(self.followed or "")
+        batch = (
+            self.batch_id
+            and f"{batch_name(self.batch_id)}: {in_words(self.verdict)}, {in_words(self.action)}"
+        )
+        facts = {
+            "Serving": f"{self.model_uri} is {self.serving_text}"
+            + f", tuned to {percent(tuned)} of class {self.followed}" * (tuned is not None),
+            "Last batch": batch,
+            "Best estimate": self.estimate,
+            "Moved most": ", ".join(self.moved_segments),
+            "Measured": self.measured_text,
+            "Caution": self.caution,
+            "Still coming": self.arriving,
+        }
+        return {name: plain(text) for name, text in facts.items() if text}
 
     @property
     def trend_text(self) -> str:
@@ -145,13 +251,13 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     @property
     def run_table(self) -> list[tuple[str, ...]]:
         """The heading, and then the newest run first."""
-        heading = ("Batch", "Version", "Verdict", "Action", "Estimate", "Labelled", "Outcome")
+        heading = ("Batch", "Version", "Verdict", "Action", "Best estimate", "From", "Outcome")
         return [heading, *(run.cells for run in reversed(self.history or []))]
 
     @property
-    def measured_text(self) -> str:
+    def measured_text(self) -> str | None:
         if self.measured is None:
-            return "labels are still coming" if self.arriving else "no labels"
+            return None
         figures, names = self.measured.figures, {"loss": METRIC_NAMES.get(self.metric, "loss")}
         shown = (
             f"{names.get(name, name)} {performance(name, figures[name])}"
@@ -166,7 +272,8 @@ def most_urgent_first(gates: Iterable[GateStatus]) -> list[GateStatus]:
 
     def place(gate: GateStatus) -> tuple[bool, datetime, str, str]:
         waits = (need.since or gate.last_run.at for need in gate.open_needs if gate.needs_attention)
-        return not gate.needs_attention, _or_never(min(waits, default=None)), gate.gate_id, gate.model_uri
+        longest = min(waits, default=datetime.min.replace(tzinfo=UTC))
+        return not gate.needs_attention, longest, gate.gate_id, gate.model_uri
 
     return sorted(gates, key=place)
 
@@ -175,8 +282,8 @@ def summary(gates: list[GateStatus]) -> str:
     needy, total = sum(gate.needs_attention for gate in gates), counted(len(gates), "gate")
     if needy:
         return f"{needy} of {total} need{'s' * (needy == 1)} a person"
+    if running := sum(gate.is_running for gate in gates):
+        return (
+            f"{running} of {total} {'is' if running == 1 else 'are'} running, and none needs a person so far"
+        )
     return f"Nothing to do for {total}" if gates else "No gate has run here"
-
-
-def _or_never(time: datetime | None) -> datetime:
-    return time or datetime.min.replace(tzinfo=UTC)

@@ -1,120 +1,31 @@
 """A batch's classes, segments and model comparison as tables, for the page, the task log and the approval."""
 
 from dataclasses import dataclass
-from decimal import Decimal
-from math import sqrt
-from typing import Any
 
 from airflow_labelshift.decision.promotion import PromotionCheck
 from airflow_labelshift.gate.audit import Audit
-from airflow_labelshift.reasons import METRIC_NAMES
-from airflow_labelshift.report.documents import Decision, Documents, Weights
+from airflow_labelshift.reasons import METRIC_NAMES, WORDS
+from airflow_labelshift.report.documents import Decision, Documents
 from airflow_labelshift.report.formats import (
-    MISSING,
     batch_name,
+    capitalised,
     class_name,
-    interval_name,
     number,
     percent,
     performance,
     plain,
     span,
-    whole_percents,
 )
+from airflow_labelshift.report.mix import ClassRow, Mix
 
 _DECISION_FIGURES = ("accuracy", "alert_rate", "precision", "recall")
 
 Table = list[tuple[str, ...]]
 """Rows of cells, of which the first row is the heading."""
 
-_FIELDS = {
-    "source": "source_prevalence",
-    "before": "serving_prevalence",
-    "now": "prevalence",
-    "low": "prevalence_low",
-    "high": "prevalence_high",
-    "weight": "weights",
-    "weight_low": "weights_low",
-    "weight_high": "weights_high",
-    "best": "best_prevalence",
-    "best_low": "best_prevalence_low",
-    "best_high": "best_prevalence_high",
-    "correction": "correction_weights",
-}
-_MIXES = ("source", "before", "now", "best")
-_FOLLOWED_CLASSES = 3
+# As many as fit a phone.
+_WEIGHTED_CLASSES = 4
 _UNTESTED = {"segment_tiny": "too few rows", "segment_new": "new", "segment_gone": "absent"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassRow:
-    """One class. `source` is the share that the base was deployed for, `before` the serving model's.
-
-    `now` is from the scores alone, and `best` from the labels too, if there are any. `shown` has those four
-    as text, each rounded together with the other classes'.
-    """
-
-    index: int
-    name: str
-    source: float
-    before: float
-    now: float | None
-    low: float | None
-    high: float | None
-    weight: float | None
-    weight_low: float | None
-    weight_high: float | None
-    best: float | None
-    best_low: float | None
-    best_high: float | None
-    correction: float | None
-    shown: dict[str, str]
-
-    @property
-    def move(self) -> float:
-        """How far the share moved, between square roots, so that a rare class's doubling counts."""
-        now = self.now if self.best is None else self.best
-        return 0.0 if now is None else abs(sqrt(max(now, 0)) - sqrt(self.before))
-
-
-def class_rows(weights: Weights) -> list[ClassRow]:
-    unknown = [None] * len(weights.classes)
-    columns: dict[str, Any] = {field: getattr(weights, key) or unknown for field, key in _FIELDS.items()}
-    texts = {
-        field: [MISSING] * len(unknown) if columns[field] is unknown else whole_percents(columns[field])
-        for field in _MIXES
-    }
-    return [
-        ClassRow(
-            index=index,
-            name=class_name(label),
-            shown={field: column[index] for field, column in texts.items()},
-            **{field: column[index] for field, column in columns.items()},
-        )
-        for index, label in enumerate(weights.classes)
-    ]
-
-
-def most_moved(rows: list[ClassRow], limit: int) -> list[ClassRow]:
-    """Return all the rows in their order if at most `limit`, or else those that moved most, largest first."""
-    return rows if len(rows) <= limit else sorted(rows, key=lambda row: -row.move)[:limit]
-
-
-def followed_rows(rows: list[ClassRow], documents: Documents) -> list[ClassRow]:
-    """Return the classes to follow: the positive one of two, or else those that moved most."""
-    if len(rows) == 2:
-        return [rows[documents.weights.classes.index(documents.confusion.positive_class)]]
-    return sorted(rows, key=lambda row: -row.move)[:_FOLLOWED_CLASSES]
-
-
-def the_rest(rows: list[ClassRow], shown: list[ClassRow]) -> dict[str, str]:
-    """Return, for each mix, the total share of the classes that are not `shown`."""
-    left_out = [row for row in rows if row.index not in {each.index for each in shown}]
-
-    def total(texts: list[str]) -> str:
-        return MISSING if MISSING in texts else f"{sum(Decimal(text[:-1]) for text in texts)}%"
-
-    return {field: total([row.shown[field] for row in left_out]) for field in _MIXES if left_out}
 
 
 @dataclass(frozen=True)
@@ -126,10 +37,15 @@ class ComparisonTable:
     has_decisions: bool
 
 
+def compared_loss(comparison: PromotionCheck) -> str:
+    """Name the loss of a comparison, which differs from the one that labels measure if it has an offset."""
+    return METRIC_NAMES[comparison.metric] + WORDS["offset_removed"] * bool(comparison.offset)
+
+
 def comparison_table(comparison: PromotionCheck) -> ComparisonTable:
     """Tabulate the serving model, the candidate and a constant answer, in the figures that were compared."""
     figures, has_decisions = comparison.figures, "serving_accuracy" in comparison.figures
-    titles = {"loss": METRIC_NAMES[comparison.metric].capitalize()}
+    titles = {"loss": capitalised(compared_loss(comparison))}
     models = {"serving": "Serving", "candidate": "Candidate"}
     if has_decisions:
         titles |= {name: name.replace("_", " ").capitalize() for name in _DECISION_FIGURES}
@@ -156,18 +72,16 @@ def performance_names(metric: str) -> dict[str, str]:
 
 
 def measured_table(audit: Audit, decision: Decision) -> Table | None:
-    """Tabulate what the labels measured, beside the estimates if those are of the same version and rows."""
+    """Tabulate what the labels measured, beside any estimates of that version which they do not overrule."""
     versions = {audit.serving_version, decision.serving_version} - {None}
-    is_comparable = len(versions) < 2 and audit.outcome.is_usable
+    is_comparable = len(versions) < 2 and audit.outcome.is_usable and not audit.outcome.contradicts
     has_estimates = is_comparable and decision.figures.get("estimated_accuracy") is not None
     table: Table = [("", *["Estimated"] * has_estimates, "Measured")]
     for name, title in performance_names(decision.metric).items():
         if (value := audit.measured.get(name)) is not None:
             key = f"estimated_{name}"
             estimate = performance(name, decision.figures[key]) if key in decision.figures else ""
-            table.append(
-                (title[0].upper() + title[1:], *[estimate] * has_estimates, performance(name, value))
-            )
+            table.append((capitalised(title), *[estimate] * has_estimates, performance(name, value)))
     return table if len(table) > 1 else None
 
 
@@ -200,44 +114,68 @@ def arriving_sentence(documents: Documents, row: ClassRow) -> str | None:
     )
 
 
-def segment_table(documents: Documents, limit: int) -> Table | None:
+def weight_table(documents: Documents, mix: Mix, limit: int) -> Table | None:
+    """Tabulate the weights that served this batch, and those of its correction. None if there are neither.
+
+    There is a column for each of the few classes that moved most, and a row for each model and segment.
+    """
+    decision, weights, found, outcome = (
+        documents.verdict,
+        documents.weights,
+        documents.segments,
+        documents.outcome,
+    )
+    models = {}
+    if weights.serving_weights and (
+        len(set(weights.serving_weights)) > 1 or (found and found.serving_weights)
+    ):
+        name = f"Version {plain(decision.serving_version, 40)}" if documents.provenance else "Serving"
+        models[name] = weights.serving_weights, found.serving_weights if found else {}
+    is_users = outcome and outcome.build and outcome.build.method == "external"
+    is_correction = decision.action == "retrain" and not (decision.renews or decision.returns_to_base)
+    if is_correction and weights.correction_weights:
+        name = f"Version {plain(outcome.version, 40)}" if outcome and outcome.version else "Correction"
+        models["Asked for" if is_users else name] = weights.correction_weights, found.weights if found else {}
+    shown = mix.most_moved(_WEIGHTED_CLASSES)
+    table: Table = [("Model", *(f"Class {row.name}" for row in shown))]
+    for name, (common, own) in models.items():
+        parts = {f"{name}, in {class_name(key)}": each for key, each in list(own.items())[:limit]}
+        parts[f"{name}, in other segments" if own else name] = tuple(common)
+        table += [(title, *(number(each[row.index]) for row in shown)) for title, each in parts.items()]
+    return table if models else None
+
+
+def segment_table(documents: Documents, mix: Mix, limit: int) -> Table | None:
     """Tabulate one class's share in the `limit` segments that moved most. None without segments."""
     if (found := documents.segments) is None:
         return None
-    at = _followed(documents)
-    labelled = documents.audit.segments if documents.audit else {}
-    weights = found.weights if documents.verdict.action == "retrain" else {}
-    interval = interval_name(
-        documents.weights.confidence_level, is_label_free=not documents.weights.best_prevalence
-    )
-    heading = ("Segment", "Rows", "Before", "Now", interval, "Moved")
-    table = [(*heading, *["Own weight"] * bool(weights), *["Labelled"] * bool(labelled))]
+    row, labelled = _followed(documents, mix), documents.audit.segments if documents.audit else {}
+    at, table = row.index, [("Segment", "Rows", "Tuned to", "Best estimate", "Interval", "Moved")]
     for each in found.results[:limit]:
-        key = str(each.name)
+        estimate = "unknown", ""
+        if (own := labelled.get(str(each.name))) is not None:
+            estimate = percent(own.prevalence[at]), f"{own.rows:,} labels"
+        # A segment that was judged apart has had its own labels taken into account.
+        elif each.rows and row.by_scores is not None and (each.is_apart or not mix.is_overruled):
+            estimate = percent(each.prevalence[at]), span(each.prevalence_low[at], each.prevalence_high[at])
+        tuned = percent(each.serving_prevalence[at]) if each.holdout_rows else ""
         is_tested = each.rows and each.holdout_rows and each.grounds.code != "segment_tiny"
-        cells = [
-            class_name(each.name),
-            f"{each.rows:,}",
-            percent(each.serving_prevalence[at]) if each.holdout_rows else "",
-            percent(each.prevalence[at]) if each.rows else "",
-            span(each.prevalence_low[at], each.prevalence_high[at]) if each.rows else "",
-            ("yes" if each.moved else "no") if is_tested else _UNTESTED[each.grounds.code],
-        ]
-        cells += [number(weights[key][at]) if key in weights else ""] * bool(weights)
-        cells += [percent(labelled[key].prevalence[at]) if key in labelled else ""] * bool(labelled)
-        table.append(tuple(cells))
-    return table
+        moved = ("yes" if each.moved else "no") if is_tested else _UNTESTED[each.grounds.code]
+        table.append((class_name(each.name), f"{each.rows:,}", tuned, *estimate, moved))
+    return list(table)
 
 
-def split_sentence(documents: Documents) -> str | None:
+def split_sentence(documents: Documents, mix: Mix) -> str | None:
     """Say how much of one class's move came from the segments' sizes, and how much from within them."""
     if (found := documents.segments) is None:
         return None
-    at = _followed(documents)
-    shares, within = (f"{100 * each[at]:+.1f}" for each in (found.from_shares, found.within_segments))
+    row = _followed(documents, mix)
+    if row.by_scores is None or mix.is_overruled:
+        return f"The shares are of class {row.name}."
+    shares, within = (f"{100 * each[row.index]:+.1f}" for each in (found.from_shares, found.within_segments))
     return (
-        f"Since the source, class {class_name(documents.weights.classes[at])} has moved by {shares} points "
-        f"because the segments' shares changed, and by {within} within segments."
+        f"By the scores, class {row.name} has moved since the source by {shares} points because the "
+        f"segments' shares changed, and by {within} within segments."
     )
 
 
@@ -246,9 +184,9 @@ def moved_names(documents: Documents, limit: int) -> tuple[str, ...]:
     return tuple(plain(each.name, 60) for each in results[:limit] if each.moved)
 
 
-def _followed(documents: Documents) -> int:
+def _followed(documents: Documents, mix: Mix) -> ClassRow:
     """Return the class to show by segment: of more than two, the one that moved most in the first segment."""
     first = next(iter(documents.segments.results if documents.segments else ()), None)
     if first and first.moved and len(first.prevalence) > 2:
-        return int(abs(first.prevalence**0.5 - first.serving_prevalence**0.5).argmax())
-    return followed_rows(class_rows(documents.weights), documents)[0].index
+        return mix.rows[int(abs(first.prevalence**0.5 - first.serving_prevalence**0.5).argmax())]
+    return mix.followed[0]

@@ -1,6 +1,7 @@
 """The templates of the pages. Everything that is put into one is escaped."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,7 +20,8 @@ class Banner:
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+    """Fill a template. A page also takes `links` and `about`: addresses, and its model and data, by name."""
+    return _environment().get_template(template).render(values, now=datetime.now(UTC))
 
 
 @cache
@@ -38,10 +40,10 @@ def _environment() -> Environment:
         counted=formats.counted,
         p_equals=lambda value: formats.p_equals(value).replace(" ", "\N{NO-BREAK SPACE}"),
         plain=formats.plain,
+        in_words=formats.in_words,
         batch_name=formats.batch_name,
         moment=formats.moment,
         tick=lambda share: f"{100 * share:g}%",
-        factor=lambda ratio: f"{ratio:g}" if ratio >= 1 else f"1/{1 / ratio:g}",
     )
-    environment.globals.update(span=formats.span, number=formats.number, metric_names=METRIC_NAMES)
+    environment.globals.update(span=formats.span, metric_names=METRIC_NAMES)
     return environment

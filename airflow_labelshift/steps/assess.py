@@ -21,7 +21,6 @@ from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Documents, Origin, Progress, Provenance, describe
 from airflow_labelshift.report.messages import summary_lines
-from airflow_labelshift.report.todo import needs_of, todo_line
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.steps.label_batches import Entry
 from airflow_labelshift.steps.labels import take_in_labels
@@ -111,7 +110,8 @@ def assess_batch(
         # After the files, since this is what makes later runs count the batch.
         gate.enter(assessment)
         note_batch(session, run, gate, assessment, documents)
-    for line in (*summary_lines(documents), todo_line(needs_of(documents))):
+        publish_report(session, run.run_id, documents)
+    for line in summary_lines(documents):
         log.info("%s", line)
     return documents
 
@@ -205,6 +205,5 @@ def _store(session: Session, run: BatchRun, assessment: Assessment, documents: D
         summary=assessment.diagnosis.summary.moments,
         anchor=plan,
     )
-    publish_report(session, run.run_id, documents)
     tags = {Tag.VERDICT: assessment.verdict, Tag.ACTION: assessment.action, Tag.REASON: assessment.reason}
     runs.log_values(session, run.run_id, metrics=metrics, tags=tags)

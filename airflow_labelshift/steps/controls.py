@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
@@ -14,16 +13,23 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import Status
 from airflow_labelshift.gate.snapshot import Acknowledgement
 from airflow_labelshift.reasons import Reason, because
-from airflow_labelshift.report.documents import Provenance
-from airflow_labelshift.report.needs import Commands
-from airflow_labelshift.report.status import TITLES, GateStatus
-from airflow_labelshift.steps.promote import conclude
-from airflow_labelshift.steps.record import open_gate, publish_report, read_progress, upgraded
-from airflow_labelshift.steps.snapshot import change, note_challenger
+from airflow_labelshift.report.documents import Approval, Progress
+from airflow_labelshift.report.formats import in_words
+from airflow_labelshift.report.needs import TITLES, Commands
+from airflow_labelshift.report.status import GateStatus
+from airflow_labelshift.steps.promote import conclude, record_decision
+from airflow_labelshift.steps.record import (
+    open_gate,
+    publish_report,
+    read_progress,
+    refresh_reports,
+    upgraded,
+)
+from airflow_labelshift.steps.snapshot import change, note_approval, note_challenger
+from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun, Tag, tag_filter
 from airflow_labelshift.tracking.corrections import with_base
-from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.runs import search_runs
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import change_snapshot
@@ -45,7 +51,7 @@ class Answer:
 
     @property
     def commands(self) -> Commands:
-        return Commands(self.status.gate_id, self.options)
+        return commands_for(self.session, self.status.gate_id, *self.options)
 
     def because(self, code: str) -> Reason:
         return because(code, note=self.note or because("no_note"), by=self.by)
@@ -110,24 +116,24 @@ def roll_back(answer: Answer, *, version: str | None) -> str:
     home = open_gate(answer.session, _run_under(answer, target)[0])
     home.roll_back(target, answer.because("undone"), by=answer.by, over=serving)
     _withdraw(answer, run, gate, target)
+    _refresh(answer)
     is_held = any(each.address == serving for each in home.standing.within(State.ROLLED_BACK))
     held = f" The gate will not promote version {serving} again." * is_held
     return f"{run.model_uri} is version {target} again.{held}"
 
 
-def acknowledge(answer: Answer) -> str:
-    """Acknowledge all that needs attention, except a challenger, which must be promoted or declined."""
+def acknowledge(answer: Answer, *, kind: str | None) -> str:
+    """Acknowledge one problem: that of this `kind`, or else the most pressing. A challenger is none."""
     status, why = answer.status, answer.because("answered")
-    needs = [need for need in status.open_needs if need.kind != "challenger" and need.episode]
-    if not needs:
-        others = "".join(f" {need.sentence}" for need in status.open_needs)
-        raise ConfigurationError(f"The gate {status.gate_id!r} has nothing to acknowledge.{others}")
+    needs = (need for need in status.open_needs if need.kind != "challenger" and need.episode)
+    if (need := next((each for each in needs if kind in (None, each.kind)), None)) is None:
+        what = f"no open problem of the kind {kind!r}" if kind else "nothing"
+        raise ConfigurationError(f"The gate {status.gate_id!r} has {what} to acknowledge. {status.top.todo}")
     # A gate that has never found its model has no events.
     if run := next(_pinned_runs(answer), None):
-        open_gate(answer.session, run).acknowledge([need.kind for need in needs], why, by=answer.by)
+        open_gate(answer.session, run).acknowledge([need.kind], why, by=answer.by)
     seen = {
         need.kind: Acknowledgement(episode=need.episode, by=answer.by, why=str(why), at=datetime.now(UTC))
-        for need in needs
     }
     change_snapshot(
         answer.session,
@@ -135,8 +141,33 @@ def acknowledge(answer: Answer) -> str:
         status.key,
         lambda known: structs.replace(known, acknowledged={**known.acknowledged, **seen}),
     )
-    listed = ", ".join(TITLES[need.kind].lower() for need in needs)
-    return f"Acknowledged: {listed}. The gate asks again if that worsens, or ends and comes back."
+    _refresh(answer)
+    others = "".join(f" {each.sentence}" for each in status.open_needs if each != need)
+    return (
+        f"Acknowledged: {TITLES[need.kind][0].lower()}. The gate asks again if that worsens, or ends and "
+        f"comes back.{others}"
+    )
+
+
+def answer_approval(session: Session, run: BatchRun, approval: Approval) -> Progress:
+    """Record the answer that was given in Airflow. Raise if an earlier answer or event has made it void."""
+    note_approval(session, run, None)
+    candidate = open_gate(session, run).standing.candidates.get(run.run_id)
+    if candidate and candidate.last and candidate.state not in WAITING:
+        serves = candidate.state == State.PROMOTED
+        if approval.decision == ("rejected" if serves else "approved"):
+            undo = commands_for(session, run.gate_id).to("roll-back", "--version", candidate.address)
+            way_out = (
+                f"To undo that, run `{undo}`."
+                if serves
+                else "To serve it all the same, move the alias in MLflow."
+            )
+            raise ConfigurationError(
+                f"This answer had no effect. {approval.by or 'An approver'} {approval.decision} version "
+                f"{candidate.address}, but it had been {in_words(candidate.state)} by {candidate.last.by}: "
+                f"{candidate.last.why} {way_out} Then clear this task, which will not ask again."
+            )
+    return record_decision(session, run, approval)
 
 
 def reset(answer: Answer) -> str:
@@ -154,7 +185,7 @@ def reset(answer: Answer) -> str:
         gate.alias.claim(None)
     blank = dict.fromkeys(("call", "challenger", "contradiction", "owned_since"))
     change(answer.session, run, lambda known: structs.replace(known, **blank, acknowledged={}))
-    _refresh_latest(answer, owner=None, waiting=None)
+    _refresh(answer)
     taken = f" It now owns the alias, and the gate {other!r} only reports." if other else ""
     taken += " It no longer owns the alias: the next gate to register a correction will." * was_owner
     return f"The gate has forgotten its batches and its candidates. Version {serving} still serves.{taken}"
@@ -235,25 +266,13 @@ def _record(answer: Answer, run: BatchRun, gate: Gate, candidate: Status) -> Non
     note_challenger(session, run, gate)
     for made in _pinned_runs(answer, tag_filter(Tag.NEW_VERSION, candidate.address)):
         if made.run_id == candidate.id:
-            with _if_readable():
+            try:
                 conclude(session, made, gate, read_progress(session, made), candidate)
                 publish_report(session, made.run_id)
-    _refresh_latest(answer, waiting=None)
+            except (TrackingError, OSError) as error:  # That must not undo the answer.
+                log.warning("A report still shows the gate as it was before this answer. %s", error)
+    _refresh(answer)
 
 
-def _refresh_latest(answer: Answer, **changes: None) -> None:
-    if run_id := answer.status.batch_run_id:
-        with _if_readable():
-            known = read_document(answer.session, run_id, "provenance", Provenance)
-            if (changed := structs.replace(known, **changes)) != known:
-                write_documents(answer.session, run_id, provenance=changed)
-                publish_report(answer.session, run_id)
-
-
-@contextmanager
-def _if_readable() -> Iterator[None]:
-    """Log a failure to update a report, which must not undo the answer."""
-    try:
-        yield
-    except (TrackingError, OSError) as error:
-        log.warning("A report still shows the gate as it was before this answer. %s", error)
+def _refresh(answer: Answer) -> None:
+    refresh_reports(answer.session, answer.status.experiment_id, answer.status.key)

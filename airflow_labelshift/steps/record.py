@@ -1,8 +1,10 @@
 """What the steps share: a run's gate, its documents and its report."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 from msgspec import Struct, structs
@@ -15,11 +17,16 @@ from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.audit import Audit
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.memory import Viewpoint
+from airflow_labelshift.gate.snapshot import Snapshot
 from airflow_labelshift.policy import Action, Policy, Verdict
 from airflow_labelshift.report.documents import Documents, Failure, Progress, Provenance, Segmented
+from airflow_labelshift.report.mix import mix_of
 from airflow_labelshift.report.page import describe_run, render_report
+from airflow_labelshift.report.status import GateStatus
+from airflow_labelshift.report.view import after_change, estimate_of, top_of
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, tag_filter
+from airflow_labelshift.steps.status import read_gate
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.corrections import read_correction, read_renewal, with_base
 from airflow_labelshift.tracking.documents import from_values, read_document, write_documents, write_files
 from airflow_labelshift.tracking.event_store import MlflowStore
@@ -29,6 +36,7 @@ from airflow_labelshift.tracking.recovery import earlier_source, recover
 from airflow_labelshift.tracking.registry import DryAlias, RegistryAlias
 from airflow_labelshift.tracking.runs import (
     DESCRIPTION,
+    as_tags,
     failure_in,
     forget_outcome,
     get_run,
@@ -36,6 +44,9 @@ from airflow_labelshift.tracking.runs import (
     search_runs,
 )
 from airflow_labelshift.tracking.session import Session
+from airflow_labelshift.tracking.snapshots import change_snapshot
+
+log = logging.getLogger(__name__)
 
 # A new base starts afresh, but not with a backfill. The next batch comes this soon even once a month,
 # while one with a mistyped year is further off.
@@ -143,7 +154,7 @@ def read_record(session: Session, run_id: str, documents: Documents | None = Non
     run = get_run(session, run_id)
     tags, failure = run.data.tags, None
     if failed := failure_in(run):
-        failure = Failure(*failed, *(tags[tag] for tag in (Tag.GATE_ID, Tag.BATCH_ID, Tag.MODEL_URI)))
+        failure = Failure(*failed, tags[Tag.GATE_ID], tags[Tag.BATCH_ID], tags[Tag.MODEL_URI], run_id)
     try:
         if failure and Tag.VERDICT not in tags:
             return failure
@@ -157,10 +168,44 @@ def read_record(session: Session, run_id: str, documents: Documents | None = Non
 
 
 def publish_report(session: Session, run_id: str, documents: Documents | None = None) -> None:
-    """Write `report.html`, and the run's description."""
-    record = read_record(session, run_id, documents)
-    write_files(session, run_id, {"report.html": render_report(record).encode()})
-    log_values(session, run_id, tags={DESCRIPTION: describe_run(record)})
+    """Write a run's report and description, and any other of its gate that would now be out of date."""
+    run, record = get_run(session, run_id), read_record(session, run_id, documents)
+    refresh_reports(session, run.info.experiment_id, run.data.tags[Tag.GATE_KEY], {run_id: record})
+
+
+def refresh_reports(
+    session: Session, experiment_id: str, key: str, changed: Mapping[str, Documents | Failure] | None = None
+) -> None:
+    """Rewrite the reports that say of their gate what no longer holds, and those of the `changed` records."""
+    changed = changed or {}
+
+    def noted(known: Snapshot) -> Snapshot:
+        return reduce(after_change, changed.values(), known)
+
+    gate, stored = read_gate(session, experiment_id, key, noted)
+    shown = dict.fromkeys(gate.reports, digest(repr(gate.top), gate.facts["Serving"], gate.caution)[:12])
+    for run_id, record in changed.items():
+        _write_report(session, run_id, record, gate)
+    for run_id in {*shown, *stored.shown} - set(changed):
+        try:
+            if shown.get(run_id) != stored.shown.get(run_id):
+                _write_report(session, run_id, read_record(session, run_id), gate)
+        except (TrackingError, OSError) as error:  # A run that is gone or damaged must not stop this one.
+            log.warning("The report of MLflow run %s shows its gate as it was. %s", run_id, error)
+    if noted(stored) != stored or shown != stored.shown:
+        change_snapshot(session, experiment_id, key, lambda known: structs.replace(noted(known), shown=shown))
+
+
+def _write_report(session: Session, run_id: str, record: Documents | Failure, gate: GateStatus) -> None:
+    write_files(session, run_id, {"report.html": render_report(record, gate).encode()})
+    tags = as_tags(Tag.ESTIMATE, estimate_of(mix_of(record))) if isinstance(record, Documents) else {}
+    log_values(session, run_id, tags={**tags, DESCRIPTION: describe_run(record, gate)})
+
+
+def read_todo(session: Session, run: BatchRun, documents: Documents | None = None) -> str:
+    """Return what the run's report asks of a person, as one line."""
+    gate, _ = read_gate(session, run.experiment_id, run.gate_key)
+    return top_of(documents or read_documents(session, run.run_id), gate).todo
 
 
 def read_progress(session: Session, run: BatchRun) -> Progress:

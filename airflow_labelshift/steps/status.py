@@ -1,9 +1,9 @@
 """Where every gate stands, read from its latest run, and the history of one gate."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from difflib import get_close_matches
 from math import isfinite
 from typing import Any
@@ -21,44 +21,32 @@ from airflow_labelshift.gate.events import (
     Event,
     Reset,
 )
-from airflow_labelshift.gate.snapshot import Challenger, Snapshot
-from airflow_labelshift.report.formats import class_name, moment
-from airflow_labelshift.report.needs import Commands, Need, mend_run, standing_needs
+from airflow_labelshift.gate.snapshot import Estimate, Snapshot
+from airflow_labelshift.report.formats import class_name, is_reliable
+from airflow_labelshift.report.mix import POOL_FINDINGS
+from airflow_labelshift.report.needs import TITLES, Commands, Need
 from airflow_labelshift.report.status import Change, GateStatus, LastRun, PastRun, most_urgent_first
-from airflow_labelshift.tracking.batch_run import DRY_RUN, Tag, Watch, class_keys, parse_model_uri
+from airflow_labelshift.report.view import Registry, view_of
+from airflow_labelshift.tracking.batch_run import DRY_RUN, Tag, class_keys, parse_model_uri
 from airflow_labelshift.tracking.documents import encode
+from airflow_labelshift.tracking.endpoint import is_http
 from airflow_labelshift.tracking.migration import format_1_promotion
-from airflow_labelshift.tracking.registry import owner_in, version_in, watched_models
+from airflow_labelshift.tracking.registry import Registered, owner_in, version_in, watched_models
 from airflow_labelshift.tracking.runs import Events, failure_in, links_to, read_tag
 from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import (
     experiment_names,
     failed_run,
     last_active,
+    latest_run,
     latest_runs,
     read_snapshot,
     recent_runs,
     runs_with_changes,
+    salvaged,
 )
 
-# A gate is silent after this many times the longest recent gap between its batches, so that one late run
-# is not. Runs that a person starts can be seconds apart, and after a single batch a month may be usual.
-_MISSED = 2
-_LEAST_SILENCE, _UNKNOWN_SILENCE = timedelta(hours=6), timedelta(days=32)
 _LISTED = 5
-_FROM_LATEST = (
-    "arriving",
-    "batch_id",
-    "batch_time",
-    "verdict",
-    "action",
-    "reason",
-    "mix",
-    "followed",
-    "trend",
-    "metric",
-    "moved_segments",
-)
 
 
 def read_gates(session: Session, *, experiments: Collection[str] | None = None) -> list[GateStatus]:
@@ -68,7 +56,7 @@ def read_gates(session: Session, *, experiments: Collection[str] | None = None) 
         for key, name in experiment_names(session).items()
         if experiments is None or name in experiments
     }
-    runs = _without_outgrown(latest_runs(session, list(names)))
+    runs = _without_replaced(latest_runs(session, list(names)))
     models = watched_models(session, {name for run in runs if (name := run.data.tags.get(Tag.MODEL_NAME))})
     ids = Counter(run.data.tags.get(Tag.GATE_ID) for run in runs)
     gates = []
@@ -76,22 +64,29 @@ def read_gates(session: Session, *, experiments: Collection[str] | None = None) 
         gate = _named(run, names[run.info.experiment_id])
         is_unique = ids[gate.gate_id] < 2
         options = () if is_unique else ("--experiment", gate.experiment, "--model-uri", gate.model_uri)
-        try:
-            gate = _described(
-                session, gate, run, models.get(gate.model_name), Commands(gate.gate_id, options)
-            )
-        except (LabelShiftError, KeyError, ValueError) as error:
-            said = f"MLflow run {run.info.run_id} has a missing or damaged tag ({error})."
-            reason = str(error) if isinstance(error, LabelShiftError) else said
-            need = Need(
-                kind="damaged",
-                task="repair that, or run the gate again",
-                reason=reason,
-                since=gate.last_run.at,
-            )
-            gate = structs.replace(gate, attention=[need])
-        gates.append(structs.replace(gate, needs_attention=bool(gate.open_needs) and not gate.dry_run))
+        gates.append(_described(session, gate, run, models.get(gate.model_name), read_snapshot, *options))
     return most_urgent_first(gates)
+
+
+def read_gate(
+    session: Session,
+    experiment_id: str,
+    key: str,
+    change: Callable[[Snapshot], Snapshot] = lambda known: known,
+) -> tuple[GateStatus, Snapshot]:
+    """Return one gate's status as it is after `change`, and its snapshot as it is stored."""
+    run = latest_run(session, experiment_id, key)
+    if run is None:
+        raise TrackingError("Every MLflow run of this gate was deleted. Clear the gate from its first task.")
+    gate, snapshot = _named(run, ""), salvaged(run)
+    model = watched_models(session, [gate.model_name]).get(gate.model_name)
+    return _described(session, gate, run, model, lambda _: change(snapshot)), snapshot
+
+
+def commands_for(session: Session, gate_id: str, *options: str) -> Commands:
+    """Return commands that name the server, so that they run in any shell that can reach it."""
+    address = session.ui_url if is_http(session.client.tracking_uri) else None
+    return Commands(gate_id, (*options, *(("--tracking-uri", address) if address else ())))
 
 
 def gates_named(gates: list[GateStatus], name: str) -> list[GateStatus]:
@@ -108,15 +103,30 @@ def gates_named(gates: list[GateStatus], name: str) -> list[GateStatus]:
     raise ConfigurationError(f"No gate has the id or the model {name!r}. {hint}")
 
 
-def _without_outgrown(runs: list[Any]) -> list[Any]:
-    """Drop the runs of a gate on a fixed version whose model_uri has since moved on to another version."""
+def _without_replaced(runs: list[Any]) -> list[Any]:
+    """Drop the gates whose model_uri has since been changed: a fixed version, or one that was never found."""
 
     def line(run: Any) -> tuple[object, ...] | None:
         stem, _, version = run.data.tags.get(Tag.MODEL_URI, "").rpartition("/")
         return (run.info.experiment_id, run.data.tags.get(Tag.GATE_ID), stem) if version.isdigit() else None
 
-    newest = {line(run): run.data.tags.get(Tag.DAG_RUN_ID) for run in sorted(runs, key=last_active)}
-    return [run for run in runs if not line(run) or run.data.tags.get(Tag.DAG_RUN_ID) == newest[line(run)]]
+    def task(run: Any) -> tuple[object, ...]:
+        # By default a gate's id ends with its model's name, and so has the same typo.
+        tags = run.data.tags
+        name = tags.get(Tag.GATE_ID, "").removesuffix(tags.get(Tag.MODEL_NAME, ""))
+        return run.info.experiment_id, name, *tags.get(Tag.OPENED_BY, "").split()[1:]
+
+    ordered = sorted(runs, key=last_active)
+    newest, last = (
+        {line(run): run.data.tags.get(Tag.DAG_RUN_ID) for run in ordered},
+        {task(run): run for run in ordered},
+    )
+    return [
+        run
+        for run in runs
+        if not line(run) or run.data.tags.get(Tag.DAG_RUN_ID) == newest[line(run)]
+        if Tag.MODEL_VERSION in run.data.tags or last[task(run)] is run or salvaged(run).latest
+    ]
 
 
 def _named(run: Any, experiment: str) -> GateStatus:
@@ -131,105 +141,71 @@ def _named(run: Any, experiment: str) -> GateStatus:
         key=tags.get(Tag.LATEST) or tags[Tag.GATE_KEY],
         dry_run=gate_id.endswith(DRY_RUN),
         dag_id=tags.get(Tag.DAG_ID),
-        last_run=LastRun(info.run_id, last_active(run), info.status),
+        last_run=LastRun(info.run_id, last_active(run), info.status, tags.get(Tag.DAG_RUN_ID)),
+        is_running=info.status == "RUNNING" or (info.status == "FINISHED" and Tag.VERDICT not in tags),
         report_run_id=info.run_id,
         needs_attention=False,
         attention=[],
     )
 
 
-def _described(session: Session, gate: GateStatus, run: Any, model: Any, commands: Commands) -> GateStatus:
-    snapshot, watch, last = read_snapshot(run), parse_model_uri(gate.model_uri), gate.last_run
-    serving = version_in(model, watch, "serving") if model else None
-    owner = owner_in(model, watch) if model and not gate.dry_run else None
-    challenger = _challenger(snapshot, gate, model, watch) if owner == gate.gate_id else None
-    needs = [] if serving else [_lost(gate, watch, commands, has_model=model is not None)]
-    if failed := failed_run(run) or snapshot.failed:
-        needs.append(mend_run(failed.task_id, failed.error, commands, since=failed.at))
-    needs += standing_needs(
-        snapshot,
-        commands,
-        owner=None if owner == gate.gate_id else owner,
-        challenger=challenger,
-        can_promote=watch.kind != "version",
-        correction=None if serving == run.data.tags.get(Tag.BASE_VERSION, serving) else serving,
-    )
-    needs += _silence(snapshot, last, commands)
-    latest = snapshot.latest
-    reported = failed or latest or last
-    return structs.replace(
-        gate,
-        **{name: getattr(latest, name) for name in _FROM_LATEST if latest},
-        serving_mix=latest.serving_mix if latest and latest.version == serving else {},
-        report_run_id=reported.run_id,
-        links=links_to(session, gate.experiment_id, reported.run_id, watch, serving),
-        batch_run_id=latest.run_id if latest else None,
-        dag_id=snapshot.dag_id,
-        serving_version=serving,
-        challenger_version=challenger.version if challenger else None,
-        measured=snapshot.measured,
-        attention=[
-            structs.replace(need, acknowledged=snapshot.acknowledgement_of(need.kind, need.episode))
-            for need in needs
-        ],
-    )
-
-
-def _challenger(snapshot: Snapshot, gate: GateStatus, model: Any, watch: Watch) -> Challenger | None:
-    """Return the challenger as the registry has it: a person may have moved an alias since the last run."""
-    version, known = version_in(model, watch, "challenger"), snapshot.challenger
-    if version is None or version == version_in(model, watch, "serving"):
-        return None
-    if known and known.version == version:
-        return known
-    last = gate.last_run
-    return Challenger(version=version, since=last.at, run_id=last.run_id, reason="", awaits_labels=False)
-
-
-def _lost(gate: GateStatus, watch: Watch, commands: Commands, *, has_model: bool) -> Need:
-    reason = (
-        f"No version of {watch.name!r} has the {watch.kind} {watch.value!r}."
-        if has_model
-        else f"The registry has no model {watch.name!r} that you may read."
-    )
-    return Need(
-        kind="damaged",
-        task="restore it, or correct the gate's model_uri",
-        reason=reason,
-        commands=(commands.to("acknowledge"),),
-        episode=gate.last_run.run_id,
-    )
-
-
-def _silence(snapshot: Snapshot, last: LastRun, commands: Commands) -> list[Need]:
-    gap = snapshot.latest and snapshot.latest.longest_gap
-    patience = max(timedelta(seconds=_MISSED * gap), _LEAST_SILENCE) if gap else _UNKNOWN_SILENCE
-    if datetime.now(UTC) - last.at <= patience:
-        return []
-    return [
-        Need(
-            kind="silent",
-            task="find out why its DAG no longer runs",
-            reason=f"The next run was due by {moment(last.at + patience)}.",
-            commands=(commands.to("acknowledge"),),
-            episode=last.run_id,
-            since=last.at,
+def _described(
+    session: Session,
+    gate: GateStatus,
+    run: Any,
+    model: Registered | None,
+    read: Callable[[Any], Snapshot],
+    *options: str,
+) -> GateStatus:
+    """Return the view of the gate whose latest `run` this is. If anything is damaged, it says so."""
+    try:
+        watch, registry = parse_model_uri(gate.model_uri), _in_registry(gate, run, model)
+        commands = commands_for(session, gate.gate_id, *options)
+        gate = view_of(gate, read(run), registry, commands, failed_run(run))
+    except (LabelShiftError, KeyError, ValueError) as error:
+        said = f"MLflow run {run.info.run_id} has a missing or damaged tag ({error})."
+        reason = str(error) if isinstance(error, LabelShiftError) else said
+        need = Need("damaged", "repair that, or run the gate again", reason, since=gate.last_run.at)
+        return structs.replace(
+            gate, attention=[need], needs_attention=not gate.dry_run, batch_run_id=run.info.run_id
         )
-    ]
+    links = links_to(session, gate.experiment_id, gate.report_run_id, watch, gate.serving_version)
+    return structs.replace(gate, links=links)
+
+
+def _in_registry(gate: GateStatus, run: Any, model: Registered | None) -> Registry:
+    watch = parse_model_uri(gate.model_uri)
+    if model is None:
+        return Registry(
+            serving=None, base=None, lost=f"The registry has no model {watch.name!r} that you may read."
+        )
+    serving = version_in(model, watch, "serving")
+    return Registry(
+        serving=serving,
+        base=run.data.tags.get(Tag.BASE_VERSION, serving),
+        challenger=version_in(model, watch, "challenger"),
+        owner=None if gate.dry_run else owner_in(model, watch),
+        can_promote=watch.kind != "version",
+        lost=f"No version of {watch.name!r} has the {watch.kind} {watch.value!r}.",
+    )
 
 
 def with_history(session: Session, gate: GateStatus) -> GateStatus:
-    """Add the gate's recent runs, the moves of its alias and people's answers, from the runs' events."""
+    """Add the gate's recent runs, people's answers, and the moves of its alias, whichever gate made them."""
     runs = recent_runs(session, gate.experiment_id, gate.key)[::-1]
-    history, found = [_row(run, gate.followed) for run in runs], dict[bytes, Event]()
-    for run in (*runs_with_changes(session, gate.experiment_id, gate.key), *runs[-1:]):
+    history, found, watch = [_row(run, gate.followed) for run in runs], dict[bytes, Event](), None
+    model_key = next(filter(None, (run.data.tags.get(Tag.MODEL_KEY) for run in reversed(runs))), None)
+    for run in (*runs_with_changes(session, gate.experiment_id, gate.key, model_key), *runs[-1:]):
         with suppress(TrackingError):  # Its row says so.
             found |= {encode(event): event for event in read_tag(run, Tag.EVENTS, Events).events}
-    alias = None
     with suppress(ConfigurationError):
-        alias = parse_model_uri(gate.model_uri).handle
+        watch = parse_model_uri(gate.model_uri)
+        history = [
+            structs.replace(row, links=links_to(session, gate.experiment_id, row.run_id, watch, row.version))
+            for row in history
+        ]
     own = sorted(
-        (event for event in found.values() if event.alias == alias),
+        (event for event in found.values() if watch and event.alias == watch.handle),
         key=lambda event: (event.at.timestamp() if event.at else 0, event.sequence),
     )
     return structs.replace(
@@ -249,6 +225,7 @@ def _row(run: Any, followed: str | None) -> PastRun:
         batch_id=tags.get(Tag.BATCH_ID, ""),
         batch_time=time,
         status=run.info.status,
+        dag_run_id=tags.get(Tag.DAG_RUN_ID),
         verdict=tags.get(Tag.VERDICT),
         action=tags.get(Tag.ACTION),
         version=tags.get(Tag.MODEL_VERSION),
@@ -259,10 +236,18 @@ def _row(run: Any, followed: str | None) -> PastRun:
     )
     try:
         events = read_tag(run, Tag.ASSESSED, Events).events if Tag.ASSESSED in tags else []
+        best = read_tag(run, Tag.ESTIMATE, Estimate) if Tag.ESTIMATE in tags else None
     except TrackingError as error:
         return structs.replace(row, problem=str(error))
-    return next(
-        (_with_shares(row, run, each, followed) for each in events if isinstance(each, Assessed)), row
+    row = next((_with_shares(row, run, each, followed) for each in events if isinstance(each, Assessed)), row)
+    if best:
+        return structs.replace(row, best_share=best.mix.get(followed or ""), basis=best.basis)
+    # The run is from before its best estimate was stored.
+    has_labels = row.true_share is not None
+    return structs.replace(
+        row,
+        best_share=row.true_share if has_labels else row.share,
+        basis="labels" if has_labels else "scores",
     )
 
 
@@ -271,7 +256,10 @@ def _with_shares(row: PastRun, run: Any, event: Assessed, followed: str | None) 
     if followed not in names:
         return row
     at = names.index(followed)
-    share, low, high = (each[at] if each else None for each in (record.prevalence, record.low, record.high))
+    can_tell = is_reliable(record.verdict) and record.finding not in POOL_FINDINGS
+    share, low, high = (
+        each[at] if each and can_tell else None for each in (record.prevalence, record.low, record.high)
+    )
     truth = run.data.metrics.get(f"audit/prevalence/{class_keys(event.classes)[at]}")
     truth = truth if truth is not None and isfinite(truth) else None
     return structs.replace(row, share=share, low=low, high=high, true_share=truth)
@@ -295,8 +283,8 @@ def _moves(gate: GateStatus, events: list[Event], runs: list[Any]) -> list[Chang
         if not known or known[-1].new != move.new or move.old not in (None, known[-1].old):
             known.append(move)
     if known and gate.serving_version not in (None, known[-1].new):
-        why = "The gate has not run since."
-        known.append(_move(gate.last_run.at, known[-1].new, gate.serving_version, OUTSIDER, why))
+        why = "No gate has run since, and MLflow does not record who moves an alias or when."
+        known.append(_move(None, known[-1].new, gate.serving_version, OUTSIDER, why))
     return known
 
 
@@ -316,5 +304,6 @@ def _answers(gate: GateStatus, events: list[Event]) -> Iterator[Change]:
             what = f"Declined version {versions.get(event.candidate, 'unknown')}"
             yield Change(at=event.at, what=what, by=event.by, why=str(event.why))
         elif isinstance(event, Reset | Acknowledged):
-            what = "Reset" if isinstance(event, Reset) else f"Acknowledged: {', '.join(event.needs)}"
+            kinds = [TITLES[kind][0].lower() for kind in getattr(event, "needs", ()) if kind in TITLES]
+            what = "Reset" if isinstance(event, Reset) else f"Acknowledged: {', '.join(kinds)}"
             yield Change(at=event.at, what=what, by=event.by, why=str(event.why))

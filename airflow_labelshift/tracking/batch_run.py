@@ -66,6 +66,7 @@ class Tag(StrEnum):
     SNAPSHOT = "labelshift.snapshot"
     LATEST = "labelshift.latest"
     CHANGES = "labelshift.deeds"
+    ESTIMATE = "labelshift.estimate"
     # Digests to search by, since MLflow's filters cannot quote arbitrary text.
     RUN_KEY = "labelshift.key.run"
     GATE_KEY = "labelshift.key.gate"

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException, RestException
 from requests import RequestException
 from sqlalchemy.exc import DBAPIError, OperationalError
 
-from airflow_labelshift.errors import TrackingError, TrackingUnavailableError
+from airflow_labelshift.errors import CredentialsError, TrackingError, TrackingUnavailableError
 from airflow_labelshift.tracking.auth import PROVIDER_NAME, signing
 from airflow_labelshift.tracking.endpoint import Endpoint, is_http, without_credentials
 
@@ -194,7 +194,7 @@ def _explain(error: Exception, endpoint: Endpoint) -> Exception:
             f"MLFLOW_TRACKING_SERVER_CERT_PATH, or correct the address in {endpoint.origin}."
         )
     if code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
-        return TrackingError(
+        return CredentialsError(
             f"{server} refused the credentials. Correct the user name and password, or the token, in "
             f"{endpoint.origin}."
         )

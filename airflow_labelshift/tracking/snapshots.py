@@ -38,7 +38,7 @@ def hand_over(session: Session, opened: Run, *, dag_id: str) -> None:
     marked = _marked(session, opened.info.experiment_id, gate_key)
     others = (run for run in _runs(session, opened.info.experiment_id, gate_key) if run.info.run_id != run_id)
     last = _newest(marked) or next(others, opened)
-    snapshot = _salvaged(last)
+    snapshot = salvaged(last)
     failed = [each for each in (snapshot.failed, failed_run(last)) if each]
     later = (
         each for each in failed if each.batch_time > opened.data.tags.get(Tag.BATCH_TIME, each.batch_time)
@@ -61,7 +61,7 @@ def change_snapshot(
 ) -> Snapshot:
     """Apply `change` to the gate's snapshot, store the result if it differs, and return it."""
     run = latest_run(session, experiment_id, gate_key)
-    before = _salvaged(run) if run else Snapshot()
+    before = salvaged(run) if run else Snapshot()
     after = change(before)
     if run and after != before:
         _write(session, run, after)
@@ -101,10 +101,26 @@ def recent_runs(session: Session, experiment_id: str, gate_key: str) -> list[Run
     return list(islice(_runs(session, experiment_id, gate_key, page_size=_PAGE), _PAGE))
 
 
-def runs_with_changes(session: Session, experiment_id: str, gate_key: str) -> list[Run]:
-    """Return the runs that recorded a move of the alias or an answer, however old, and even if deleted."""
-    clauses = tag_filter(Tag.GATE_KEY, gate_key), tag_filter(Tag.CHANGES, "true")
-    return list(search_runs(session, experiment_id, *clauses, page_size=_PAGE, with_deleted=True))
+def runs_with_changes(
+    session: Session, experiment_id: str, gate_key: str, model_key: str | None
+) -> list[Run]:
+    """Return the runs that recorded a move of an alias or an answer, however old, and even if deleted.
+
+    They are the gate's own, and those of any gate on the model that `model_key` stands for.
+    """
+    searches = [([experiment_id], tag_filter(Tag.GATE_KEY, gate_key))]
+    if model_key:
+        ids = list(experiment_names(session))
+        starts = range(0, len(ids), _MOST_EXPERIMENTS)
+        searches += [
+            (ids[at : at + _MOST_EXPERIMENTS], tag_filter(Tag.MODEL_KEY, model_key)) for at in starts
+        ]
+    changed = tag_filter(Tag.CHANGES, "true")
+    return [
+        run
+        for each in searches
+        for run in search_runs(session, *each, changed, page_size=_PAGE, with_deleted=True)
+    ]
 
 
 def last_active(run: Run) -> datetime:
@@ -124,7 +140,7 @@ def _newest(runs: Iterable[Run]) -> Run | None:
     return max(runs, key=lambda run: (run.info.start_time, run.info.run_id), default=None)
 
 
-def _salvaged(run: Run) -> Snapshot:
+def salvaged(run: Run) -> Snapshot:
     """Return the run's snapshot, or an empty one if it is damaged: that must not stop the gate."""
     try:
         return read_snapshot(run)

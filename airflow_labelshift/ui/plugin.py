@@ -8,7 +8,7 @@ from airflow.plugins_manager import AirflowPlugin
 
 from airflow_labelshift.compat import SIGNS_FRAMES_IN
 
-_PREFIX = "/labelshift"
+PREFIX = "/labelshift"
 
 
 async def _pages(scope: Any, receive: Any, send: Any) -> None:
@@ -17,8 +17,13 @@ async def _pages(scope: Any, receive: Any, send: Any) -> None:
     await app(scope, receive, send)
 
 
+def airflow_root() -> str:
+    """Return the path under which Airflow is served, which is empty unless a proxy adds one."""
+    return urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/")
+
+
 def _views() -> list[dict[str, str]]:
-    root = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + _PREFIX
+    root = airflow_root() + PREFIX
     return [
         {"name": "Label shift", "destination": "nav", "url_route": "labelshift", "href": f"{root}/"},
         {
@@ -32,5 +37,5 @@ def _views() -> list[dict[str, str]]:
 
 class LabelShiftPlugin(AirflowPlugin):
     name = "labelshift"
-    fastapi_apps = [{"app": _pages, "url_prefix": _PREFIX, "name": "Label shift"}] if SIGNS_FRAMES_IN else []
+    fastapi_apps = [{"app": _pages, "url_prefix": PREFIX, "name": "Label shift"}] if SIGNS_FRAMES_IN else []
     external_views = _views() if SIGNS_FRAMES_IN else []

@@ -40,7 +40,7 @@ def test_the_command_in_the_message_promotes_and_both_reports_stop_asking(fraud,
     move = waiting[1].events(AliasMoved)[-1]
     assert (move.by, str(move.why)) == ("ada", "Agreed with risk")
     assert top(waiting[0]).startswith("↔ Version 2 was promoted")
-    assert all("Nothing to do" in top(gate) for gate in waiting)
+    assert ("You need to" in top(waiting[0]), "Nothing to do" in top(waiting[1])) == (False, True)
     assert not status(shell)["needs_attention"]
     assert run_gate(fraud, SHIFTED, 3).answer == ("stable", "keep")
 

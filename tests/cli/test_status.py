@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from datetime import UTC, datetime
 
 import pytest
 from sklearn.dummy import DummyClassifier
@@ -26,7 +27,9 @@ def kinds(gate):
 
 def test_those_that_need_a_person_come_first_with_since_when_and_why(registry, shell):
     calm, waiting, broken = (Fraud(registry, name=name) for name in ("calm", "waiting", "broken"))
+    starts = []
     for day in (1, 2, 3):
+        starts.append(datetime.now(UTC))
         run_gate(calm, SOURCE, day, gate_id="a")
         run_gate(waiting, SHIFTED if day > 1 else SOURCE, day, gate_id="b", promote=False, adjust=True)
         run_gate(broken, SOURCE, day, gate_id="c", broken=True)
@@ -38,7 +41,8 @@ def test_those_that_need_a_person_come_first_with_since_when_and_why(registry, s
         ("b", True, ["challenger"]),
         ("a", False, []),
     ]
-    assert [found[name]["attention"][0]["since"][:10] for name in "cb"] == ["2026-01-01", "2026-01-02"]
+    since = [datetime.fromisoformat(found[name]["attention"][0]["since"]) for name in "cb"]
+    assert starts[0] < since[0] < starts[1] < since[1] < starts[2]
     assert [found["b"][key] for key in ("model_name", "verdict", "serving_version")] == [
         "waiting",
         "label_shift",

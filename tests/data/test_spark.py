@@ -18,7 +18,7 @@ from airflow_labelshift.stats.estimate import estimate_from_summary, estimate_sh
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout, summarize_batch
 from tests.support.dag_runs import example_dag
-from tests.support.fraud import SHIFTED, SOURCE
+from tests.support.fraud import SHIFTED, SOURCE, Fraud
 from tests.support.spark import running_spark
 from tests.support.tables import read_table
 
@@ -159,7 +159,8 @@ def test_mistakes_in_the_description(spark, holdout, model):
         summarize_batch(open_spark_table(SparkTable("events")), model, holdout.measurement, shard=(0, 2))
 
 
-def test_the_spark_example_finds_the_day_that_shifted(spark, fraud, run_dag, monkeypatch):
+def test_the_spark_example_finds_the_day_that_shifted(spark, registry, run_dag, monkeypatch):
+    fraud = Fraud(registry, name="fraud-spark")
     monkeypatch.setenv("FRAUD_DATA", str(fraud.folder))
     fraud.batch(SHIFTED, path="transactions/day=2026-01-01/0.parquet")
     fraud.batch(SOURCE, path="transactions/day=2026-01-02/0.parquet")

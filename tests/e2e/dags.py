@@ -35,7 +35,7 @@ with DAG("redeploy", schedule=[PROMOTED], is_paused_upon_creation=False):
 
     read_event()
 
-with DAG("approval", is_paused_upon_creation=False):
+with DAG("guarded", is_paused_upon_creation=False):
     LabelShiftTaskGroup(
         group_id="gate",
         model_uri="models:/fraud@champion",

@@ -1,17 +1,22 @@
 """One visit to the stack. It notes all that the tests look at, so that the stack can stop before they run."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import requests
 
 from airflow_labelshift.demo import flights
-from tests.e2e.browsing import browse
+from tests.e2e import browsing
+from tests.e2e.fab import fab_server
 from tests.e2e.stack import Api, running_stack
+from tests.support.browser import chromium
+from tests.support.mlflow_server import free_port
 
 WRONG_PASSWORD = "planted-wrong-p@ss/word"
-DAGS = ("sharded", "redeploy", "approval", "mistakes", "mapped_models")
+DAGS = ("sharded", "redeploy", "guarded", "mistakes", "mapped_models")
 MODELS = ("late-arrivals", "fraud", "fraud-north", "fraud-south")
 EXPERIMENTS = ("late-arrivals-label-shift", "fraud-label-shift")
 
@@ -19,21 +24,31 @@ EXPERIMENTS = ("late-arrivals-label-shift", "fraud-label-shift")
 def visit(folder):
     (folder / "airflow" / "dags").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("dags.py"), folder / "airflow" / "dags" / "end_to_end.py")
-    (folder / "airflow" / "config").mkdir()
-    shutil.copy(Path(__file__).with_name("narrow_auth.py"), folder / "airflow" / "config")
-    (folder / "airflow" / "airflow.cfg").write_text("[core]\nauth_manager = narrow_auth.NarrowAuthManager\n")
     seen = SimpleNamespace(folder=folder, late_share=_write_batch(folder / "batch"))
-    with running_stack(folder) as stack:
-        airflow, mlflow = stack.airflow("admin"), stack.mlflow()
-        _start_runs(stack, airflow)
-        seen.approval = _approve(stack, airflow, mlflow)
+    port = free_port()
+    with running_stack(folder) as stack, fab_server(stack, port) as fab, chromium() as browser:
+        airflow, mlflow, admin = stack.airflow("admin"), stack.mlflow(), browsing.as_admin(browser, stack)
+        admin.open()
+        admin.note("none")
+        _prepare(stack, airflow)
+        seen.approval = _approve(stack, airflow, mlflow, admin)
+        for dag in ("sharded", "mistakes"):
+            _trigger(stack, airflow, dag)
+        airflow.send("PATCH", "dags/mapped_models", is_paused=False)
         seen.dag_runs = {dag: _finished_run(stack, airflow, dag) for dag in DAGS}
         seen.dags = {dag["dag_id"] for dag in airflow.get("dags")["dags"]}
         seen.import_errors = airflow.get("importErrors")["import_errors"]
         seen.asset_events = airflow.get("assets/events")["asset_events"]
         seen.models = {name: _model(mlflow, name) for name in MODELS}
         seen.mlflow_runs = [run for name in EXPERIMENTS for run in _mlflow_runs(mlflow, name)]
-        seen.pages = browse(stack)
+        browsing.follow_the_links(admin)
+        browsing.change_the_looks(admin)
+        browsing.run_the_command(admin, stack)
+        browsing.let_an_mlflow_hang(admin, airflow)
+        seen.pages, seen.faults = admin.seen, admin.faults
+        fab_url = f"http://127.0.0.1:{port}"
+        stack.wait_for("the second API server", lambda: _is_up(fab, fab_url, folder))
+        seen.others = browsing.as_others(browser, stack, fab_url, admin.seen.report_url)
         seen.without_login = {
             Api(airflow.url).request("GET", "dags").status_code,
             Api(mlflow.url).request("GET", "mlflow/registered-models/search").status_code,
@@ -54,7 +69,14 @@ def _write_batch(folder):
     return np.mean([part[flights.LABEL] == flights.LATE for part in parts])
 
 
-def _start_runs(stack, airflow):
+def _is_up(server, url, folder):
+    assert server.poll() is None, (folder / "logs" / "fab.log").read_text()[-3000:]
+    with suppress(requests.ConnectionError):
+        return Api(url).request("GET", "api/v2/monitor/health").ok
+    return False
+
+
+def _prepare(stack, airflow):
     stack.wait_for(
         "the DAGs to be parsed",
         lambda: (
@@ -64,14 +86,16 @@ def _start_runs(stack, airflow):
     )
     connection = {"conn_type": "mlflow", "host": stack.mlflow_url, "login": "labelshift"}
     airflow.send("POST", "connections", connection_id="wrong_password", password=WRONG_PASSWORD, **connection)
+
+
+def _trigger(stack, airflow, dag):
     conf = {"batch": str(stack.folder / "batch")}
-    for dag in ("approval", "sharded", "mistakes"):
-        airflow.send("POST", f"dags/{dag}/dagRuns", dag_run_id="by-rest", logical_date=None, conf=conf)
-    airflow.send("PATCH", "dags/mapped_models", is_paused=False)
+    airflow.send("POST", f"dags/{dag}/dagRuns", dag_run_id="by-rest", logical_date=None, conf=conf)
 
 
-def _approve(stack, airflow, mlflow):
-    run = "dags/approval/dagRuns/by-rest"
+def _approve(stack, airflow, mlflow, admin):
+    _trigger(stack, airflow, "guarded")
+    run = "dags/guarded/dagRuns/by-rest"
     task = f"{run}/taskInstances/gate.approve"
     stack.wait_for(
         "the request for approval",
@@ -83,6 +107,7 @@ def _approve(stack, airflow, mlflow):
     details, answer = f"{task}/-1/hitlDetails", {"chosen_options": ["Approve"]}
     if not airflow.request("GET", details).ok:
         return None
+    browsing.follow_the_approval(admin)
     return SimpleNamespace(
         request=airflow.get(details),
         aliases_before=_model(mlflow, "fraud")["aliases"],

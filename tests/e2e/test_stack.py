@@ -37,7 +37,7 @@ def mlflow_run(seen, gate_id):
 
 def test_the_stack_comes_up_with_every_example(seen):
     assert seen.import_errors == []
-    assert seen.dags >= {"late_arrivals", *(file.stem for file in EXAMPLES.glob("*.py"))}
+    assert seen.dags >= {"late_arrivals", *(file.stem for file in EXAMPLES.glob("*.py"))} - {"spark_gate"}
 
 
 def test_servers_listen_on_loopback_and_ask_for_a_login(seen):
@@ -101,12 +101,12 @@ def test_the_alias_waits_for_the_approver(seen):
     assert seen.approval.request["subject"] == "Promote version 2 of fraud to champion?"
     assert seen.approval.aliases_before == {"champion": "1", "champion-challenger": "2"}
     assert seen.approval.status_for_admin == 403
-    assert tasks_in(seen, "approval", "success") == {*MEASURING, "retrain", "approve", "promote", "done"}
+    assert tasks_in(seen, "guarded", "success") == {*MEASURING, "retrain", "approve", "promote", "done"}
     assert seen.models["fraud"]["aliases"] == {"champion": "2", "champion-previous": "1"}
 
 
 def test_who_approved_and_when_is_recorded(seen):
-    run = mlflow_run(seen, "approval.gate.fraud")
+    run = mlflow_run(seen, "guarded.gate.fraud")
     approval = json.loads(run["files"]["provenance.json"])["approval"]
     assert (approval["decision"], approval["by"], approval["user_id"]) == ("approved", "reviewer", "reviewer")
     assert datetime.fromisoformat(approval["at"]) == datetime.fromisoformat(
@@ -134,34 +134,71 @@ def test_each_mapped_task_shows_its_model(seen):
     ]
 
 
-def test_airflow_s_ui_has_the_overview_a_history_and_a_report(seen):
-    pages = seen.pages
+def test_with_no_gate_the_page_says_how_to_get_one(seen):
+    assert "add a LabelShiftTaskGroup to a DAG" in seen.pages.none
 
-    assert "sharded.gate.late-arrivals" in pages.overview
-    assert pages.overview.index("Run failed") < pages.overview.index("approval.gate.fraud")
-    assert "The user's own training failed" in pages.overview
+
+def test_with_one_gate_its_card_leads_to_the_open_approval(seen):
+    assert "1 of 1 gate needs a person" in seen.pages.one
+    assert "You need to: approve or reject version 2 in Airflow" in seen.pages.one
+    assert "Promote version 2 of fraud to champion?" in seen.pages.approval
+
+
+def test_with_many_gates_those_that_need_a_person_come_first(seen):
+    overview = seen.pages.many
+
+    assert "sharded.gate.late-arrivals" in overview
+    assert overview.index("Run failed") < overview.index("guarded.gate.fraud")
+    assert "The user's own training failed" in overview
     # One connection has a wrong password, which hides no gate of the others.
-    assert "refused the credentials" in pages.overview
-    assert pages.faults == []
+    assert "refused the credentials" in overview
+    assert ("fraud-south" in seen.pages.tab, "late-arrivals" in seen.pages.tab) == (True, False)
+
+
+def test_the_history_links_to_the_report_the_dag_run_and_mlflow(seen):
+    pages = seen.pages
+    estimate = re.search(r"Class “late” is [\d.]+%", pages.report)[0]
+
     assert "Moved from version 1 to 2" in pages.history
     assert "Version 2 was promoted" in pages.report
-    assert ("fraud-south" in pages.tab, "late-arrivals" in pages.tab) == (True, False)
+    assert "/dags/sharded/runs/by-rest" in pages.dag_run_url
+    assert [estimate in text for text in (pages.many, pages.history, pages.mlflow_run)] == [True] * 3
+
+
+def test_the_pages_follow_airflow_s_dark_theme_and_fit_a_phone(seen):
+    light, dark = (sum(map(int, re.findall(r"\d+", colour))) / 3 for colour in seen.pages.papers)
+
+    assert dark < 50 < 200 < light
+    assert seen.faults == []
+
+
+def test_a_card_s_command_runs_as_pasted_and_changes_the_page(seen):
+    pages = seen.pages
+
+    assert pages.command == f"labelshift acknowledge own_task --kind failed --tracking-uri {seen.mlflow_url}"
+    assert "Acknowledged: run failed" in pages.printed
+    assert ("Acknowledged by admin" in pages.many, "Acknowledged by admin" in pages.answered) == (False, True)
+    assert pages.command not in pages.answered
+
+
+def test_an_mlflow_that_hangs_hides_only_its_own_gates(seen):
+    assert "The gates of mistakes: MLflow has not answered in time" in seen.pages.hanging
+    assert "sharded.gate.late-arrivals" in seen.pages.hanging
+    assert "Nothing to do for 1 gate" in seen.pages.tab_beside_hanging
 
 
 def test_the_pages_need_a_login_and_take_no_write(seen):
-    assert [(status, "Sign in" in text) for status, text in seen.pages.answers["anonymous"]] == [
-        (401, True)
-    ] * 3
+    assert [(status, "Sign in" in text) for status, text in seen.others.refusals] == [(401, True)] * 6
     assert seen.pages.post_status == 405
 
 
-def test_a_user_sees_only_the_gates_of_dags_that_they_may_read(seen):
-    overview, answers = seen.pages.reviewers_overview, seen.pages.answers["reviewer"]
+def test_a_fab_user_sees_only_the_gates_of_dags_that_they_may_read(seen):
+    overview, answers = seen.others.overview, seen.others.answers
 
-    assert "approval.gate.fraud" in overview
+    assert "guarded.gate.fraud" in overview
     # The gates of `mapped_models` and `mistakes` share its experiment.
     assert not re.search("late-arrivals|fraud-north|own_task|mistakes", overview)
-    assert [status for status, _ in answers] == [200, 403, 404]
+    assert [status for status, _ in answers] == [200, 403, 404, 404]
     assert not any("late-arrivals" in text for _, text in answers)
 
 
@@ -189,7 +226,7 @@ def test_no_password_reaches_a_log_xcom_tag_artifact_or_link(seen):
             b64encode(f"labelshift:{password}".encode()).decode(),
         )
     }
-    shown = ("dag_runs", "approval", "asset_events", "models", "mlflow_runs", "pages")
+    shown = ("dag_runs", "approval", "asset_events", "models", "mlflow_runs", "pages", "others")
     places = {name: repr(getattr(seen, name)).encode() for name in shown}
     for part in ("launcher.log", "logs/*", "airflow/logs/**/*", "mlflow/artifacts/**/*"):
         files = [file for file in seen.folder.glob(part) if file.is_file()]

@@ -8,7 +8,6 @@ import pytest
 from tests.support.fraud import SHIFTED
 from tests.support.gate_dags import gate_dag
 
-pytest.importorskip("airflow.providers.fab", reason="run by `make test-providers`")
 pytestmark = pytest.mark.slow
 
 FAB = "airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager"

@@ -14,7 +14,7 @@ from tests.support.gate_steps import run_gate
 needs_parking = pytest.mark.skipif(AIRFLOW_VERSION < (3, 3), reason="dag.test() cannot wait for a person")
 
 
-def run_and_respond(run_dag, dag, respond):
+def run_and_respond(run_dag, dag, respond, state="success"):
     """Run the DAG, and call `respond(request, session)` once its task waits. Return the request's text."""
     from airflow.models.hitl import HITLDetail
     from airflow.utils.session import create_session
@@ -33,7 +33,7 @@ def run_and_respond(run_dag, dag, respond):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "sleep", respond_or_sleep)
-        assert run_dag(dag).state == "success"
+        assert run_dag(dag).state == state
     return asked[0]
 
 
@@ -113,7 +113,31 @@ def test_a_rejected_mix_is_not_proposed_again(fraud, run_dag):
 
 
 @needs_parking
-def test_with_no_answer_in_time_the_winner_stays_the_challenger(fraud, run_dag):
+@pytest.mark.parametrize(
+    ("verb", "option", "serves", "said"),
+    [("promote", "Reject", "2", "promoted by ada"), ("decline", "Approve", "1", "declined by ada")],
+)
+def test_an_answer_that_conflicts_with_an_earlier_one_fails_and_says_so(
+    fraud, run_dag, shell, verb, option, serves, said
+):
+    dag, needs = gate_dag(fraud, fraud.batch(SHIFTED), promote="approval", gate_id="gate"), []
+
+    def respond(request, session):
+        needs.extend(shell("status --json").json["gates"][0]["attention"])
+        assert shell(f"{verb} gate").code == 0
+        return answering(option)(request, session)
+
+    run_and_respond(run_dag, dag, respond, state="failed")
+
+    assert "/tasks/gate.approve/required_actions" in needs[0]["approval"]
+    (need,) = shell("status --json").json["gates"][0]["attention"]
+    assert (need["kind"], fraud.aliases["champion"]) == ("failed", serves)
+    assert "This answer had no effect" in need["reason"]
+    assert said in need["reason"]
+
+
+@needs_parking
+def test_with_no_answer_in_time_the_winner_stays_the_challenger(fraud, run_dag, shell):
     from airflow.jobs.job import Job
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
 
@@ -126,6 +150,7 @@ def test_with_no_answer_in_time_the_winner_stays_the_challenger(fraud, run_dag):
     run_and_respond(run_dag, dag, let_expire)
 
     assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
+    assert shell("status --json").json["gates"][0]["attention"][0]["approval"] is None
     assert (
         fraud.registry.document(fraud.registry.runs()[0], "provenance")["approval"]["decision"] == "expired"
     )

@@ -24,7 +24,7 @@ def test_a_run_is_named_described_and_dated_by_its_batch(fraud):
 
     run = gate.record
     assert run.info.run_name == "gate 2026-02-09"
-    assert run.data.tags["mlflow.note.content"].endswith(". Nothing to do.")
+    assert run.data.tags["mlflow.note.content"].partition("\n")[0].endswith(". Nothing to do.")
     history = fraud.registry.client.get_metric_history(run.info.run_id, "prevalence/1")
     assert {metric.timestamp for metric in history} == {1000 * date_of(40).timestamp()}
     assert run.data.metrics["prevalence/1"] == gate.document("weights")["prevalence"][1] < 0.15
@@ -35,7 +35,7 @@ def test_a_promotion_names_its_versions_and_is_no_longer_due(fraud):
 
     text = words(gate.report())
 
-    assert gate.record.data.tags["mlflow.note.content"] == "Version 2 was promoted. Nothing to do."
+    assert gate.record.data.tags["mlflow.note.content"].startswith("Version 2 was promoted. Nothing to do.\n")
     assert "Serving is fraud version 1, and the candidate is version 2." in text
     assert "Confusion matrix of fraud version 1" in text
     assert " due" not in text

@@ -61,7 +61,7 @@ def test_one_region_is_mended_and_the_others_are_left_as_they_were(run_dag, regi
     assert (run.data.metrics["segments"], run.data.metrics["moved_segments"]) == (4, 1)
     assert "<h2>Segments by region</h2>" in regional.registry.file(run, "report.html").read_text()
     assert shell("status --json").json["gates"][0]["moved_segments"] == ["north"]
-    assert "moved most: north" in shell("status").out
+    assert "Moved most north" in " ".join(shell("status").out.split())
 
 
 def run(fraud, rows, day, **options):

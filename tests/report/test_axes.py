@@ -2,13 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_labelshift.report.charts import linear_axis, ratio_axis, share_axis
+from airflow_labelshift.report.charts import linear_axis, share_axis
 
 
 def test_marks_lie_where_their_values_do():
     assert linear_axis(0.75).ticks == pytest.approx((0, 0.2, 0.4, 0.6, 0.8))
     assert linear_axis(0.75).at(0.2) == 25
-    assert [ratio_axis([3.0]).at(ratio) for ratio in (0, 0.5, 1, 2, 1000)] == [0, 25, 50, 75, 100]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from airflow_labelshift.gate.player import Labelling
-from airflow_labelshift.report.headline import reason_of
+from airflow_labelshift.report.headline import lasting_reason
 from airflow_labelshift.report.page import render_report
 from tests.support import reports
 from tests.support.browser import MISPLACED, chromium
@@ -49,7 +49,7 @@ def test_alone_it_fits_a_narrow_pane_and_asks_for_nothing(page, tmp_path, case):
     page.goto(file.as_uri())
 
     assert page.inner_text("#verdict") == documents.verdict.verdict
-    assert page.inner_text("#reason") == reason_of(documents)
+    assert page.inner_text("#reason") == lasting_reason(documents.verdict)
     points = page.locator("#points").bounding_box()
     assert points["y"] + points["height"] < 500, "what moved and what was done must need no scrolling"
     assert page.evaluate(MISPLACED) == []
@@ -96,6 +96,8 @@ def test_a_backtest_fits_a_pane(page):
 
     assert page.locator("#shares .timeline path.band").bounding_box()["width"] > 400
     assert page.evaluate(MISPLACED) == []
+    page.set_viewport_size(PHONE)
+    assert page.locator("#periods .wide").evaluate("table => table.scrollWidth <= table.clientWidth")
 
 
 @pytest.mark.parametrize("case", ["label_shift", "100 classes"])
@@ -113,6 +115,6 @@ def test_it_reads_in_mlflows_artifact_view(page, mlflow_server, case):
     )
 
     report = page.wait_for_selector("iframe[sandbox]").content_frame()
-    assert report.inner_text("#reason") == reason_of(documents)
+    assert report.inner_text("#reason") == lasting_reason(documents.verdict)
     assert report.locator("#shares td svg").first.is_visible()
     assert report.evaluate(MISPLACED) == []

@@ -17,8 +17,9 @@ from airflow_labelshift.reasons import WORDS, Reason
 from airflow_labelshift.report.documents import Documents, Progress, describe
 from airflow_labelshift.report.formats import percent, span
 from airflow_labelshift.report.messages import approval_request, summary_lines
+from airflow_labelshift.report.mix import mix_of
 from airflow_labelshift.report.page import render_report
-from airflow_labelshift.report.tables import arriving_sentence, class_rows
+from airflow_labelshift.report.tables import arriving_sentence
 from tests.support import reports
 from tests.support.pages import assert_inert, elements, words
 from tests.support.watching import Watched
@@ -48,7 +49,10 @@ def test_measured_performance_stands_beside_the_estimate():
 
     shown = words(page, "audit")
     assert audit.reason in words(page)
-    assert f"1 {documents.weights.prevalence[1]:.1%} 50.0%" in shown
+    assert "Class “1” is 50.0%, from its labels." in words(page)
+    assert f"The scores alone suggest {documents.weights.prevalence[1]:.1%} for class 1." in words(
+        page, "shares"
+    )
     assert f"Recall {documents.verdict.figures['estimated_recall']:.1%} {recall:.1%}" in shown
     assert f"AUC {roc_auc_score(gate.labels, gate.scores[:, 1]):.3f}" in shown
     assert "interval" not in shown
@@ -57,14 +61,14 @@ def test_measured_performance_stands_beside_the_estimate():
 def test_a_sample_of_labels_has_its_interval():
     documents, audit = reports.Gate(SOURCE).live(SOURCE, labelled=slice(300))
 
-    shown = words(render_report(replace(documents, audit=audit)), "audit")
+    shown = words(render_report(replace(documents, audit=audit)), "shares")
 
     assert f"{audit.true_prevalence_low[1]:.1%} to {audit.true_prevalence_high[1]:.1%}" in shown
 
 
 def test_one_versions_estimates_are_not_set_beside_anothers_measurements():
-    documents = reports.mended_by_labels()
-    audit = replace(documents.audit, serving_version="1")
+    documents, audit = reports.Gate(SOURCE).live(SOURCE)
+    audit = replace(audit, serving_version="1")
 
     same, other = (
         words(render_report(replace(decided(documents, serving_version=version), audit=audit)), "audit")
@@ -85,7 +89,7 @@ def test_flagged_rows_alone_say_nothing_of_the_mix():
     assert "are not a fair sample" in words(page)
     assert re.findall(r"[\d.]+%", words(page, "audit")) == [f"{audit.measured['precision']:.1%}"]
     assert true_marks(page) == 0
-    assert "Best estimate" not in words(page)
+    assert "from its scores, if only the mix moved" in words(page)
 
 
 def test_the_history_has_every_true_share_however_old():
@@ -99,7 +103,7 @@ def test_the_history_has_every_true_share_however_old():
 
 
 def test_a_correction_from_labels_leads_with_them_under_a_stable_verdict():
-    documents = reports.mended_by_labels()
+    documents = replace(reports.mended_by_labels(), audit=None)
     weights, figures = documents.weights, documents.outcome.comparison.figures
     best = f"{weights.best_prevalence[1]:.1%}"
     interval = span(weights.best_prevalence_low[1], weights.best_prevalence_high[1])
@@ -108,15 +112,18 @@ def test_a_correction_from_labels_leads_with_them_under_a_stable_verdict():
 
     asked = replace(documents, outcome=Progress())
     assert (documents.verdict.verdict, heading(asked)) == ("stable", "The labels call for a correction")
-    assert f"20.0% before, {best} now (95% interval {interval})" in words(page)
-    assert f"fraud 20.0% {best} {interval}" in words(page, "best")
-    assert documents.verdict.assumption in words(page, "best")
-    assert f"fraud 20.0% {weights.correction_weights[1]:.2f}" in words(page, "learnt")
-    assert "not on these" in words(page, "weights")
+    assert f"is {best} (95% interval {interval}), from its scores and earlier labels" in words(page)
+    assert f"fraud 20.0% {best} {interval}" in words(page, "shares")
+    assert f"suggest {weights.prevalence[1]:.1%} for class fraud, which the labels overrule" in words(page)
+    assert span(weights.prevalence_low[1], weights.prevalence_high[1]) not in words(page)
+    assert f"Class fraud was {documents.history.batches[-2].true_prevalence[1]:.1%} of batch" in words(page)
+    assert documents.verdict.assumption in words(page, "why")
+    assert words(page, "weights").endswith(f" {weights.correction_weights[1]:.2f}")
     assert f"{figures['serving_loss']:#.4g} {figures['candidate_loss']:#.4g}" in words(page, "comparison")
     assert not re.search("holdout|new class mix|new mix", words(page, "comparison"))
     assert "rests on labels" in log[0]
-    assert " ".join(log[4].split()).endswith(f"{best} {interval} {weights.correction_weights[1]:.2f}")
+    assert log[3].endswith(f" {weights.correction_weights[1]:.2f}")
+    assert " ".join(log[-2].split()).endswith(f"{best} {interval}")
 
 
 @pytest.mark.parametrize(
@@ -130,19 +137,19 @@ def test_a_correction_from_labels_leads_with_them_under_a_stable_verdict():
     ],
 )
 def test_the_heading_says_what_the_labels_found(verdict, action, code, title):
-    base = replace(reports.mended_by_labels(), outcome=Progress())
+    base = replace(reports.mended_by_labels(), outcome=Progress(), audit=None)
     documents = decided(base, verdict=verdict, action=action, grounds=Reason(code, {}))
 
     assert code in WORDS
     assert heading(documents).endswith(title)
-    assert "Weights of the correction" not in render_report(documents)
+    assert 'id="weights"' not in render_report(documents)
 
 
 @pytest.mark.parametrize(
     ("change", "title", "deed"),
     [
         ("renews", "train the model afresh", "The renewed model, version 2,"),
-        ("returns_to_base", "a return to the base model", "The base model, version 2, serves again"),
+        ("returns_to_base", "a return to the base model", "The gate returned to the base model, version 2"),
     ],
 )
 def test_a_renewal_or_a_return_is_not_called_a_correction(change, title, deed):
@@ -152,7 +159,7 @@ def test_a_renewal_or_a_return_is_not_called_a_correction(change, title, deed):
 
     assert heading(replace(documents, outcome=Progress())).endswith(title)
     assert deed in text
-    assert "Weights of the correction" not in text
+    assert "A correction multiplies" not in text
 
 
 def test_a_users_own_model_does_not_answer_a_call_for_a_person():
@@ -174,9 +181,11 @@ def test_a_comparison_by_weights_shows_only_the_loss():
     page = render_report(replace(documents, outcome=replace(documents.outcome, comparison=comparison)))
     request = approval_request(reason="Due.", comparison=comparison, report=None)
 
-    assert "On labelled rows Serving Candidate Log-loss 0.8000 0.7000 The" in words(page, "comparison")
+    assert "On labelled rows Serving Candidate Log-loss (offset removed) 0.8000 0.7000 The" in words(
+        page, "comparison"
+    )
     assert "| On labelled rows | Serving | Candidate |" in request
-    assert "| Log-loss | 0.8000 | 0.7000 |" in request
+    assert "| Log-loss (offset removed) | 0.8000 | 0.7000 |" in request
     assert not re.search("n/a|holdout|alert rate", request + words(page, "comparison"))
 
 
@@ -195,7 +204,7 @@ def test_the_serving_models_figures_say_where_they_come_from(truth):
 def test_class_names_stay_text_in_the_sections_on_labels():
     page = render_report(reports.mended_by_labels(reports.HOSTILE))
 
-    assert all(reports.HOSTILE[0] in words(page, section) for section in ("audit", "best", "learnt"))
+    assert all(reports.HOSTILE[0] in words(page, section) for section in ("shares", "weights"))
     assert_inert(page)
 
 
@@ -212,8 +221,8 @@ def test_documents_of_format_1_render():
     text = words(render_report(Documents(**stored, audit=msgspec.convert(audit, Audit))))
 
     assert "The corrected model, version 2, beat the serving one" in text
-    assert "Class Estimated Labelled" in text
-    assert not re.search("Best estimate|Measured|rests on labels", text)
+    assert "from its labels" in text
+    assert not re.search("Measured|rests on labels", text)
 
 
 def test_labels_that_are_still_coming_are_shown_with_their_expected_end_and_their_delays():
@@ -230,7 +239,5 @@ def test_labels_that_are_still_coming_are_shown_with_their_expected_end_and_thei
     assert youngest.so_far[1] == pytest.approx(0.2 / 3, abs=0.02)
     assert f"{percent(youngest.so_far[1])} {percent(youngest.expected[1])}" in text
     assert "Share of each class that is known" in text
-    assert f"{percent(youngest.so_far[1])} so far" in arriving_sentence(
-        documents, class_rows(documents.weights)[1]
-    )
-    assert "95% if label shift" in text
+    assert f"{percent(youngest.so_far[1])} so far" in arriving_sentence(documents, mix_of(documents).rows[1])
+    assert "from its scores and earlier labels" in text

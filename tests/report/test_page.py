@@ -23,7 +23,7 @@ def test_the_outcome_and_what_to_do_come_first_and_the_statistics_below(verdict)
     top = words(page.partition("<section")[0] + "</body>")
     is_call = verdict in ("other_shift", "inconclusive")
     assert ("You need to: " in top, "Nothing to do." in top) == (is_call, not is_call)
-    assert ("do not rely on that" in top) == is_call
+    assert ("The class mix is unknown" in top) == is_call
     assert not re.search(r"\bp\s[<=]", top)
     assert f"Verdict {verdict} , action {documents.verdict.action}" in words(page, "why")
     assert documents.verdict.reason.replace(", so that is due", "") in words(page, "why")
@@ -58,10 +58,10 @@ def test_each_section_holds_its_figures():
     page = render_report(documents)
 
     assert f"fraud 20.0% {now:.1%} {low:.1%} to {high:.1%}" in words(page, "shares")
-    assert f"fraud 20.0% {weights.weights[1]:.2f}" in words(page, "weights")
+    assert words(page, "weights").endswith("Version 2 {:.3f} {:.2f}".format(*weights.correction_weights))
     assert f"sigma_min is {documents.confusion.sigma_min:.3f}" in words(page, "confusion")
     assert "Yes." in words(page, "fit")
-    assert "Class fraud, last 4 batches" in words(page, "history")
+    assert "Class fraud by the scores alone, last 4 batches" in words(page, "history")
     assert f"{figures['serving_loss']:.4f} {figures['candidate_loss']:.4f}" in words(page, "comparison")
 
 
@@ -102,18 +102,20 @@ def test_the_history_has_a_mark_for_each_verdict_and_for_the_correction():
 
     history = render_report(documents).partition('<div class="timeline">')[2].partition("</section>")[0]
 
-    shapes = Counter(re.findall(r"(\w+)</title>(<[^>]*>)", history))
-    assert {verdict: count for (verdict, _), count in shapes.items()} == verdicts
+    shapes = Counter(re.findall(r", ([a-z ]+)</title>(<[^>]*>)", history))
+    assert {verdict.replace(" ", "_"): count for (verdict, _), count in shapes.items()} == verdicts
     assert len({shape for _, shape in shapes}) == len(verdicts) >= 4
     assert [attributes.get("class") for _, attributes in elements(history)].count("serving") == 1
     assert re.findall(r">(2026-[\d-]+)<", history) == ["2026-01-01", "2026-01-16", "2026-01-30"]
 
 
-def test_a_rare_class_keeps_its_digits_and_gets_a_logarithmic_scale():
+def test_a_rare_class_keeps_its_digits_and_gets_a_scale_of_its_own():
     shares = words(render_report(reports.rare_class()), "shares")
 
     assert re.search(r"fraud 0\.20% 0\.\d\d% 0\.\d\d% to 0\.\d\d%", shares)
-    assert "logarithmic" in shares
+    assert (
+        max(map(float, re.findall(r"([\d.]+)%", shares.partition("genuine")[0].partition("shift")[2]))) <= 2
+    )
 
 
 def test_a_hundred_long_names_stay_small_with_the_mover_first():

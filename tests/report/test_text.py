@@ -14,7 +14,17 @@ def test_shares_keep_two_digits_near_either_end(share, text):
 
 
 @pytest.mark.parametrize(
-    ("value", "text"), [(0.68, "0.680"), (36.14, "36.1"), (99.96, "100"), (1902.3, "1,902"), (0, "0")]
+    ("value", "text"),
+    [
+        (6.04e-37, "0"),
+        (2.5e-5, "0.0000250"),
+        (3e9, "3,000,000,000"),
+        (0.68, "0.680"),
+        (36.14, "36.1"),
+        (99.96, "100"),
+        (1902.3, "1,902"),
+        (0, "0"),
+    ],
 )
 def test_numbers_have_three_digits(value, text):
     assert number(value) == text
@@ -40,7 +50,7 @@ def test_the_approval_request_compares_the_models_and_links_only_to_the_report()
         reason="Class '[x](http://a.test)' moved.", comparison=comparison, report="http://b.test/#/a b)"
     )
 
-    assert "| Log-loss | {:.4f} | {:.4f} |".format(*losses) in text
+    assert "| Log-loss (offset removed) | {:.4f} | {:.4f} |".format(*losses) in text
     assert "[x]" not in text
     assert "http://a.test" not in text
     assert text.endswith("[Open the report](http://b.test/#/a%20b%29)")

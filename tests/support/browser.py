@@ -4,7 +4,7 @@ import shutil
 from contextlib import contextmanager
 
 # Text that leaves the page or its table cell, labels of one chart that run into each other, and words that
-# are broken although they are short. A wide table may scroll by itself.
+# are broken although they are short. Only a confusion matrix may scroll by itself.
 MISPLACED = """() => {
     document.querySelectorAll("details").forEach(details => details.open = true);
     const width = document.documentElement.clientWidth, faults = [];
@@ -12,7 +12,7 @@ MISPLACED = """() => {
     for (const element of document.querySelectorAll("h1, p, dd, th, td, text")) {
         const box = element.getBoundingClientRect();
         const spills = element.matches("th, td") && element.scrollWidth > element.clientWidth + 1;
-        const leaves = (box.left < 0 || box.right > width) && !element.closest(".wide");
+        const leaves = (box.left < 0 || box.right > width) && !element.closest(".matrix");
         if (leaves || spills) faults.push(element.textContent);
     }
     for (const chart of document.querySelectorAll("svg")) {

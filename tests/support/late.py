@@ -71,5 +71,5 @@ class Days:
     def true_loss(self, world, version=None):
         rows = world(20_000, 5)
         labels = rows.pop(LABEL)
-        model = self.fraud.registry.load("fraud", version or self.fraud.aliases["champion"])
+        model = self.fraud.registry.load(self.fraud.name, version or self.fraud.aliases["champion"])
         return log_loss(labels, model.predict_proba(rows))

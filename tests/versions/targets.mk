@@ -42,7 +42,7 @@ test-airflow-3.0 test-airflow-2.11: test-%: .venv-%/ready
 	.venv-$*/bin/pytest --tb=short --show-capture=no -m versions $(AIRFLOW_SAMPLE)
 
 test-providers: .venv-providers/ready
-	.venv-providers/bin/pytest --tb=short --show-capture=no tests/hooks/test_databases.py tests/hooks/test_fab.py
+	.venv-providers/bin/pytest --tb=short --show-capture=no tests/hooks/test_databases.py
 
 test-slow: .venv-mlflow-2/ready
 
