@@ -119,8 +119,8 @@ def _points(documents: Documents, mix: Mix, top: Top, gate: GateStatus | None) -
         for each in earlier
         if each.true_prevalence
     ]
-    cautions = [*headline.compared_cautions(documents).values(), gate and gate.caution]
-    cautions.append(audit and headline.measured_caution(audit, own.batch_id, decision.metric))
+    cautions = [*headline.compared_cautions(documents).values(), gate.caution if gate else None]
+    cautions.append(headline.measured_caution(audit, own.batch_id, decision.metric) if audit else None)
     happened = headline.headline(documents)
     points = [
         ("The error", documents.failure and documents.failure.error),

@@ -147,7 +147,7 @@ def _latest(documents: Documents, base: str, earlier: LatestBatch | None) -> Lat
         moved_segments=moved_names(documents, _KEPT_SEGMENTS),
         arriving=arriving_sentence(documents, followed),
         cautions=compared_cautions(documents),
-        data=target and plain(target.source, 300),
+        data=plain(target.source, 300) if target else None,
     )
 
 

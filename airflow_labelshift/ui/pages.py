@@ -86,7 +86,7 @@ def _find_gates(
     # A new process first imports MLflow, which is no delay of the server's.
     wait([_readers[conn_id].started for conn_id in asked if conn_id in _readers])
     wait(asked.values(), seconds)
-    found, problems = {}, []
+    found, problems = dict[str, tuple[str, GateStatus]](), []
     for conn_id, own in places.items():
         try:
             # An experiment can also hold the gates of DAGs that this user may not read.

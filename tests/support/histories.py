@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.decision.case import State
-from airflow_labelshift.gate.backtest import check_adjustment
+from airflow_labelshift.decision.promotion import check_adjustment
 from airflow_labelshift.gate.snapshot import Acknowledgement, Snapshot
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Origin, Progress, Provenance, describe
