@@ -7,6 +7,7 @@ The peer is the least that any tool must do: start Python, import MLflow's clien
 import argparse
 import json
 import os
+import resource
 import sqlite3
 import subprocess
 import sys
@@ -91,17 +92,23 @@ def _insert(database, run, tags, *, days_ago):
     )
 
 
+def _cpu_seconds():
+    """Of the commands that have ended. The server's are not among them."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def measure(url, gates, repeats):
     def run(command, address):
-        started = time.perf_counter()
+        started, used = time.perf_counter(), _cpu_seconds()
         done = subprocess.run(
             command, env={**os.environ, "MLFLOW_TRACKING_URI": address}, capture_output=True, check=True
         )
-        return time.perf_counter() - started, done.stdout
+        return time.perf_counter() - started, done.stdout, _cpu_seconds() - used
 
     assert len(json.loads(run([*STATUS, "--json"], url)[1])["gates"]) == gates
-    times = pd.DataFrame(
-        {name: run(command, url)[0] for name, command in COMMANDS.items()} for _ in range(repeats)
+    runs = [{name: run(command, url) for name, command in COMMANDS.items()} for _ in range(repeats)]
+    times, cpu = (
+        pd.DataFrame({name: each[at] for name, each in found.items()} for found in runs) for at in (0, 2)
     )
     requests = {}
     for name, command in COMMANDS.items():
@@ -110,7 +117,13 @@ def measure(url, gates, repeats):
             requests[name] = len(proxy.seen)
     seconds = times.median()
     return pd.DataFrame(
-        {"seconds": seconds, "slowest": times.max(), "ratio": seconds / seconds.iloc[0], "requests": requests}
+        {
+            "seconds": seconds,
+            "slowest": times.max(),
+            "CPU": cpu.median(),
+            "ratio": seconds / seconds.iloc[0],
+            "requests": requests,
+        }
     )
 
 

@@ -130,14 +130,17 @@ def _default_time(context: Any) -> Any:
     The scheduled runs that are still to come would count as backfills, and change nothing.
     """
     logical_date, start, end = map(context.get, ("logical_date", "data_interval_start", "data_interval_end"))
-    # Periods such as months differ in length by up to a tenth.
-    is_unfinished = (
-        logical_date
+    if (
+        context["dag_run"].run_type == "manual"
+        and logical_date
         and start
         and end
-        and start < end <= logical_date > datetime.now(UTC) - 0.9 * (end - start)
-    )
-    return start if is_unfinished else logical_date or run_after(context)
+        and start < end <= logical_date
+    ):
+        # Periods such as months differ in length by up to a tenth.
+        has_ended = datetime.now(UTC) - logical_date > 0.9 * (end - start)
+        return logical_date if has_ended else start
+    return logical_date or run_after(context)
 
 
 def _given(value: Any, default: Any) -> Any:

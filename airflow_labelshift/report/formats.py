@@ -112,6 +112,12 @@ def batch_name(batch_id: str) -> str:
     return plain(batch_id.removesuffix("T00:00:00+00:00"), 32)
 
 
+def source_name(source: str) -> str:
+    """Shorten a long path to its end, which is what tells one batch from another."""
+    parts = source.rstrip("/").split("/")
+    return plain(source if " " in source or len(parts) <= 5 else "/".join(["...", *parts[-3:]]), 200)
+
+
 def moment(time: datetime | None) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if time else MISSING
 

@@ -19,6 +19,7 @@ from airflow_labelshift.report.formats import (
     markdown_text,
     percent,
     plain,
+    source_name,
 )
 from airflow_labelshift.report.mix import ClassRow, Mix, mix_of
 from airflow_labelshift.report.status import LINK_NAMES, GateStatus, Top
@@ -64,7 +65,7 @@ def render_report(
         "report.html",
         **asdict(record),
         **head,
-        about=about or {"Data": target and target.source},
+        about=about or {"Data": source_name(target.source) if target else None},
         points=_points(record, mix, top, None if top.instead else gate),
         notes=[
             note for note in (known.notes if known else ()) if not (audit and note.startswith(_NO_LABELS))
@@ -133,7 +134,7 @@ def _points(documents: Documents, mix: Mix, top: Top, gate: GateStatus | None) -
         ("Best estimate", mix.sentence),
         ("Its labels", audit.reason) if audit else ("Latest labels", labelled[-1] if labelled else None),
         ("What was done", headline.what_was_done(decision, documents.outcome)),
-        ("Serving", gate and gate.facts["Serving"]),
+        ("Serving", gate and gate.serving_text),
         *(("Caution", text) for text in dict.fromkeys(cautions)),
     ]
     return [(name, text) for name, text in points if isinstance(text, str) and text]

@@ -210,20 +210,22 @@ class GateStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def serving_text(self) -> str:
-        waiting = f", challenger {self.challenger_version}" if self.challenger_version else ""
-        return f"version {self.serving_version}{waiting}" if self.serving_version else MISSING
+        if self.serving_version is None:
+            return f"{self.model_uri} is not found"
+        share = self.serving_mix.get(self.followed or "")
+        tuned = "" if share is None else f", tuned to {percent(share)} of class {self.followed}"
+        waiting = f". The challenger is version {self.challenger_version}" if self.challenger_version else ""
+        return f"{self.model_uri} is version {self.serving_version}{tuned}{waiting}"
 
     @property
     def facts(self) -> dict[str, str]:
         """What is known of the gate, by the names that every page uses."""
-        tuned = self.serving_mix.get(self.followed or "")
         batch = (
             self.batch_id
             and f"{batch_name(self.batch_id)}: {in_words(self.verdict)}, {in_words(self.action)}"
         )
         facts = {
-            "Serving": f"{self.model_uri} is {self.serving_text}"
-            + f", tuned to {percent(tuned)} of class {self.followed}" * (tuned is not None),
+            "Serving": self.serving_text,
             "Last batch": batch,
             "Best estimate": self.estimate,
             "Moved most": ", ".join(self.moved_segments),

@@ -42,6 +42,7 @@ def _environment() -> Environment:
         plain=formats.plain,
         in_words=formats.in_words,
         batch_name=formats.batch_name,
+        source_name=formats.source_name,
         moment=formats.moment,
         tick=lambda share: f"{100 * share:g}%",
     )

@@ -183,7 +183,7 @@ def refresh_reports(
         return reduce(after_change, changed.values(), known)
 
     gate, stored = read_gate(session, experiment_id, key, noted)
-    shown = dict.fromkeys(gate.reports, digest(repr(gate.top), gate.facts["Serving"], gate.caution)[:12])
+    shown = dict.fromkeys(gate.reports, digest(repr(gate.top), gate.serving_text, gate.caution)[:12])
     for run_id, record in changed.items():
         _write_report(session, run_id, record, gate)
     for run_id in {*shown, *stored.shown} - set(changed):

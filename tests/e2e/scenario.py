@@ -1,7 +1,7 @@
 """One visit to the stack. It notes all that the tests look at, so that the stack can stop before they run."""
 
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,7 +26,8 @@ def visit(folder):
     shutil.copy(Path(__file__).with_name("dags.py"), folder / "airflow" / "dags" / "end_to_end.py")
     seen = SimpleNamespace(folder=folder, late_share=_write_batch(folder / "batch"))
     port = free_port()
-    with running_stack(folder) as stack, fab_server(stack, port) as fab, chromium() as browser:
+    with running_stack(folder) as stack, ExitStack() as servers, chromium() as browser:
+        fab = servers.enter_context(fab_server(stack, port))
         airflow, mlflow, admin = stack.airflow("admin"), stack.mlflow(), browsing.as_admin(browser, stack)
         admin.open()
         admin.note("none")
@@ -49,6 +50,7 @@ def visit(folder):
         fab_url = f"http://127.0.0.1:{port}"
         stack.wait_for("the second API server", lambda: _is_up(fab, fab_url, folder))
         seen.others = browsing.as_others(browser, stack, fab_url, admin.seen.report_url)
+        servers.close()  # PostgreSQL would wait for the second API server.
         seen.without_login = {
             Api(airflow.url).request("GET", "dags").status_code,
             Api(mlflow.url).request("GET", "mlflow/registered-models/search").status_code,

@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.decision.case import State
-from airflow_labelshift.decision.promotion import check_adjustment
+from airflow_labelshift.gate.player import check_answer
 from airflow_labelshift.gate.snapshot import Acknowledgement, Snapshot
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.documents import Origin, Progress, Provenance, describe
@@ -87,7 +87,7 @@ class History:
         documents = replace(describe(found), outcome=Progress(), provenance=known)
         self.snapshot = after_batch(self.snapshot, found, documents, base="base")
         if found.action == "retrain":
-            comparison = check_adjustment(self.monitor, found)
+            comparison = check_answer(self.monitor, found)
             self.monitor.adopt(found) if promote else self.monitor.hold(found)
             version = self.gate.alias.version("serving" if promote else "challenger")
             outcome = Progress(
