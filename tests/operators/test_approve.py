@@ -25,9 +25,11 @@ def run_and_respond(run_dag, dag, respond, state="success"):
     def respond_or_sleep(seconds):
         if sys._getframe(1).f_code.co_name != "test":
             return sleep(seconds)
-        assert not asked, "the task still waits"
         with create_session(scoped=False) as session:
             (request,) = [r for r in session.query(HITLDetail) if r.task_instance.dag_id == dag.dag_id]
+            if request.task_instance.state == "failed":  # It also sleeps while a failure spreads.
+                return None
+            assert not asked, "the task still waits"
             asked.append((f"{request.subject}\n{request.body}", request.assigned_users))
             return respond(request, session)
 

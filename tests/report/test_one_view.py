@@ -93,7 +93,7 @@ def test_with_pooled_classes_the_action_leads_and_no_share_is_made_up():
     assert '<header class="other_shift">' in page
     assert "no correction is due" not in page
     assert "The class mix is unknown, since the model cannot tell some classes apart." in words(page)
-    assert not re.search(r"(?<!tuned to )\b(?<!\.)[\d.]+%", words(page).partition("Confusion")[0])
+    assert words(page).partition("Confusion")[0].count("%") == 1, "only the share that serves is known"
     assert (history.view().mix, sum("unknown" in line for line in summary_lines(documents))) == ({}, 3)
 
 
