@@ -29,7 +29,6 @@ from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Approval, Outcome, Progress, Segmented
-from airflow_labelshift.report.needs import Commands
 from airflow_labelshift.stats.classes import show
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import concatenate
@@ -51,6 +50,7 @@ from airflow_labelshift.steps.record import (
 )
 from airflow_labelshift.steps.scoring import hash_source
 from airflow_labelshift.steps.snapshot import note_challenger
+from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking import corrections
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import read_document, write_documents
@@ -197,7 +197,7 @@ def conclude(
     elif awaits_labels:
         then = because("awaits_labels", **names)
     elif outcome == "challenger":
-        promote, decline = Commands(run.gate_id).any_of("promote", "decline", version=version)
+        promote, decline = commands_for(session, run.gate_id).any_of("promote", "decline", version=version)
         code = "fixed_version" if watch.kind == "version" else "decide"
         why = held_back or because("expired" if progress.approval else "waits")
         how = because(code, **vars(watch), promote=promote, decline=decline)
