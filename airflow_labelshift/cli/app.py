@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option, Typer
 
 from airflow_labelshift.cli import options as shared
 from airflow_labelshift.cli.options import Inputs, build_policy, check_output
-from airflow_labelshift.errors import LabelShiftError
+from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.policy import Action, Policy
 
 EXIT_CODES = {Action.KEEP: 0, Action.RETRAIN: 3, Action.INVESTIGATE: 4}
@@ -245,6 +245,50 @@ def status(
     finally:
         gc.freeze()
         gc.enable()
+
+
+@app.command()
+def export(
+    gate: Gate,
+    format: Annotated[str, Option(metavar="NAME", help="json, or sql for one expression.")] = "json",
+    scores: Annotated[
+        str | None,
+        Option(
+            metavar="COL,COL", help="For sql: the column of the positive class's raw score, or each class's."
+        ),
+    ] = None,
+    experiment: Experiment = None,
+    model_uri: ModelUri = None,
+    server: Server = None,
+) -> None:
+    """Print the serving correction as numbers: its weights, and its cut-off on the base's raw scores."""
+    if format not in ("json", "sql"):
+        raise ConfigurationError(f"--format is {format!r}, but must be json or sql.")
+
+    from airflow_labelshift.cli.export import run_export
+    from airflow_labelshift.cli.gates import Named
+
+    run_export(Named(gate, experiment, model_uri, server), as_json=format == "json", scores=scores)
+
+
+@app.command()
+def record(
+    gate: Gate,
+    version: Annotated[
+        str | None, Option(metavar="N", help="The change to this version. By default the latest change.")
+    ] = None,
+    report: shared.Report = None,
+    experiment: Experiment = None,
+    model_uri: ModelUri = None,
+    server: Server = None,
+) -> None:
+    """Print the record of a change, for a reviewer: its evidence, its effect and who approved it."""
+    check_output(report, "--report", (".html", ".htm"))
+
+    from airflow_labelshift.cli.export import run_record
+    from airflow_labelshift.cli.gates import Named
+
+    run_record(Named(gate, experiment, model_uri, server), version=version, report=report)
 
 
 def _answer(verb: str, gate: str, **options: str | None) -> None:

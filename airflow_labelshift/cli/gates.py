@@ -4,12 +4,15 @@ import getpass
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import structs
+
 from airflow_labelshift.cli.options import paragraph, print_json
-from airflow_labelshift.errors import ConfigurationError, CredentialsError
+from airflow_labelshift.errors import ConfigurationError, CredentialsError, LabelShiftError
 from airflow_labelshift.report.formats import plain
 from airflow_labelshift.report.status import GateStatus
 from airflow_labelshift.report.status_views import gate_lines, overview_lines
@@ -23,6 +26,32 @@ T = TypeVar("T")
 
 # Every later run carries an answer in its tags for a while.
 _LONGEST_NOTE, _LONGEST_NAME = 1000, 200
+
+
+@dataclass(frozen=True)
+class Named:
+    """One gate, as a command line names it."""
+
+    name: str
+    experiment: str | None
+    model_uri: str | None
+    server: str | None
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        given = {"--experiment": self.experiment, "--model-uri": self.model_uri}
+        return tuple(word for pair in given.items() if pair[1] for word in pair if word)
+
+    def find(self, session: Session) -> GateStatus:
+        gate, *others = _find(session, self.name, self.experiment, self.model_uri)
+        if others:
+            listed = "; ".join(
+                f"{each.gate_id!r} on {each.model_uri!r} in {each.experiment!r}" for each in (gate, *others)
+            )
+            raise ConfigurationError(
+                f"{self.name!r} could be any of {listed}. Give the gate's id, --model-uri or --experiment."
+            )
+        return gate
 
 
 def signed_in(server: str | None, work: Callable[[Session], T]) -> T:
@@ -63,6 +92,7 @@ def run_status(
 ) -> None:
     def read(session: Session) -> list[GateStatus]:
         found = _find(session, name, experiment, model_uri)
+        found = [_with_numbers(session, gate) for gate in found] if as_json else found
         return found if name is None else [with_history(session, gate) for gate in found]
 
     gates = signed_in(server, read)
@@ -98,25 +128,26 @@ def run_answer(
     for option, text, most in (("--reason", note, _LONGEST_NOTE), ("--by", by, _LONGEST_NAME)):
         if text and len(text) > most:
             raise ConfigurationError(f"{option} has {len(text):,} characters. Shorten it to {most:,}.")
-    given = {"--experiment": experiment, "--model-uri": model_uri}
-    options = tuple(word for pair in given.items() if pair[1] for word in pair if word)
+    gate = Named(name, experiment, model_uri, server)
 
     def give(session: Session) -> str:
-        gate, *others = _find(session, name, experiment, model_uri)
-        if others:
-            listed = "; ".join(
-                f"{each.gate_id!r} on {each.model_uri!r} in {each.experiment!r}" for each in (gate, *others)
-            )
-            raise ConfigurationError(
-                f"{name!r} could be any of {listed}. Give the gate's id, --model-uri or --experiment."
-            )
         who = (
             by or session.endpoint.username or os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
         )
-        answer = controls.Answer(session, gate, plain(who), note and plain(note), options)
+        answer = controls.Answer(session, gate.find(session), plain(who), note and plain(note), gate.options)
         return str(getattr(controls, verb.replace("-", "_"))(answer, **choice))
 
     print(paragraph(plain(signed_in(server, give))))
+
+
+def _with_numbers(session: Session, gate: GateStatus) -> GateStatus:
+    """Work out the serving correction where the alias has moved since the gate stored it."""
+    if gate.serving_correction is None:
+        from airflow_labelshift.steps.changes import export  # It imports what scoring needs.
+
+        with suppress(LabelShiftError):  # The gate's state says what is amiss.
+            return structs.replace(gate, serving_correction=export(session, gate))
+    return gate
 
 
 def _find(

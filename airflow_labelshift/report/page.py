@@ -22,6 +22,7 @@ from airflow_labelshift.report.formats import (
     source_name,
 )
 from airflow_labelshift.report.mix import ClassRow, Mix, mix_of
+from airflow_labelshift.report.outlook import outlook_note, outlook_table
 from airflow_labelshift.report.status import LINK_NAMES, GateStatus, Top
 from airflow_labelshift.report.templating import render
 from airflow_labelshift.report.view import top_of
@@ -60,6 +61,9 @@ def render_report(
     comparison = record.outcome.comparison if record.outcome else None
     drawn, cells = mix.most_moved(_DRAWN_CLASSES), _fit_cells(record.fit)
     plotted = mix.followed if len(mix.rows) == 2 else drawn
+    outlook = (
+        None if mix.is_overruled and record.verdict.estimated_from == "scores" else record.verdict.outlook
+    )
     target = known.data.get("target") if known else None
     return render(
         "report.html",
@@ -84,6 +88,7 @@ def render_report(
         cell_shares=share_axis(cell[1:] for cell in cells),
         timelines=[_history_chart(history, row, mix) for row in mix.followed if len(history.batches) > 1],
         comparison=comparison,
+        outlook=outlook and (outlook_table(outlook), outlook_note(record)),
         compared=comparison and tables.comparison_table(comparison),
         measured=audit and tables.measured_table(audit, record.verdict),
         arriving=tables.arriving_table(record, mix.followed[0]),

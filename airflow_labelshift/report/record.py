@@ -128,7 +128,7 @@ def _evidence(change: Change, documents: Documents) -> list[Section]:
     check = documents.outcome.comparison if documents.outcome else None
     assert provenance is not None
     found = [
-        f"Batch {batch_name(provenance.batch_id)}, of {provenance.batch_time[:10]}, had "
+        f"Batch {batch_name(provenance.batch_id)}, dated {provenance.batch_time[:10]}, had "
         f"{counted(verdict.figures['rows'] or 0)}. {verdict.reason}",
         *([check.reason] if check else []),
         *[f"The labels were those of the batches {', '.join(map(batch_name, change.labelled))}."]

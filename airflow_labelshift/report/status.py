@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
+from airflow_labelshift.decision.cutoffs import ServingCorrection
 from airflow_labelshift.gate.snapshot import Measured
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.charts import BatchShare
@@ -159,6 +160,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     mix: dict[str, float] = {}
     serving_mix: dict[str, float] = {}
+    serving_correction: ServingCorrection | None = None
     followed: str | None = None
     trend: tuple[float | None, ...] = ()
     metric: str = "log_loss"

@@ -33,13 +33,17 @@ def note_serving(
     _store(session, run, numbers_of(gate, base, run.model_version))
 
 
+def serving_in(session: Session, run: BatchRun) -> ServingCorrection:
+    """Return the numbers that a run stored. For one from before they were, return its base's."""
+    found = get_run(session, run.run_id)
+    if Tag.SERVING in found.data.tags:
+        return read_tag(found, Tag.SERVING, ServingCorrection)
+    return _of_the_base(load_holdout(session, run.run_id)[0])
+
+
 def serving_now(session: Session, run: BatchRun, *, store: bool = False) -> ServingCorrection:
     """Return what serves now. With `store`, the run's own copy follows a move of the alias."""
-    found, version = get_run(session, run.run_id), registry.resolve(session, run.watch)
-    if Tag.SERVING in found.data.tags:
-        known = read_tag(found, Tag.SERVING, ServingCorrection)
-    else:
-        known = _of_the_base(load_holdout(session, run.run_id)[0])
+    known, version = serving_in(session, run), registry.resolve(session, run.watch)
     if known.version != version:
         known = numbers_of(open_gate(session, run), known, version)
         if store:

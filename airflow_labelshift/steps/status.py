@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from airflow_labelshift.decision.case import State
+from airflow_labelshift.decision.cutoffs import ServingCorrection
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError, TrackingError
 from airflow_labelshift.gate.events import (
     OUTSIDER,
@@ -170,7 +171,15 @@ def _described(
             gate, attention=[need], needs_attention=not gate.dry_run, batch_run_id=run.info.run_id
         )
     links = links_to(session, gate.experiment_id, gate.report_run_id, watch, gate.serving_version)
-    return structs.replace(gate, links=links)
+    return structs.replace(gate, links=links, serving_correction=_numbers(run, gate.serving_version))
+
+
+def _numbers(run: Any, version: str | None) -> ServingCorrection | None:
+    """Return the run's copy of the serving correction, unless the alias has moved since or it is damaged."""
+    with suppress(TrackingError):
+        if (found := read_tag(run, Tag.SERVING, ServingCorrection)).version == version:
+            return found
+    return None
 
 
 def _in_registry(gate: GateStatus, run: Any, model: Registered | None) -> Registry:
@@ -193,26 +202,34 @@ def _in_registry(gate: GateStatus, run: Any, model: Registered | None) -> Regist
 def with_history(session: Session, gate: GateStatus) -> GateStatus:
     """Add the gate's recent runs, people's answers, and the moves of its alias, whichever gate made them."""
     runs = recent_runs(session, gate.experiment_id, gate.key)[::-1]
-    history, found, watch = [_row(run, gate.followed) for run in runs], dict[bytes, Event](), None
-    model_key = next(filter(None, (run.data.tags.get(Tag.MODEL_KEY) for run in reversed(runs))), None)
-    for run in (*runs_with_changes(session, gate.experiment_id, gate.key, model_key), *runs[-1:]):
-        with suppress(TrackingError):  # Its row says so.
-            found |= {encode(event): event for event in read_tag(run, Tag.EVENTS, Events).events}
+    history, own = [_row(run, gate.followed) for run in runs], alias_events(session, gate, runs)
     with suppress(ConfigurationError):
         watch = parse_model_uri(gate.model_uri)
         history = [
             structs.replace(row, links=links_to(session, gate.experiment_id, row.run_id, watch, row.version))
             for row in history
         ]
-    own = sorted(
-        (event for event in found.values() if watch and event.alias == watch.handle),
-        key=lambda event: (event.at.timestamp() if event.at else 0, event.sequence),
-    )
     return structs.replace(
         gate,
         history=sorted(history, key=lambda row: (row.batch_time or gate.last_run.at).timestamp()),
         moves=_moves(gate, own, runs),
         answers=list(_answers(gate, own)),
+    )
+
+
+def alias_events(session: Session, gate: GateStatus, runs: list[Any] | None = None) -> list[Event]:
+    """Return the events of the gate's alias, oldest first. `runs` are its recent ones, in that order."""
+    runs = recent_runs(session, gate.experiment_id, gate.key)[::-1] if runs is None else runs
+    found, alias = dict[bytes, Event](), None
+    model_key = next(filter(None, (run.data.tags.get(Tag.MODEL_KEY) for run in reversed(runs))), None)
+    for run in (*runs_with_changes(session, gate.experiment_id, gate.key, model_key), *runs[-1:]):
+        with suppress(TrackingError):  # Its row in the history says so.
+            found |= {encode(event): event for event in read_tag(run, Tag.EVENTS, Events).events}
+    with suppress(ConfigurationError):
+        alias = parse_model_uri(gate.model_uri).handle
+    return sorted(
+        (event for event in found.values() if event.alias == alias),
+        key=lambda event: (event.at.timestamp() if event.at else 0, event.sequence),
     )
 
 

@@ -155,9 +155,11 @@ def corrections_before(session: Session, run: BatchRun) -> list[str]:
 
 
 def registered_by(session: Session, run: BatchRun) -> list[str]:
-    """Return the versions that the run has registered, oldest first."""
+    """Return the versions that the run has registered, oldest first, but for a stand-in for the base."""
     found = registry.list_versions(session, run.watch.name)
-    return [str(each.version) for each in found if each.run_id == run.run_id]
+    return [
+        str(each.version) for each in found if each.run_id == run.run_id and str(each.version) != run.base
+    ]
 
 
 def _trace(session: Session, name: str, version: str) -> tuple[str, str, str, CorrectionFile | None]:

@@ -44,6 +44,8 @@ def register_stand_in(session: Session, run: BatchRun) -> None:
             uri = log_model(session, run, folder)
         model_id = logged_model_id(uri)
         source = source_of(session, uri) if model_id else uri
-        client.create_model_version(name, source, model_id=model_id, description="The raw scores.")
+        client.create_model_version(
+            name, source, run.run_id, model_id=model_id, description="The raw scores."
+        )
     first = registry.list_versions(session, name)[0]
     registry.RegistryAlias(session, run.watch).point("serving", str(first.version))
