@@ -270,7 +270,8 @@ def ask_estimator(model: Any, data: Any, scored: bool | None = None) -> Answer:
     if is_a(model, "PriorAdjustedClassifier"):
         labels = known[choose(scores, model.cut)]
     elif structure.predicts_likeliest(model):
-        labels = known[scores.argmax(axis=1)]
+        # A caller that expects scores finds the likeliest itself, at a third of the cost of matching labels.
+        labels = None if scored else known[scores.argmax(axis=1)]
     else:
         labels = np.asarray(model.predict(data)).ravel()
     return Answer(labels, scores, classes)

@@ -59,10 +59,16 @@ class ModelOutput(Answer):
                 # Left as one score wherever it can be, so that its checks quote the model's own values.
                 scores = scores if order[measurement.positive] == 1 else 1 - scores
             elif (np.diff(order) < 0).any():
-                scores = scores[:, order]
+                scores, labels = scores[:, order], self.with_labels().labels  # A tie goes to its own first.
         if labels is not None and self.classes and _is_encoded(self.classes, measurement.classes):
             labels = np.array(measurement.classes, dtype=object)[self.label_columns(measurement)]
         return as_predictions(measurement, labels=labels, scores=scores)
+
+    def with_labels(self) -> "ModelOutput":
+        """Return it with the labels that an estimator left out because they are its likeliest classes."""
+        if self.labels is not None or self.scores is None or not self.classes:
+            return self
+        return replace(self, labels=np.array(self.classes, dtype=object)[self.scores.argmax(axis=1)])
 
     def column_scores(self, measurement: Measurement) -> Floats | None:
         """`scores`, but a confidence becomes the probability of the second class, if there are only two."""
@@ -176,6 +182,7 @@ class Scorer(ABC):
         rows = self.made_up_rows() if sample is None else sample
         # The holdout may be logged labels of a model that has probabilities.
         output = ModelOutput(**vars(self.answer(rows, measurement.scored or None, sample is not None)))
+        output = output.with_labels()
         if (scores := output.column_scores(measurement)) is None:
             raise ModelError(ONLY_LABELS)
         is_named = output.classes or _classes_in_names(output.score_names, measurement.classes)

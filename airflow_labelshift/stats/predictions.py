@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, row_sums
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, row_argmax, row_sums
 from airflow_labelshift.stats.classes import Label, as_array, encode_labels, positive_index, show
 from airflow_labelshift.stats.segments.rows import Segments, as_segments, join_segments
 
@@ -57,9 +57,7 @@ class Measurement:
         """Each row's predicted class: the positive one from `threshold` up, or else the likeliest."""
         if self.threshold is not None:
             return np.where(scores[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
-        if scores.shape[1] == 2:  # Several times faster than argmax.
-            return (scores[:, 1] > scores[:, 0]).astype(np.intp)
-        return np.asarray(scores.argmax(axis=1), dtype=np.intp)
+        return row_argmax(scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,7 +246,8 @@ def count_decimals(scores: Floats) -> int | None:
     """The decimals to which all the probabilities were rounded, or None if they were not."""
 
     def are_rounded_to(decimals: int) -> bool:
-        for block in blocks(len(scores), scores[:1].size or 1):
+        # A few rows settle it for scores that were never rounded.
+        for block in (slice(16), *blocks(len(scores), scores[:1].size or 1)):
             units = scores[block] * 10**decimals
             whole = np.rint(units)
             units -= whole

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Floats, Indices, blocks
 from airflow_labelshift.stats.entities import mix_bits
 
 _BINS = 4096
@@ -131,8 +131,9 @@ def _by_confidence(sample: ScoreSample) -> Indices:
     top, numbers = np.uint64((k - 1).bit_length() + 10), np.uint64((1 << n.bit_length()) - 1)
     # A key ends in its row's number, since NumPy sorts values three times as fast as it sorts positions.
     keys = np.arange(n, dtype=np.uint64)
-    keys |= np.einsum("ij,j->i", bits, salts) >> top & ~numbers
-    keys |= _cells(scores, sample.predicted).astype(np.uint64) << np.uint64(64) - top
+    for block in blocks(n, k):
+        keys[block] |= bits[block] @ salts >> top & ~numbers
+        keys[block] |= _cells(scores[block], sample.predicted[block]).astype(np.uint64) << np.uint64(64) - top
     keys.sort()
     keys &= numbers
     return np.asarray(keys.view(np.int64))
@@ -140,10 +141,10 @@ def _by_confidence(sample: ScoreSample) -> Indices:
 
 def _histogram(sample: ScoreSample) -> ScoreSample:
     """The mean row in each bin of predicted class and logit. Bins are finest around even odds."""
-    negative, positive = sample.scores.T
-    logits = np.log((positive + 1e-30) / (negative + 1e-30)).astype(np.float32)
-    position = np.arcsinh(LOGIT_STRETCH * logits) * np.float32(BINS_PER_UNIT)
-    bins = np.rint(position).astype(np.intp) + (sample.predicted * _BINS + _BINS // 2)
+    (negative, positive), bins = sample.scores.T, sample.predicted * _BINS + _BINS // 2
+    for block in blocks(len(bins), 2):
+        logits = np.log((positive[block] + 1e-30) / (negative[block] + 1e-30)).astype(np.float32)
+        bins[block] += np.rint(np.arcsinh(LOGIT_STRETCH * logits) * np.float32(BINS_PER_UNIT)).astype(np.intp)
     weights = np.bincount(bins, sample.weights)
     used = np.flatnonzero(weights)
     sums = [np.bincount(bins, column * sample.weights)[used] for column in (negative, positive)]
