@@ -170,7 +170,7 @@ def test_labelled_rows_and_training_rows(tmp_path, model, holdout, estimator):
     assert labels.tolist() == expected
     np.testing.assert_allclose(predictions.scores, estimator.predict_proba(BATCH[FEATURES]))
 
-    frame, labels, _ = read_features(source, model, holdout.measurement, extra=["weight"])
+    frame, labels, *_ = read_features(source, model, holdout.measurement, extra=["weight"])
     assert labels.tolist() == expected
     pd.testing.assert_frame_equal(frame, BATCH[FEATURES].assign(weight=0.5))
 
