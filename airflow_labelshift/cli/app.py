@@ -1,6 +1,5 @@
 """The commands. Each imports its work when it runs, so that `--help` answers at once."""
 
-import gc
 import sys
 from dataclasses import replace
 from io import TextIOWrapper
@@ -12,6 +11,7 @@ from typer import Argument, Exit, Option, Typer
 from airflow_labelshift.cli import options as shared
 from airflow_labelshift.cli.options import Inputs, build_policy, check_output
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError
+from airflow_labelshift.imports import importing_mlflow
 from airflow_labelshift.policy import Action, Policy
 
 EXIT_CODES = {Action.KEEP: 0, Action.RETRAIN: 3, Action.INVESTIGATE: 4}
@@ -234,17 +234,12 @@ def status(
     """
     check_output(report, "--report", (".html", ".htm"))
 
-    # Python's collector would go over all that importing MLflow makes many times, and again at exit.
-    gc.disable()
-    try:
+    with importing_mlflow():
         from airflow_labelshift.cli.gates import run_status
 
         run_status(
             gate, experiment=experiment, model_uri=model_uri, server=server, as_json=as_json, report=report
         )
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @app.command()

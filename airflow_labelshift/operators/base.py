@@ -20,6 +20,7 @@ from airflow_labelshift.compat import (
     redact,
 )
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError, SecretsUnavailableError
+from airflow_labelshift.imports import importing_mlflow
 from airflow_labelshift.links import LINKS_KEY, MlflowRunLink, ModelVersionLink, ReportLink
 from airflow_labelshift.policy import Action
 from airflow_labelshift.sources import LateLabels, Source, for_rendering
@@ -172,7 +173,9 @@ def open_session(conn_id: str, earlier: Callable[[], Any] = dict) -> Iterator[Se
     """
     from airflow_labelshift.hooks.mlflow import find_endpoint
     from airflow_labelshift.tracking.endpoint import address_of
-    from airflow_labelshift.tracking.session import configured_tracking_uri, connect
+
+    with importing_mlflow():
+        from airflow_labelshift.tracking.session import configured_tracking_uri, connect
 
     with without_retries():
         endpoint = find_endpoint(conn_id)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from airflow_labelshift.compat import Context, run_after
 from airflow_labelshift.errors import ConfigurationError
+from airflow_labelshift.imports import importing_mlflow
 from airflow_labelshift.operators.base import (
     SERVER_KEY,
     MlflowOperator,
@@ -80,7 +81,8 @@ class FetchModelOperator(MlflowOperator):
         self.is_dry_run = dry_run  # `dry_run` is a method of Airflow's.
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_labelshift.steps.fetch import Caller, fetch_model
+        with importing_mlflow():
+            from airflow_labelshift.steps.fetch import Caller, fetch_model
         from airflow_labelshift.tracking.batch_run import DRY_RUN, Batch, parse_model_uri, stand_in_for
 
         logical_date = context.get("logical_date")
