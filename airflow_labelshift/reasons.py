@@ -175,6 +175,10 @@ WORDS = {
     "model has decayed and must be trained afresh.",
     "overruled": "{move}. A change should save {saving} if this is label shift, but on the labelled batches "
     "following the scores would have cost {regret:percent} of the log-loss, so the serving model stays.",
+    "in_dispute": "{move}. The latest labels show no such move, though they may have more to come. The "
+    "serving model stays until they tell.",
+    "disputed": "The latest labels do not show the move that the serving correction was made for, though "
+    "they may have more to come. Until they tell, the base is the safe place to return to",
     "learnt": "On {batches} labelled batch{batches:es}, a correction learnt from the labels saves {saving}",
     "harmful": "On {batches} labelled batch{batches:es} the serving correction does harm, and "
     "returning to the base saves {saving}",

@@ -73,6 +73,9 @@ class MixMoved(Grounds, frozen=True): ...
 class MixReturned(Grounds, frozen=True): ...
 
 
+class Disputed(Grounds, frozen=True): ...
+
+
 class SourceInDoubt(Grounds, frozen=True): ...
 
 
@@ -165,6 +168,10 @@ class Fleeting(Cause, frozen=True):
 
 class LeftToLabels(Cause, frozen=True):
     verdict = Verdict.NEGLIGIBLE
+
+
+class InDispute(Cause, frozen=True):
+    verdict = Verdict.LABEL_SHIFT
 
 
 class Overruled(Cause, frozen=True):

@@ -171,6 +171,8 @@ def _left_to_labels(proposal: Proposal) -> causes.Cause | None:
 def _overruled(proposal: Proposal) -> causes.Cause | None:
     """Object if following the scores has been costly. They may always take back a correction of their own."""
     labels, history = proposal.diagnosis.labels, proposal.diagnosis.case.history
+    if labels.is_disputed and not proposal.candidate.is_base:
+        return causes.InDispute()
     if not labels.batches or (proposal.candidate.is_base and history.serving_basis == "scores"):
         return None
     is_believed = proposal.comparison.gain.share >= _REGRET_MARGIN * labels.regret

@@ -24,7 +24,7 @@ from airflow_labelshift.decision.judge import (
 )
 from airflow_labelshift.decision.retuning import best_cut_off, may_retune
 from airflow_labelshift.decision.rules import Rule
-from airflow_labelshift.policy import Action
+from airflow_labelshift.policy import Action, AuditOutcome
 from airflow_labelshift.stats.arrays import Floats
 from airflow_labelshift.stats.blend import BestEstimate, Record, blend, unanchored, widened
 from airflow_labelshift.stats.costs import given_costs, within_capacity
@@ -277,6 +277,29 @@ class LabelHistory:
             expected = np.full(scores.shape, max(batch.expected_loss, holdout.log_loss))
             gains.append(gain_on_labels(log_losses(scores), expected, rows.labels, scores, rows.weights))
         return mean_gain(gains, recency(self.rows, FAST).tolist())
+
+    @cached_property
+    def is_disputed(self) -> bool:
+        """Whether the latest labels deny a move that the scores showed, but are held back.
+
+        Neither side can then be believed, which leaves the base.
+        """
+        labelled, source = self.case.history.labelled, self.case.holdout.source_prevalence
+        arrivals = [each.arrivals for each in labelled if each.arrivals]
+        if not labelled or any(each.has_changed or each.default is not None for each in arrivals):
+            return False
+        last, said = labelled[-1], labelled[-1].record
+        if (
+            last.outcome != AuditOutcome.PENDING
+            or last.skew
+            or not last.count
+            or not said.low
+            or not said.high
+        ):
+            return False
+        shown, nearest = np.array(last.prevalence), np.clip(source, said.low, said.high)
+        has_outcomes = bool((shown > 0).sum() > 1)
+        return has_outcomes and bool(np.abs(shown - source).sum() < np.abs(shown - nearest).sum() / 2)
 
     @property
     def has_skill(self) -> bool:

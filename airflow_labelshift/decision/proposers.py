@@ -190,9 +190,11 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
         return
     if diagnosis.finding is None:
         yield _back_to_base(diagnosis, at_todays_mix(diagnosis, Margin()), "scores", causes.MixReturned())
+    at_source = Trial(margin=NOT_SURELY_WORSE, prevalence=np.array(diagnosis.holdout.source_prevalence))
     if diagnosis.tells_the_mix and _harms_if_rebalanced(diagnosis):
-        trial = Trial(margin=NOT_SURELY_WORSE, prevalence=np.array(diagnosis.holdout.source_prevalence))
-        yield _back_to_base(diagnosis, trial, "scores", causes.SourceInDoubt())
+        yield _back_to_base(diagnosis, at_source, "scores", causes.SourceInDoubt())
+    if case.history.serving_basis == "scores" and diagnosis.labels.is_disputed:
+        yield _back_to_base(diagnosis, at_source, "labels", causes.Disputed())
     since = diagnosis.labels.current.since(serving.reference.batch_id, serving.reference.batch_time)
     if since.size >= MIN_LABELS and Rule.HARM_SINCE_SERVING.is_on:
         trial = since.trial(Margin(case.policy.min_gain), _LONG)

@@ -72,7 +72,8 @@ class Reported:
         holdout, rows, record = self.holdout, self.batch.rows, self.batch.record
         assert rows is not None
         mixes = [source := holdout.source_prevalence]
-        if record.prevalence and record.low and record.high and not record.fits_poorly:
+        is_sound = self.batch.is_assessed and not record.fits_poorly
+        if record.prevalence and record.low and record.high and is_sound:
             has_moved = np.abs(record.prevalence - source) > np.subtract(record.high, record.low)
             mixes += [np.maximum(record.prevalence, 1e-6)] * bool(has_moved.any())
         calibration = holdout.calibration

@@ -84,8 +84,8 @@ def tell(seed, holdout_share, days):
             # Labels are of earlier batches, so a correction from them may be for a mix that has just passed.
             recent = {each[0] for each in days[max(day - 3 * (assessment.basis == "labels"), 0) : day + 1]}
             is_no_worse = any(loss(after, each) < (1 + MARGIN) * loss(before, each) for each in recent)
-            # A correction whose labels are gone gives way to the base, even if it happened to be right.
-            assert is_no_worse or assessment.decision.cause.code == "groundless", day
+            # A correction whose labels are gone or in doubt gives way to the base, even if it was right.
+            assert is_no_worse or assessment.decision.cause.code in ("groundless", "disputed"), day
             assert refused is None or assessment.returns_to_base, day
             if person == "roll back":
                 monitor.roll_back()
