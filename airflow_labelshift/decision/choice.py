@@ -314,6 +314,6 @@ def _is_standing(decision: Decision) -> bool:
     if not Rule.STANDING.is_on or not isinstance(decision.cause, causes.OtherShift) or not is_told:
         return False
     now, usual = diagnosis.case.summary.moments, np.median([each.mean for each in batches], axis=0)
-    is_usual = resembles(usual, now.mean, now.covariance.diagonal(), within=_SAME_LACK_OF_FIT)
+    is_usual = resembles(usual.tolist(), now.mean, now.covariance.diagonal(), within=_SAME_LACK_OF_FIT)
     is_usual = is_usual and sum(not each.fits_poorly for each in batches) <= _SELDOM * len(batches)
     return is_usual and not diagnosis.columns and labels.has_skill

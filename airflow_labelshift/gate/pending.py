@@ -251,7 +251,8 @@ class Feed:
         may_wait = all(each.outcome.contradicts for each in self.batches[:-KEPT_BATCHES])
         may_wait = may_wait and all(self._age(each.origin) < self.remembered for each in arrivals)
         lacking = set[str]()
-        for silent in [delays.silent] if delays else np.flatnonzero(self._may_fill).tolist():
+        may_fill = np.arange(len(self._may_fill)) == delays.silent if delays else self._may_fill
+        for silent in np.flatnonzero(may_fill).tolist():
             reported = [
                 Reported(self.holdout, each, silent, self._age(seen.origin), self._age(seen.times[0]))
                 for each in batches

@@ -51,6 +51,6 @@ def lead_over_a_fall(is_found: Mask, chances: Floats, weights: Floats) -> Lead:
     bands[order] = np.minimum(np.cumsum(due[order]) / due.sum() * _BANDS, _BANDS - 1)
     shares = np.bincount(bands, weights * is_found) / np.maximum(np.bincount(bands, due), 1e-12)
     # The further shares are charged for as Schwarz's criterion does.
-    charge = (_BANDS - 1) / 2 * np.log1p(weights @ is_found)
+    charge = (_BANDS - 1) / 2 * float(np.log1p(weights @ is_found))
     by_score = likelihood(chances * np.clip(shares, 1e-6, 1)[bands]) - charge
     return Lead(throughout - fall, max(throughout, by_score) - fall)
