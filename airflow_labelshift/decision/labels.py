@@ -197,18 +197,14 @@ class LabelHistory:
 
     @cached_property
     def _calibrating(self) -> Transform:
-        """The class weights that the next batch is forecast to need. Unsure or slight ones are the base's."""
+        """The class weights that the next batch is forecast to need. Unsure ones are the base's."""
         case, policy, source = self.case, self.case.policy, self.case.holdout.source_prevalence
         is_unsure = Rule.SURE_BIAS.is_on and self.forecast.pvalue >= policy.alpha / policy.horizon
         if is_unsure or not Rule.LEARNT_WEIGHTS.is_on:
             return case.base
         # Above the floor that a model is built with, so that it gets exactly these.
         weights = np.maximum(case.holdout.mix_of(np.exp(self.forecast.bias)) / source, 2 * SMALLEST_WEIGHT)
-        learnt = ClassWeights.of(weights).normalised(source)
-        is_slight = (
-            Rule.SLIGHT_BIAS.is_on and self.expected_gain(learnt, case.base).share < policy.min_gain / 2
-        )
-        return case.base if is_slight else learnt
+        return ClassWeights.of(weights).normalised(source)
 
     def expected_gain(self, transform: Transform, over: Transform) -> Gain:
         """Return what `transform` saves on the latest batch, if its probabilities are the true ones.

@@ -44,7 +44,6 @@ class Rule(StrEnum):
     ENDED_EPISODES = "ended episodes"
     SINCE_THE_SHIFT = "since the shift"
     SURE_BIAS = "sure bias"
-    SLIGHT_BIAS = "slight bias"
     WORTH_A_MOVE = "worth a move"
     TWO_TRIALS = "two trials"
     BEYOND_LUCK = "beyond luck"
@@ -60,6 +59,7 @@ class Rule(StrEnum):
     # The rules on labels that trickle in, stop, or are wrong.
     DELAY_CURVES = "delay curves"
     YOUNG_LABELS = "young labels"
+    UNEVEN_DELAYS = "uneven delays"
     UNSEEN_TAIL = "unseen tail"
     FIRST_LABELS = "first labels"
     UNREPORTED = "unreported outcomes"

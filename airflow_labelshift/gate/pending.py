@@ -38,6 +38,9 @@ _LEAST_KNOWN = 0.15
 _ALL_KNOWN = 0.99
 # Batches differ in how fast their labels come: the error of the pending part, in log odds.
 _SPEED_ERROR = 0.1
+# Where batches of one age differ by this share of their rows in how many are labelled, as when a weekend
+# delays some, a late batch would pass for a shift of that size.
+_MOST_UNEVEN = 0.1
 # An unseen tail that leaves the log odds open by more than this makes a bound of the labels, and no measure.
 _WIDEST_RANGE = 0.5
 # With more rows than this never labelled, the others are a sample, and must score like one.
@@ -188,6 +191,8 @@ class Feed:
         is_wide = np.ptp(mixes, axis=0).sum() > _WIDEST_RANGE * (mix @ (1 - mix))
         is_beyond = (np.abs(mix - expected) > 3 * np.sqrt(expected * (1 - expected) / size)).any()
         is_open = is_wide and not is_beyond and Rule.UNSEEN_TAIL.is_on
+        spread = delays.spread[delays.position(now - batch.arrivals.origin)]
+        is_open = is_open or (spread > _MOST_UNEVEN and not is_sample and Rule.UNEVEN_DELAYS.is_on)
         if is_open or share < _LEAST_KNOWN * Rule.YOUNG_LABELS.is_on or not table[:, :-1].any():
             return Completed(shares, 0.0)
         added = np.tensordot(blend, added, 1)

@@ -34,6 +34,8 @@ LONGEST_PAUSE = 8
 _LATE_OR_LOST = 4
 # Where this many rows were expected, seeing none has a chance of 0.1%.
 SURELY_SOME = 6.9
+# Labels of a class have barely begun while they are under this share of what one batch usually has.
+_BARELY_BEGUN = 0.1
 # The classes whose unseen tails are explored. The rest are too small to matter.
 _MOST_SCENARIOS = 8
 
@@ -118,6 +120,8 @@ class Delays:
         The share of the rows whose labels are not expected at all.
     rows
         By class, how many labels the curves rest on.
+    spread
+        By age: how far a batch's share of labelled rows has lain from what its later labels imply (RMS).
     silent
         The class that rows are given until another is known, if there is one.
     outlasts
@@ -129,13 +133,16 @@ class Delays:
     reached: Floats
     lost: float
     rows: Floats
+    spread: Floats
     silent: int | None
     outlasts: bool
 
     def known(self, age: float) -> Floats:
         """Return the share known at an age on the gate's clock, by scenario, quartile and class."""
-        at = min(max(round(age / self.step), 0), len(self.ladder) - 1)
-        return np.asarray(self.ladder[at] * self.reached[:, None] * (1 - self.lost))
+        return np.asarray(self.ladder[self.position(age)] * self.reached[:, None] * (1 - self.lost))
+
+    def position(self, age: float) -> int:
+        return min(max(round(age / self.step), 0), len(self.ladder) - 1)
 
     @property
     def curves(self) -> Floats:
@@ -152,13 +159,15 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     ages = [min(round((now - each.origin) / step), _MOST_AGES) for each in batches]
     firsts = [max(round((each.times[0] - each.origin) / step), 0) for each in batches]
     oldest = max(ages)
-    before, after = np.zeros((2, oldest, BINS, k))
+    (before, after), grown = np.zeros((2, oldest, BINS, k)), []
     for at, (batch, first, age) in enumerate(zip(batches, firsts, ages, strict=True)):
         times = batch.origin + step * np.arange(first, age + 1.0)
         times[-1:] = now
         counts = batch.at(times)[..., :k] * _DISCOUNT ** (len(batches) - 1 - at)
         before[first:age] += counts[:-1]
         after[first:age] += counts[1:]
+        size = batch.counts[-1].sum() * _DISCOUNT ** (len(batches) - 1 - at)
+        grown.append((first, counts.sum(axis=1) * (np.arange(k) != silent), size))
     # Old batches alone reach the high ages, and their rows are no fewer for that.
     scale = _DISCOUNT ** -np.array([sum(age <= each for age in ages) for each in range(oldest)], float)
     before, after = (each * scale[:, None, None] * (np.arange(k) != silent) for each in (before, after))
@@ -174,6 +183,8 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     if silent is not None and oldest < min([LONGEST_LULL, *settled]):
         most = np.where(came.sum(axis=0) < 0.5, np.inf, most)
     table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
+    if oldest < min([LONGEST_LULL, *settled]):  # A pause after a class's first few labels is no end.
+        most = np.where(rows < _BARELY_BEGUN * source * table.sum(), np.inf, most)
     reached, lost = _reached(table, least, most, source, silent)
     return Delays(
         step=step,
@@ -181,6 +192,7 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
         reached=reached,
         lost=lost,
         rows=rows,
+        spread=_spread(grown, _developed(by_class)),
         silent=silent,
         outlasts=outlasts,
     )
@@ -206,6 +218,18 @@ def _ratios(before: Floats, after: Floats, prior: Floats | float, rows: float) -
 
 def _developed(ratios: Floats) -> Floats:
     return np.cumprod(np.concatenate([ratios, np.ones((1, *ratios.shape[1:]))])[::-1], axis=0)[::-1]
+
+
+def _spread(grown: Sequence[tuple[int, Floats, float]], curves: Floats) -> Floats:
+    """`grown` has each batch's first age, its labels by age and class from then on, and its rows."""
+    squares, rows = np.zeros((2, len(curves)))
+    for first, counts, size in grown:
+        if len(counts) > 1 and size:
+            own = curves[first : first + len(counts)]
+            gaps = (counts - counts[-1] * own / np.maximum(own[-1], 1e-12)).sum(axis=1)[:-1]
+            squares[first : first + len(gaps)] += gaps**2 / size
+            rows[first : first + len(gaps)] += size
+    return np.asarray(np.sqrt(squares / np.maximum(rows, 1e-12)))
 
 
 def _tails(curves: Floats, came: Floats, first: int, settled: int | None) -> tuple[Floats, Floats, bool]:

@@ -468,3 +468,62 @@ def test_while_label_shift_holds_a_few_labels_do_not_second_guess_its_correction
         stream.step(stream.draw((0.6, 0.1, 0.1, 0.1, 0.1)))
 
     assert [stream.answers[at].basis for at in stream.moves] == ["scores"]
+
+
+@guards("sure bias")
+def test_a_bias_that_few_labels_cannot_show_teaches_no_weights():
+    stream = Stream(labels=60)
+
+    learnt = [stream.step(stream.draw(stream.source, 3000)).diagnosis.labels for _ in range(6)][1:]
+
+    assert all(each.learnt.is_identity for each in learnt if each.batches)
+
+
+@guards("worth a move")
+def test_a_gain_of_little_more_than_the_minimum_does_not_move_the_alias():
+    stream = Stream(policy=Policy(min_gain=0.12))
+
+    for _ in range(8):
+        last = stream.step(stream.biased(3.5))
+
+    labels = last.diagnosis.labels
+    assert not stream.moves
+    assert labels.expected_gain(labels.learnt, last.case.base).share > 0.12
+
+
+@guards("harm since serving")
+def test_a_correction_that_labels_show_to_do_harm_goes_though_no_move_would_be_worth_it():
+    stream = Stream(labels=150)
+    stream.monitor.adopt(stream.step(stream.draw(SHIFTED, 3000), adopt=False))
+    assert stream.odds > 2
+
+    for _ in range(5):
+        stream.step(stream.biased(0.7, SHIFTED))
+
+    assert stream.odds == 1
+
+
+@guards("familiar history")
+def test_history_that_is_like_no_known_batch_teaches_nothing():
+    stream = Stream(labels=0)
+    for day in range(3):
+        labels, scores = stream.biased(4, rows=30_000)
+        flagged = np.argsort(-scores[:, 1])[:1500]
+        stream.monitor.learn(f"old {day}", labels[flagged], scores[flagged])
+
+    assert not stream.step(stream.draw(stream.source, 3000)).diagnosis.labels.batches
+
+
+@guards("left to labels")
+def test_scores_that_no_mix_fits_do_not_take_back_what_labels_taught():
+    stream = Stream()
+
+    def tilted():
+        scores = softmax(np.log(stream.draw(stream.source, 3000)[1]) * 2.5, axis=1)
+        chances = reweight_scores(softmax(np.log(scores) / 2.5, axis=1), np.array([1, 6]))[:, 1]
+        return (stream.rng.random(3000) < chances).astype(int), scores
+
+    answers = [stream.step(tilted()) for _ in range(12)]
+
+    assert stream.odds > 2
+    assert not any(each.action == "retrain" and each.returns_to_base for each in answers)

@@ -1,6 +1,7 @@
 """Outcomes that trickle in, are implied by silence, never come, stop, or are wrong."""
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,25 @@ def test_a_rise_is_followed_at_once_and_a_fall_when_the_curve_has_flattened(how,
     assert rows["odds"][within] != 1
     assert np.log(rows["odds"]).between(*sorted([0, 1.15 * np.log(odds)])).all()
     assert np.log(rows["odds"].iloc[-1]) / np.log(odds) > 0.5
+
+
+@guards("uneven delays")
+def test_a_batch_that_a_weekend_holds_up_is_not_taken_for_a_shift():
+    days = count()
+
+    def over_a_weekend(rng, labels):
+        return np.where(labels, rng.geometric(0.25, len(labels)) + 1, 1) + 2 * (next(days) % 5 == 0)
+
+    rows, _ = play(stream([1] * 22, over_a_weekend), "marked")
+
+    assert "retrain" not in list(rows["action"][10:])
+
+
+def test_a_pause_after_the_first_few_labels_of_a_class_is_not_taken_for_their_end():
+    def a_few_at_once(rng, labels):
+        return np.where(rng.random(len(labels)) < 0.002, labels, np.where(labels, 9, 6))
+
+    assert figures(play(stream([1] * 8, a_few_at_once), "marked")[0])["promotions"] == 0
 
 
 @guards("young labels")
