@@ -1,7 +1,7 @@
 """Outcomes that trickle in, are implied by silence, never come, stop, or are wrong."""
 
+import itertools
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +103,7 @@ def test_a_rise_is_followed_at_once_and_a_fall_when_the_curve_has_flattened(how,
 
 @guards("uneven delays")
 def test_a_batch_that_a_weekend_holds_up_is_not_taken_for_a_shift():
-    days = count()
+    days = itertools.count()
 
     def over_a_weekend(rng, labels):
         return np.where(labels, rng.geometric(0.25, len(labels)) + 1, 1) + 2 * (next(days) % 5 == 0)
