@@ -29,15 +29,19 @@ def read_change(session: Session, gate: GateStatus, version: str | None, *option
     events = alias_events(session, gate)
     moves = [each for each in events if isinstance(each, AliasMoved) and each.old not in (None, each.new)]
     if not (wanted := [each for each in moves if version in (None, each.new)]):
-        known = ", ".join(dict.fromkeys(each.new for each in moves))
+        listed = ", ".join(dict.fromkeys(each.new for each in moves))
         raise ConfigurationError(
             f"The gate {gate.gate_id!r} has recorded no change{f' to version {version}' * bool(version)}."
-            + f" It has records of the versions {known}." * bool(known)
+            + f" It has records of the versions {listed}." * bool(listed)
         )
     move = wanted[-1]
     # The candidate's own event is written with the move. A rollback or a move by hand has no such candidate.
     together = takewhile(lambda each: isinstance(each, CandidateMoved), events[events.index(move) + 1 :])
-    made = (each.candidate for each in together if getattr(each, "state", None) == State.PROMOTED)
+    made = (
+        each.candidate
+        for each in together
+        if isinstance(each, CandidateMoved) and each.state == State.PROMOTED
+    )
     run_id, documents, labelled = next(made, None), None, list[str]()
     run = _latest(session, gate)
     if run_id and move.why.code not in ("undone", "rolled_back"):
