@@ -23,9 +23,13 @@ lint: .venv/has-lint .venv/has-services
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+.PHONY: docs
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
+
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group test --group lint --group services --group kinds \
-		--universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
+		--group docs --universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -90,8 +90,10 @@ class Policy:
     max_alert_rate
         The share of rows that a promoted model may predict as the positive class. A winner that would raise
         the rate above it waits for a person.
-    recipe, delta
-        Set by :meth:`paper`.
+    recipe
+        Set by `paper`.
+    delta
+        Set by `paper`.
     """
 
     alpha: float = 0.05

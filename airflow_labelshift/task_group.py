@@ -49,7 +49,7 @@ class LabelShiftTaskGroup(TaskGroup):
     """
     Test a batch for label shift, and correct the registered model when that will help.
 
-    ::
+    Its tasks are:
 
         fetch_model > confusion_matrix > test_shift > branch > retrain > [approve] > promote > done
                                                              > investigate                   > done

@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -11,14 +10,13 @@ from sklearn.linear_model import LogisticRegression
 
 import airflow_labelshift
 from airflow_labelshift import operators
+from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.tracking.batch_run import Tag
 from tests.support.classifiers import save_sklearn
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
+from tests.support.manual import PAGES, ROOT, as_built, in_reference
 from tests.support.model_kinds import KINDS
 from tests.support.shell import labelshift
-
-ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
 
 def blocks(page, language):
@@ -26,7 +24,7 @@ def blocks(page, language):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", as_built(page))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -96,37 +94,28 @@ def test_the_table_of_models_is_the_one_that_is_tested():
     assert PAGES["models.md"].read_text().endswith("|---|\n" + "".join(rows))
 
 
-def test_every_argument_is_in_the_manual():
-    manual = " ".join(page.read_text() for page in PAGES.values())
-    classes = [getattr(operators, name) for name in (*operators.__all__, "ApproveModelOperator")]
-    classes += [
-        getattr(airflow_labelshift, name)
-        for name in (
-            "LabelShiftTaskGroup",
-            "Policy",
-            "Files",
-            "Sql",
-            "LateLabels",
-            "DeltaTable",
-            "IcebergTable",
-        )
-    ]
-    names = {
-        name
-        for parameters in (inspect.signature(each.__init__).parameters for each in classes)
-        for name, parameter in parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY
-    }
+def test_every_rule_has_a_row():
+    assert [rule for rule in Rule if f"| {rule} |" not in PAGES["rules.md"].read_text()] == []
 
-    assert {name for name in names if not re.search(rf"[`( ]{name}[`=,)]", manual)} == set()
+
+@pytest.mark.parametrize("name", [*airflow_labelshift.__all__, *operators.__all__, "ApproveModelOperator"])
+def test_every_argument_is_described_in_the_reference(name):
+    value = getattr(airflow_labelshift if name in airflow_labelshift.__all__ else operators, name)
+    shown = [each for page in PAGES.values() for each, _ in in_reference(page)]
+    assert value in shown or inspect.getmodule(value) in shown
+
+    parameters = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values()
+    names = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    entry = r"(?m)^(:param {0}:|(\w+, )*{0}(, \w+)*$)"
+
+    assert {each for each in names if not re.search(entry.format(each), inspect.getdoc(value))} == set()
 
 
 def test_every_tag_metric_and_file_is_in_the_manual():
     page, sample = PAGES["stored-files.md"].read_text(), ROOT / "tests" / "formats" / "v1"
     metrics = json.loads((sample / "tags.json").read_text())["runs"][-1]["metrics"]
-    names = {tag.removeprefix("labelshift.") for tag in Tag} | {
-        file.name for file in sample.glob("day-*/*.json")
-    }
+    names = {file.name for file in sample.glob("day-*/*.json")}
     names |= {re.sub(r"/(\d|(?:serving|candidate|baseline)_.*)$", "/<", key) for key in metrics}
 
     assert {name for name in names if f"`{name}" not in page} == set()
+    assert set(Tag) <= set(as_built(PAGES["stored.md"]).split())

@@ -17,6 +17,7 @@ from airflow_labelshift.stats.blend import BestEstimate
 from airflow_labelshift.stats.detect import ShiftTest
 from airflow_labelshift.stats.estimate import ShiftEstimate
 from tests.support.dag_runs import new_dag
+from tests.support.manual import MANUAL, as_built
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 METHODS = {
@@ -73,12 +74,7 @@ def test_no_listed_name_has_changed():
 
 
 def test_the_manual_shows_every_listed_name():
-    root = PINNED.parents[1]
-    words = set(
-        re.findall(
-            r"\w+", " ".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
-        )
-    )
+    words = set(re.findall(r"\w+", " ".join(as_built(page) for page in MANUAL)))
 
     def name_in(line):
         parameter = re.search(r"\((?:\*|\d+), (\w+)", line)

@@ -26,7 +26,23 @@ _NEEDED = {
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderOptions:
-    """Only options that cannot lose a row without a word: there is no ``ignore_errors``."""
+    """What the `options` of `Files` may hold. None can lose a row silently, so there is no `ignore_errors`.
+
+    Attributes
+    ----------
+    delim, quote, escape, comment
+        One character each.
+    skip, names
+        The lines to pass over, and the columns of a file with no header.
+    nullstr
+        Further spellings of a missing value.
+    encoding, compression
+        Such as "cp1252"; and "gzip", "bz2" or "xz" where the file's name does not say.
+    decimal_separator, thousands, dateformat
+        Such as ",", "." and "%d/%m/%Y". "%s" reads seconds since 1970, and "%Q" milliseconds.
+    types
+        `{column: type}`, with "text", "integer", "float", "boolean" or "datetime".
+    """
 
     delim: _Character | None = None
     quote: _Character = '"'

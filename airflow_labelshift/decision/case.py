@@ -215,7 +215,12 @@ class Renewal(Struct, frozen=True, kw_only=True):
 
 
 class State(StrEnum):
-    """Where a candidate stands once it is built. The gate's lifecycle says what may follow what."""
+    """Where a candidate stands once it is built. The gate's lifecycle says what may follow what.
+
+    A winner is the `challenger`, or `unconfirmed` while it waits for labels, and then `promoted` and in time
+    `replaced`. A person may have `declined` it or `rolled_back` to an earlier version. It is `withdrawn` if
+    its mix passes, labels show harm or a newer one takes its place. One that did not win is `lost`.
+    """
 
     BUILT = "built"
     LOST = "lost"

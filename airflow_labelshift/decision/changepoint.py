@@ -31,6 +31,13 @@ def schedule_evidence(
 
     `jumps` is each score's third central moment over its variance, which says how far from normal
     the mean of a few rows is.
+
+    For a change with a rows before it and c from it on, let `s = 1 / (1 / a + 1 / c)`, and Q be s times the
+    squared, whitened gap of the mean scores. In d dimensions, and averaged over u = 1 and 10:
+
+        log B = Q v / (2 (1 + v)) - (d / 2) log(1 + v),  v = u s (1 / a + 1 / rows of the next batch)
+
+    Each B has the weight `0.8 / horizon`, and a change from the start has the other 0.2.
     """
     usable = [past for past in history if past.effective_rows and past.has_scores == batch.has_scores]
     usable = usable[max(len(usable) - policy.horizon + 1, 0) :]

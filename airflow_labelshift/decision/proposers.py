@@ -184,7 +184,12 @@ def learnt_from(diagnosis: Diagnosis, labels: LabelHistory, transform: Transform
 
 
 def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    """The base, on all the evidence. It is known to be sound, so any sure gain brings it back."""
+    """The base, on all the evidence. It is known to be sound, so any sure gain brings it back.
+
+    Where nothing vouches for the correction, the base need only be not surely worse. That is so if the
+    holdout may have been rebalanced, held labels dispute the move, a fault lasts, or the labels that taught
+    the correction no longer count.
+    """
     case, serving = diagnosis.case, diagnosis.case.history.serving
     if serving is None:
         return

@@ -9,7 +9,7 @@ _off: ContextVar[frozenset[str]] = ContextVar("rules that are off", default=froz
 
 
 class Rule(StrEnum):
-    """The manual describes them on its pages on the rules, on labels and on delays."""
+    """docs/rules.md says what each does and earns."""
 
     POOLS = "pools"
     POOLS_HIDE_A_MOVE = "pools may hide a move"

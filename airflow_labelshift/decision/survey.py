@@ -60,6 +60,7 @@ class Survey:
 
 
 def survey(case: Case) -> Survey:
+    """Test each segment at its part of `alpha / horizon`, and by Benjamini-Hochberg once two have moved."""
     summary, policy, history = case.summary, case.policy, case.history
     assert summary.segments is not None
     holdout, segments = case.holdout.rounded(summary.decimals), summary.segments.segments

@@ -71,8 +71,10 @@ class Monitor:
     source_prevalence
         The mix that the model was deployed for, if the holdout was rebalanced: {label: share}, shares in
         the order of `classes`, or the positive class's share.
-    threshold, positive_class
-        Where a binary model is cut. The positive class is by default the last.
+    threshold
+        Where a binary model is cut.
+    positive_class
+        The class whose score is cut. By default the last.
     entity
         An id for each holdout row, where one entity has many rows. `check` takes the batch's.
     segment
@@ -93,6 +95,7 @@ class Monitor:
     >>> assessment.verdict.value, assessment.action.value
     ('label_shift', 'retrain')
     >>> monitor.adopt(assessment)
+    True
     >>> monitor.serving_prevalence.round(2).tolist()
     [0.1, 0.9]
     >>> monitor.check([0] * 250 + [1] * 750).verdict.value

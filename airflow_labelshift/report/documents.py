@@ -27,6 +27,8 @@ Outcome = Literal["lost", "superseded", "challenger", "declined", "promoted", "u
 
 
 class Confusion(Struct, frozen=True):
+    """The base on the holdout. `joint` has the shares of its rows, by predicted and then true class."""
+
     classes: tuple[Label, ...]
     counts: list[list[int]]
     joint: list[list[float]]
@@ -38,6 +40,8 @@ class Confusion(Struct, frozen=True):
 
 
 class Weights(Struct, frozen=True, kw_only=True):
+    """The estimate from scores, and `best_*` with labels. `correction_weights` never rule out a class."""
+
     classes: tuple[Label, ...]
     weights: PerClass
     weights_low: PerClass
@@ -60,6 +64,8 @@ class Weights(Struct, frozen=True, kw_only=True):
 
 
 class Test(Struct, frozen=True):
+    """This batch against the `holdout`, or against the `anchor` batch of the serving correction."""
+
     reference: Literal["holdout", "anchor"]
     method: str | None = None
     statistic: float | None = None

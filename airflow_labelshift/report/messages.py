@@ -96,7 +96,12 @@ def approval_request(*, reason: str, comparison: PromotionCheck | None, report: 
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """A message for the notifiers of `events`, its own event first. Each is told once per `episode`."""
+    """A message for the notifiers of `events`, its own event first. Each is told once per `episode`.
+
+    Templates find it under `labelshift`. `subject` is one line. `text`, `html`, `markdown` and `slack` are
+    the whole message, escaped for that form. Its parts are `event`, `outcome`, `reason`, `estimate`, `task`,
+    `commands`, `captions`, `links`, `gate_id`, `model_name` and `model_uri`, which are not escaped.
+    """
 
     events: tuple[str, ...]
     episode: str

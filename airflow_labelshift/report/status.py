@@ -136,6 +136,9 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     `history`, `moves` and `answers` are oldest first, and None unless this gate was asked for.
     `report_run_id` is the run whose report matters now: one that failed, or else that of the newest batch.
     `is_running` says that a task is at work, or that the last run has yet to assess its batch.
+
+    `mix` is the best estimate and `serving_mix` what the serving model is tuned to, for up to ten classes.
+    `trend` has the recent shares of the `followed` class, and `attention` each `Need`.
     """
 
     gate_id: str

@@ -52,7 +52,11 @@ class Record:
 def blend(
     today: Floats, record: Record, *, rows: float, confidence_level: float, trust: Floats | None = None
 ) -> BestEstimate:
-    """`today` has a row for each explanation. `trust` overrules the weights that the record gives them."""
+    """`today` has a row for each explanation. `trust` overrules the weights that the record gives them.
+
+    Its weight is `S^(-0.35 (N + 1))`, where S is its discounted sum of squared errors and N the sum of the
+    discounts. The interval is Student's t on the blend's own past errors, and is a heuristic.
+    """
     now, said, truth = _angle(today), _angle(record.said), _angle(record.truth)
     ages = np.arange(len(truth))[::-1]
     misses = ((said - truth[:, None]) ** 2).sum(axis=2)

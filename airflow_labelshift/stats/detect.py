@@ -71,8 +71,10 @@ def detect_shift(
         three rows of a class, it also raises the p-value to the chance of such rows.
     classes
         The order of the columns. Needed only to relate labels to columns.
-    threshold, positive_class
+    threshold
         Where a binary model is cut.
+    positive_class
+        The class whose score is cut. By default the last.
     y_true, source_prevalence
         The labels of a rebalanced holdout, and the mix to weight it back to.
     holdout_entity, target_entity
@@ -103,7 +105,11 @@ def detect_shift(
 
 
 def compare_moments(reference: Moments, batch: Moments, *, method: str = "auto") -> ShiftTest:
-    """Test a batch against a reference, counting the noise of both."""
+    """Test a batch against a reference, counting the noise of both.
+
+    The statistic is `D' S^+ D / (1 / n + 1 / m)`, with D the gap between the mean scores and S the pooled
+    covariance. It is chi-square with the rank of S.
+    """
     if method not in _METHODS:
         raise ConfigurationError(f"method is {method!r}; it must be one of {show(_METHODS)}.")
     if not reference.rows or not batch.rows:

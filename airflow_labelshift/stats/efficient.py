@@ -1,7 +1,6 @@
 """Moment matching on calibrated posteriors, tilted to the mix at which they have the least variance.
 
 The idea is that of ELSA (Tian, Zhang and Zhao, 2023). A poor calibration costs variance but no lasting bias.
-docs/estimator.md has the equations, and what each rule earns.
 """
 
 import numpy as np
@@ -32,7 +31,12 @@ _TINY_VARIANCE = 1e-16
 
 
 def efficient(holdout: Holdout, summary: BatchSummary) -> Solution:
-    """Estimate the mix from probabilities, which both the holdout and the batch must have."""
+    """Estimate the mix from probabilities, which both the holdout and the batch must have.
+
+    With g the calibrated posterior and r a pilot mix, the feature is `h = norm(g (r / m + r^2 / n) / p)`. The
+    first pilot is uniform, and each later one is the last estimate plus its standard error. After three
+    passes the mix is solved once more with `_blended_means`, and then `pool_weights` is applied.
+    """
     assert holdout.calibration is not None
     assert summary.sample is not None
     batch = holdout.calibration.posteriors(summary.sample.scores)

@@ -94,8 +94,10 @@ def estimate_shift(
     source_prevalence
         The mix that the model was deployed for, if the holdout was rebalanced: {label: share}, shares in
         the order of `classes`, or the positive class's share.
-    threshold, positive_class
-        Where a binary model is cut. The positive class is by default the last.
+    threshold
+        Where a binary model is cut.
+    positive_class
+        The class whose score is cut. By default the last.
     holdout_entity, target_entity
         An id per row, where one entity has many rows.
 

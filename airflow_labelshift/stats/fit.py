@@ -178,7 +178,12 @@ class MixtureFit:
 
 
 def fit_mixture(holdout: Holdout, summary: BatchSummary) -> MixtureFit:
-    """Fit the batch as a mixture of the holdout's classes. The batch must have rows."""
+    """Fit the batch as a mixture of the holdout's classes. The batch must have rows.
+
+    With o the batch's share of each cell and T_y that of class y, `o = T f` is fitted for f >= 0 by weighted
+    least squares. A cell's variance is `sum_y T_y (f_y / m + f_y^2 / n_y)`, with T smoothed. The p-value is
+    twice the smaller of Pearson's and that of a linear and quadratic trend in confidence.
+    """
     class_rows = holdout.effective_class_rows
     rows = counted_rows(summary.moments.effective_rows, class_rows)
     if holdout.predictions.scores is None or summary.sample is None:

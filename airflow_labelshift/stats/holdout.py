@@ -160,7 +160,11 @@ class Holdout:
 
     @property
     def separation(self) -> float:
-        """How far the least visible change of mix moves the output, in standard errors. It may be inf."""
+        """How far the least visible change of mix moves the output, in standard errors. It may be inf.
+
+        It is the least singular value of the class means, on contrasts that sum to zero, over its standard
+        error. For two classes that is Welch's t.
+        """
         return self._separation.z
 
     @property

@@ -67,6 +67,11 @@ class Uncertainty:
         """Return each share's limits, by inverting the test whose variance is taken at the tested share.
 
         A variance taken at the estimate vanishes with a rare class, and so covers far too seldom.
+
+        It keeps every t with `(q_c - t)^2 <= T^2 v_c(q(t))`. T is Student's quantile, and q(t) gives class c
+        the share t and the others the rest. With V[c, y] the variance of entry c of `A^-1 h` in class y:
+
+            v_c(q) = (sum_y q_y V[c, y] + q_c (1 - q_c)) / m + sum_y q_y^2 V[c, y] / n_y
         """
         q, n, m = self.solution.prevalence, self._class_rows, self._batch_rows
         others = (q + 1e-9) * (1 - np.eye(len(q)))

@@ -208,7 +208,12 @@ class Solution:
 def mixture_noise(
     feature: Feature | HardFeature, means: Floats, observed: Observed, pilot: Floats, batch_rows: float
 ) -> Floats:
-    """The covariance of `means @ pilot - observed.mean`, if `pilot` is the true mix."""
+    """The covariance of `means @ pilot - observed.mean`, if `pilot` is the true mix.
+
+    With A the means, r the pilot and C_y the covariance of h in class y, it is:
+
+        N = sum_y (r_y / m + r_y^2 / n_y) C_y + sum_y r_y (A_y - A r)(A_y - A r)' / m
+    """
     centred = means - (means @ pilot)[:, None]
     noise = feature.within(pilot / batch_rows + pilot**2 / feature.holdout.effective_class_rows)
     return np.asarray(noise + (centred * pilot) @ centred.T / batch_rows + observed.sampling_noise)

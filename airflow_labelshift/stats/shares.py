@@ -140,6 +140,8 @@ def _relative_chances(scores: Floats, batch_mean: Floats) -> Floats:
     """Return each row's relative chance, 1 on average: higher where its label is far from the batch's mix.
 
     Uncertainty sampling would miss the rows that the model is sure of, which hold most of a rare class.
+
+    With scores s and their mean x, it is `0.8 + 0.2 (1 - 2 s.x + x.x) / (1 - x.x)`.
     """
     square = batch_mean @ batch_mean
     if square > 1 - 1e-9:  # All rows are surely of one class.

@@ -24,7 +24,12 @@ NO_MODEL = "logged_scores"
 
 
 class Tag(StrEnum):
-    """Tags of runs and model versions."""
+    """Tags of runs and model versions.
+
+    Events are JSON in `assessed` and `events`, split into numbered parts where they are long, so that a
+    search reads the memory with no download. A corrected version has `state` and `return`, and the registered
+    model `owner.<watched>` and `stand_in`. No decision reads `snapshot`, `latest`, `deeds` or `estimate`.
+    """
 
     GATE_ID = "labelshift.gate_id"
     BATCH_ID = "labelshift.batch_id"

@@ -27,7 +27,7 @@ RULES = list(Rule)[list(Rule).index(Rule.DELAY_CURVES) : list(Rule).index(Rule.U
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_has_a_story_and_a_row_in_the_manual(rule):
     assert rule in GUARDED
-    assert f"| {rule} |" in (Path(__file__).parents[2] / "docs" / "delays.md").read_text()
+    assert f"| {rule} |" in (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
 
 
 def biased(watched, odds=1.0, mix=None, rows=3000):

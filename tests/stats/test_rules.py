@@ -205,7 +205,7 @@ def calibrated(labels, holdout, batch):
     ("source", "target"), [([0.97, 0.03], [0.95, 0.05]), ([0.5, 0.3, 0.17, 0.03], [0.47, 0.3, 0.15, 0.08])]
 )
 def test_the_manual_rebuilds_the_estimate_and_its_interval(source, target):
-    """The equations of docs/estimator.md, by general-purpose solvers."""
+    """The equations in the estimator's docstrings, by general-purpose solvers."""
     labels, holdout, batch = shifted_pair(0, source, target, holdout_rows=600, batch_rows=900, margin=1.5)
     (held, new), n, m, k = calibrated(labels, holdout, batch), np.bincount(labels), len(batch), len(source)
     p, ways = n / n.sum(), (np.eye(k)[labels] / n, held / held.sum(axis=0))

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.estimates.switches import SWITCHES
 
 TESTS = "".join(file.read_text() for file in Path(__file__).parent.glob("*.py"))
-MANUAL = Path(__file__).parents[2] / "docs" / "estimator.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "rules.md"
 
 
 @pytest.mark.parametrize("switch", list(chain(*SWITCHES.values())), ids=lambda switch: switch.change)

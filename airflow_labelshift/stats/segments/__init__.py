@@ -1,1 +1,1 @@
-"""The class mix by region, product or channel. docs/segments.md has the equations."""
+"""The class mix by region, product or channel."""

@@ -2,6 +2,8 @@
 
 Scores are first put through the inverse of the whole holdout's class means. Column c of the result, the
 indicator, then averages 1 on rows of class c and 0 on the others, so each class is a problem in one number.
+
+If it averages a and b on those rows of a segment, a batch's mean x there gives the share `(x - b) / (a - b)`.
 """
 
 from dataclasses import dataclass, replace
