@@ -54,7 +54,9 @@ def serving_now(session: Session, run: BatchRun, *, store: bool = False) -> Serv
 def serving_values(session: Session, run: BatchRun) -> dict[str, Any]:
     """Return what a task's output says of the serving correction."""
     serving = serving_now(session, run, store=True)
-    return {"serving_correction": json.decode(json.encode(serving)), "serving_threshold": serving.threshold}
+    values = json.decode(json.encode(serving))
+    del values["classes"]  # The output has them already, and an XCom must stay small.
+    return {"serving_correction": values, "serving_threshold": serving.threshold}
 
 
 def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCorrection:
