@@ -3,19 +3,22 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraints requirements.lock --editable .
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-all lint lock
+.PHONY: demo test test-integration test-slow test-all lint lock
 
 demo: .venv/has-package
 	$(BIN)/labelshift demo
 
 test: .venv/has-test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not integration"
+
+test-integration: .venv/has-test
+	$(PYTEST) -m "integration and not slow"
 
 # Also needs PostgreSQL, Redis, Java and Chromium; see docs/development.md.
 test-slow: .venv/has-test .venv/has-services .venv/has-kinds .venv/has-torch
 	$(PYTEST) -m slow
 
-test-all: test test-slow
+test-all: test test-integration test-slow
 
 lint: .venv/has-lint .venv/has-services
 	$(BIN)/ruff check .

@@ -25,6 +25,13 @@ os.environ.update(
 pytest_plugins = ["tests.support.fixtures"]
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"run_dag", "empty_mlflow_database", "mlflow_server"} & set(item.fixturenames):
+            item.add_marker("integration")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of real data sets, which is not part of the repository."""

@@ -139,6 +139,9 @@ def backtest(
     alpha: shared.Alpha = Policy.alpha,
     min_gain: shared.MinGain = Policy.min_gain,
     horizon: Annotated[int, Option(metavar="N", help="The periods that share alpha.")] = Policy.horizon,
+    max_alert_rate: Annotated[
+        float | None, Option(metavar="SHARE", help="A correction that would flag more rows does not serve.")
+    ] = None,
 ) -> None:
     """Replay a labelled history: would the gate have helped?
 
@@ -147,7 +150,13 @@ def backtest(
     """
     inputs = replace(inputs, segment=segment)
     policy = build_policy(
-        metric=metric, costs=costs, capacity=capacity, alpha=alpha, min_gain=min_gain, horizon=horizon
+        metric=metric,
+        costs=costs,
+        capacity=capacity,
+        alpha=alpha,
+        min_gain=min_gain,
+        horizon=horizon,
+        max_alert_rate=max_alert_rate,
     )
     check_output(plot, "--plot", (".png", ".svg", ".pdf"))
     check_output(report, "--report", (".html", ".htm"))

@@ -270,6 +270,7 @@ def _read_times(
     types = dict.fromkeys((calendar.column, known_at), "float" if are_numbers else "datetime")
     frame = read_selection(source, Selection(columns=tuple(types), types=types))
     columns = [frame[calendar.column], frame[known_at]]
+    columns = [pd.to_datetime(each) if pd.api.types.infer_dtype(each) == "date" else each for each in columns]
     is_right = pd.api.types.is_numeric_dtype if are_numbers else pd.api.types.is_datetime64_any_dtype
     if not all(map(is_right, columns)):
         raise DataError(

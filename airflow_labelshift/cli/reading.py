@@ -30,6 +30,7 @@ from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.stats.losses import check_cost_order
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout
 
@@ -86,6 +87,8 @@ def measure(source: Readable, model: Scorer | None, inputs: Inputs, policy: Poli
     holdout = score_holdout(source, model, measurement)
     if inputs.scores is not None and holdout.predictions.scores is not None and inputs.classes is None:
         _check_order(holdout, holdout.predictions.scores)
+    if inputs.classes is None:
+        check_cost_order(policy, holdout.classes, inputs.positive_class)
     return holdout
 
 

@@ -29,12 +29,14 @@ class ServingCorrection(Struct, frozen=True, kw_only=True):
         Multiply each class's score by its weight, and predict the class with the largest product.
     positive_class, operator, threshold
         With two classes, predict the positive one where `its raw score <operator> threshold`.
-    base_threshold
-        The cut-off that was stated or found for the base, which `threshold` is without a correction.
+    base_threshold, is_stated
+        The base's cut-off, which `threshold` is without a correction; and whether the user gave it.
     segment, segments
         The column of segments, and the numbers of those that have their own.
     score_columns
         Where logged scores are: the positive class's column for two classes, and otherwise each class's.
+    are_logged_raw
+        False if the log has the scores of whichever version serves, to which these numbers do not apply.
     version, base_version, since
         The version that serves, the one whose scores these numbers are for, and when the first began.
     is_exact
@@ -47,9 +49,11 @@ class ServingCorrection(Struct, frozen=True, kw_only=True):
     operator: Literal[">", ">="] | None = None
     threshold: float | None = None
     base_threshold: float | None = None
+    is_stated: bool = False
     segment: str | None = None
     segments: dict[str, SegmentCorrection] = {}
     score_columns: tuple[str, ...] = ()
+    are_logged_raw: bool = True
     version: str | None = None
     base_version: str | None = None
     since: datetime | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.decision.rules import Rule
@@ -226,6 +226,10 @@ def compare(candidate: Predictions, serving: Predictions, rows: EvalSet, policy:
     positive = rows.holdout.measurement.positive
     rates = [float(rows.weights @ (model.predicted == positive)) for model in (serving, candidate)]
     harms = _harms(before, after, rows)
+    if harms and rows.trial.capacity:  # To lose places in the queue to likelier rows is no harm.
+        free = replace(rows, trial=structs.replace(rows.trial, capacity=None))
+        old, new = (loss.by_row(free.as_acted_on(model), rows.labels) for model in (serving, candidate))
+        harms = _harms(old, new, rows)
     return Comparison(gain, rows.trial.margin, loss, before - after, (rates[0], rates[1]), harms)
 
 

@@ -8,6 +8,7 @@ by default never.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ from airflow_labelshift.stats.segments.mixes import most_moved_first
 STRATEGIES = ("gate", "never", "paper", "oracle", "retuned", "best")
 Model = Callable[[Predictions], Predictions]
 Figures = Mapping[str, float | None]
+# Together they reach a factor of 45 either way, to within a fifth.
+_STEPS = (4.0, 4.0, 2.0, 2.0**0.5)
 
 
 @dataclass(frozen=True)
@@ -249,7 +252,10 @@ def _fitted(holdout: Holdout, period: Period, rows: Indices, policy: Policy) -> 
         return lambda same: same
     if not policy.judges_decisions or base.n_classes > 2:
         bias = keep_rows(holdout, Labels(labels, base, np.ones(len(rows)), len(rows)), size=len(rows)).bias
-        return partial(served, holdout, ClassWeights.of(np.exp(bias)))
+        weights = (
+            _least_loss(holdout, base, labels, bias, policy) if policy.judges_decisions else np.exp(bias)
+        )
+        return partial(served, holdout, ClassWeights.of(weights))
     scores = holdout.scores_of(base)[:, positive]
     saved = Loss.of(policy, 2).saved_by_flagging(base, labels, positive)
     flagged = replace(base, predicted=np.full(len(rows), positive), scores=holdout.scores_of(base))
@@ -260,6 +266,20 @@ def _fitted(holdout: Holdout, period: Period, rows: Indices, policy: Policy) -> 
     return lambda each: replace(
         each, predicted=np.where(holdout.scores_of(each)[:, positive] >= cut, positive, 1 - positive)
     )
+
+
+def _least_loss(holdout: Holdout, base: Predictions, labels: Indices, bias: Floats, policy: Policy) -> Floats:
+    """Return class weights for a loss of decisions, by coordinate descent from 1 or from `exp(bias)`."""
+    loss, k = Loss.of(policy, base.n_classes), base.n_classes
+    queue = np.ones(len(labels)), policy.capacity_of(len(labels)), holdout.measurement.positive
+
+    def loss_of(weights: Floats) -> float:
+        return loss.mean(within_capacity(served(holdout, ClassWeights.of(weights), base), *queue), labels)
+
+    best = min(np.ones(k), np.exp(bias), key=loss_of)
+    for factor, one in product(_STEPS, np.eye(k)):
+        best = min(best, best * factor**one, best / factor**one, key=loss_of)
+    return np.asarray(best)
 
 
 def _figures(

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
@@ -34,7 +35,7 @@ from airflow_labelshift.stats.classes import Label, as_column, encode_labels, re
 from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_holdout
 from airflow_labelshift.stats.labelled import Outcomes, outcomes_from_arrays
-from airflow_labelshift.stats.losses import Loss
+from airflow_labelshift.stats.losses import Loss, check_cost_order
 from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, summarize
 
@@ -128,6 +129,8 @@ class Monitor:
         )
         rows = {"entity": entity, "segment": segment, "columns": columns}
         self._start(holdout_from_arrays(y_true, holdout, measurement, **rows), policy, renew)
+        if classes is None:
+            check_cost_order(policy, self.classes, positive_class)
 
     @classmethod
     def from_holdout(
@@ -179,7 +182,8 @@ class Monitor:
     @property
     def serving_correction(self) -> ServingCorrection:
         """What serves, as numbers: the weights and, for two classes, the cut-offs on the base's scores."""
-        return as_numbers(self._transform(self._version), decision_rule(self.holdout))
+        numbers = as_numbers(self._transform(self._version), decision_rule(self.holdout))
+        return structs.replace(numbers, is_stated=self.holdout.measurement.threshold is not None)
 
     @property
     def serving_threshold(self) -> float | None:

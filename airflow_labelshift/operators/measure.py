@@ -87,6 +87,7 @@ class ConfusionMatrixOperator(GateOperator):
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.stats.classes import resolve_classes
+        from airflow_labelshift.stats.losses import check_cost_order
         from airflow_labelshift.stats.predictions import Measurement
         from airflow_labelshift.steps.measure import measure_model
 
@@ -104,6 +105,8 @@ class ConfusionMatrixOperator(GateOperator):
         holdout = open_data(self.holdout, "holdout", context)
         train = None if self.train is None else open_data(self.train, "train", context)
         confusion = measure_model(session, run, holdout=holdout, measurement=measurement, train=train)
+        if self.classes is None:
+            check_cost_order(self.policy, confusion.classes, self.positive_class)
         return {"sigma_min": confusion.sigma_min}
 
 

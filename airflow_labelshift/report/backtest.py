@@ -25,6 +25,7 @@ from airflow_labelshift.report.formats import (
 )
 from airflow_labelshift.report.tables import Table, performance_names
 from airflow_labelshift.stats.arrays import Floats
+from airflow_labelshift.stats.classes import sort_labels
 from airflow_labelshift.stats.gain import ONE_SIDED_95
 from airflow_labelshift.stats.predictions import Measurement
 
@@ -132,6 +133,9 @@ def advice_lines(advice: Advice, policy: Policy, measurement: Measurement) -> li
         name: getattr(measurement, name) for name in ("threshold", "positive_class", "segment", "entity")
     }
     given |= {"source_prevalence": measurement.source_prevalence, "renew": advice.settings.renew or None}
+    is_sorted = list(measurement.classes) == list(sort_labels(measurement.classes))
+    # Costs follow the order of the classes, so it must not be left to chance.
+    given["classes"] = list(measurement.classes) if policy.costs or not is_sorted else None
     lines = [f"promote={advice.settings.promote!r},", *[f"policy=Policy({own}),"] * bool(own)]
     return lines + [f"{name}={value!r}," for name, value in given.items() if value is not None]
 

@@ -26,7 +26,7 @@ class Change:
     """A `move` of the alias, with the numbers `before` and `after` it.
 
     `documents` are those of the run that made the candidate, if one did and is still there. `labelled` are
-    the batches on whose labels it was judged. `undo` is the command that takes it back.
+    the batches on whose labels it was judged. `undo` is the command that takes it back, if one does.
     """
 
     gate_id: str
@@ -36,7 +36,7 @@ class Change:
     after: ServingCorrection
     documents: Documents | None
     labelled: Sequence[str]
-    undo: str
+    undo: str | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ def _subtitle(change: Change) -> str:
 
 def _sections(change: Change) -> list[Section]:
     undo = "While this version serves, the command below serves the earlier one again."
+    undo = undo if change.undo else f"In MLflow, point the alias at version {change.move.old} again."
     return [
         _what_changed(change),
         _what_did_not(change),
@@ -142,7 +143,8 @@ def _evidence(change: Change, documents: Documents) -> list[Section]:
     ]
     policy = provenance.policy
     assumed = [
-        "The coming batches are like the labelled ones, and their labelled rows are a fair sample."
+        "The coming batches are like the labelled ones, and their labelled rows are a fair sample. Any "
+        "outcomes that were still pending were projected from the delays of earlier batches."
         if change.labelled
         else "Only the class mix has changed: each class's rows are as in the holdout. No labels showed it.",
         f"Models are compared by their {METRIC_NAMES[policy.metric]}.",
@@ -176,7 +178,7 @@ def _approval(change: Change) -> Section:
     if provenance and provenance.approval and provenance.approval.decision == "approved":
         who = f"{move.by} approved it in Airflow at {provenance.approval.at}."
     elif move.by == f"the gate {move.gate_id}":
-        who = "No person approved it. The gate is set to promote a winner by itself."
+        who = "No person approved it. The gate is set to promote by itself, on the evidence above."
     else:
         who = f"The change was made by {move.by}."
     return Section("Who approved it", [who, *[str(move.why)] * (move.why.code != "compared")])

@@ -18,6 +18,11 @@ def as_sql(serving: ServingCorrection, columns: Sequence[str] | None = None) -> 
     ones, or "score", or the classes' names.
     """
     needed = (serving.positive_class,) if len(serving.classes) == 2 else serving.classes
+    if not columns and not serving.are_logged_raw:
+        raise ConfigurationError(
+            "The logged scores are those of whichever version serves, so this SQL would correct them twice. "
+            f"Name the column with the raw scores of version {serving.base_version} in --scores."
+        )
     names = columns or serving.score_columns or (["score"] if len(needed) == 1 else list(map(str, needed)))
     if len(names) != len(needed):
         raise ConfigurationError(

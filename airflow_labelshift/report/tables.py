@@ -90,7 +90,7 @@ def arriving_table(documents: Documents, row: ClassRow) -> Table | None:
     found = documents.history.arriving
     if found is None or not found.batches:
         return None
-    table: Table = [("Batch", "Rows labelled", f"Class {row.name} so far", "Expected in the end")]
+    table: Table = [("Batch", "Rows labelled", f"Known to be class {row.name}", "Expected in the end")]
     return table + [
         (
             batch_name(each.batch_id),
@@ -110,7 +110,8 @@ def arriving_sentence(documents: Documents, row: ClassRow) -> str | None:
     batch = next((each for each in reversed(found.batches) if each.expected), found.batches[0])
     end = f"{percent(batch.expected[row.index])} expected" if batch.expected else "too early to say more"
     return (
-        f"class {row.name} in {batch_name(batch.batch_id)}: {percent(batch.so_far[row.index])} so far, {end}"
+        f"class {row.name} in {batch_name(batch.batch_id)}: {percent(batch.so_far[row.index])} of its rows "
+        f"so far, {end}"
     )
 
 

@@ -13,6 +13,10 @@ from airflow_labelshift.stats.predictions import Measurement, Predictions
 
 # No amount in any currency is this large, so such a value is an id or stands for "unknown".
 _LARGEST_COST = 1e15
+# Bins 4% wide, which is finer than a batch can tell its mean amount.
+_BINS_PER_DOUBLING = 16
+# The largest twentieth of log-normal amounts holds most of their mean's variance.
+_UNCAPPED = 0.95
 
 
 def with_costs(predictions: Predictions, given: Any, measurement: Measurement) -> Predictions:
@@ -50,19 +54,30 @@ def _checked(values: Any, name: str, rows: int) -> Floats:
     return costs
 
 
-def log_totals(costs: Floats, weights: Floats | None = None) -> tuple[float, float]:
-    """Return the sum of the logarithms of the costs above 0, and their number."""
-    counted = (costs > 0) * (1.0 if weights is None else weights)
-    return float(counted @ np.log(np.where(costs > 0, costs, 1))), float(counted.sum())
+def size_counts(costs: Floats, weights: Floats | None = None) -> dict[int, float]:
+    """Return a histogram of the costs above 0, on a logarithmic scale. Those of two chunks add up."""
+    is_counted = costs > 0
+    if not is_counted.any():
+        return {}
+    bins = np.rint(_BINS_PER_DOUBLING * np.log2(costs[is_counted])).astype(np.intp)
+    counts = np.bincount(bins - bins.min(), None if weights is None else weights[is_counted])
+    filled = np.flatnonzero(counts)
+    return dict(zip((filled + bins.min()).tolist(), counts[filled].astype(float).tolist(), strict=True))
 
 
-def growth(totals: tuple[float, float], costs: Floats, weights: Floats) -> float:
-    """Return how many times as large as the weighted `costs` those behind `totals` are.
+def growth(counts: Mapping[int, float], costs: Floats, weights: Floats) -> float:
+    """Return how many times as large as the weighted `costs` those in the histogram `counts` are.
 
-    It is a ratio of geometric means, which one huge amount hardly moves.
+    It is a ratio of winsorised means, which neither one huge amount nor many tiny ones move far.
     """
-    usual = log_totals(costs, weights)
-    return float(np.exp(totals[0] / totals[1] - usual[0] / usual[1])) if totals[1] and usual[1] else 1.0
+    usual = size_counts(costs, weights)
+    return _winsorised_mean(counts) / _winsorised_mean(usual) if counts and usual else 1.0
+
+
+def _winsorised_mean(counts: Mapping[int, float]) -> float:
+    bins, rows = np.array(sorted(counts.items())).T
+    cap = bins[np.searchsorted(np.cumsum(rows), _UNCAPPED * rows.sum())]
+    return float(np.average(2 ** (np.minimum(bins, cap) / _BINS_PER_DOUBLING), weights=rows))
 
 
 def size_classes(columns: Mapping[str, Floats]) -> Indices:

@@ -1,5 +1,6 @@
 """A batch reduced to a bounded summary that merges with others, in any process."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from airflow_labelshift.stats.arrays import (
     unpack,
 )
 from airflow_labelshift.stats.columns import ColumnCounts
-from airflow_labelshift.stats.costs import log_totals
+from airflow_labelshift.stats.costs import size_counts
 from airflow_labelshift.stats.entities import bucket_sums, design_effects, entity_buckets
 from airflow_labelshift.stats.predictions import Predictions, concatenate, count_decimals
 from airflow_labelshift.stats.sample import ScoreSample, capacity, compress, for_storage, join_samples
@@ -85,7 +86,7 @@ class BatchSummary:
     """A batch's exact moments, and a bounded stand-in for its rows.
 
     `sample` has weighted rows whose weights sum to `rows`, or is None without probabilities. `decimals` are
-    those to which the probabilities were rounded, if they were. `costs` are the `log_totals` of each cost
+    those to which the probabilities were rounded, if they were. `costs` are the `size_counts` of each cost
     column.
     """
 
@@ -95,7 +96,7 @@ class BatchSummary:
     decimals: int | None = None
     columns: ColumnCounts | None = None
     segments: "SegmentTotals | None" = None
-    costs: dict[str, tuple[float, float]] = field(default_factory=dict)
+    costs: dict[str, dict[int, float]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -177,7 +178,7 @@ class BatchSummary:
             moments = Moments.of_counts(rows, arrays["counts"])
         columns = ColumnCounts.from_arrays(arrays)
         segments = SegmentTotals.from_arrays(header["segments"], arrays) if "segments" in header else None
-        costs = {name: (total, count) for name, (total, count) in header.get("costs", {}).items()}
+        costs = {name: {int(at): own[at] for at in own} for name, own in header.get("costs", {}).items()}
         return cls(
             moments, sample, arrays.get("entity_sums"), header.get("decimals"), columns, segments, costs
         )
@@ -201,7 +202,7 @@ def summarize(
         sample = compress(ScoreSample(scores, predictions.predicted, np.ones(rows)), after=after)
         decimals = count_decimals(scores)
     segments = _total_by_segment(predictions) if predictions.segments and rows else None
-    costs = {name: log_totals(values) for name, values in predictions.columns.items()}
+    costs = {name: size_counts(values) for name, values in predictions.columns.items()}
     return BatchSummary(measure_moments(predictions), sample, sums, decimals, columns, segments, costs)
 
 
@@ -266,10 +267,7 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     decimals = left.decimals and right.decimals and max(left.decimals, right.decimals)
     columns = left.columns and right.columns and left.columns + right.columns
     segments = left.segments and right.segments and left.segments + right.segments
-    costs = {
-        name: (own[0] + right.costs[name][0], own[1] + right.costs[name][1])
-        for name, own in left.costs.items()
-    }
+    costs = {name: dict(Counter(own) + Counter(right.costs[name])) for name, own in left.costs.items()}
     return BatchSummary(totals, None, entities, decimals, columns, segments, costs)
 
 

@@ -173,7 +173,7 @@ def select_labelled(late: LateSource, model: Scorer | None, holdout: Holdout) ->
     own = late.own_columns(measurement.label)
     ignored = [measurement.entity, measurement.label, f"original_{measurement.label}"]
     selection = select_inputs(late.readable, model, needed=list(own), ignored=ignored)
-    selection = with_row_columns(selection, model, measurement, optional=True)
+    selection = with_row_columns(selection, model, measurement, optional=[measurement.segment])
     inputs = (model and model.columns) or ()
     types = {**selection.types, **{name: kind for name, kind in own.items() if name not in inputs}}
     return replace(selection, types=types, complete=())

@@ -80,9 +80,7 @@ def build_candidate(
             with_weights=not transform.is_identity,
         )
     own = [] if refit.sample_weight is None else [refit.sample_weight]
-    frame, labels, segments, _ = read_features(
-        refit.train, base, replace(measurement, cost_columns=()), extra=own
-    )
+    frame, labels, segments, _ = read_features(refit.train, base, measurement, extra=own, needs_costs=False)
     not_features = [name for name in own if name not in (base.columns or ())]
     training = Training(
         features=frame.drop(columns=not_features),

@@ -44,12 +44,13 @@ def read_change(session: Session, gate: GateStatus, version: str | None, *option
     )
     run_id, documents, labelled = next(made, None), None, list[str]()
     run = _latest(session, gate)
-    if run_id and move.why.code not in ("undone", "rolled_back"):
+    is_rollback = move.why.code in ("undone", "rolled_back")
+    if run_id and not is_rollback:
         with suppress(TrackingError):  # The run was deleted, and the events alone are left.
             run = BatchRun.from_tags(get_run(session, run_id))
             documents = read_documents(session, run_id)
             labelled = list(read_plan(session, run).candidate.trial.batches)
-    known = serving_in(session, run)
+    known, commands = serving_in(session, run), commands_for(session, gate.gate_id, *options)
     before, after = (
         numbers_of(open_gate(session, with_base(session, replace(run, model_version=each))), known, each)
         for each in (str(move.old), move.new)
@@ -62,7 +63,7 @@ def read_change(session: Session, gate: GateStatus, version: str | None, *option
         after=after,
         documents=documents,
         labelled=labelled,
-        undo=commands_for(session, gate.gate_id, *options).to("roll-back", "--version", move.new),
+        undo=None if is_rollback else commands.to("roll-back", "--version", move.new),
     )
 
 

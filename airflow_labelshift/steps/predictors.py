@@ -8,7 +8,7 @@ import io
 import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -86,9 +86,13 @@ def select_features(
 
 
 def with_row_columns(
-    selection: Selection, model: Scorer | None, measurement: Measurement, *, optional: bool = False
+    selection: Selection,
+    model: Scorer | None,
+    measurement: Measurement,
+    *,
+    optional: Collection[str | None] = (),
 ) -> Selection:
-    """Add the columns of the costs, and of the segment, which may be `optional`.
+    """Add the columns of the costs and of the segment. Those in `optional` may be absent.
 
     A model that names no inputs is not given them.
     """
@@ -99,7 +103,7 @@ def with_row_columns(
         if name is not None and name not in selection.columns
         if not (model and selection.others and model.position_of(name) is not None)
     }
-    may_lack = [name for name in added if optional and name == measurement.segment]
+    may_lack = [name for name in added if name in optional]
     return replace(
         selection,
         columns=(*selection.columns, *added),

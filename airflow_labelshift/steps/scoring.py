@@ -156,20 +156,25 @@ def read_features(
     *,
     extra: Sequence[str] = (),
     may_be_pending: bool = False,
+    needs_costs: bool = True,
 ) -> Features:
     """The model's features with the ``extra`` columns, in memory, with each row's class and segment."""
     label = measurement.label
     ignored = [measurement.entity, *logged_columns(source.logged)]
     selection = select_features(model, needed=[label, *extra], ignored=ignored)
     types = {name: kind for name, kind in selection.types.items() if name not in extra or kind != "label"}
-    wider = with_row_columns(replace(selection, types=types), model, measurement, optional=True)
+    optional = [measurement.segment, *(() if needs_costs else measurement.cost_columns)]
+    wider = with_row_columns(replace(selection, types=types), model, measurement, optional=optional)
     frame = read_selection(source, replace(wider, complete=()) if may_be_pending else wider)
     _require_rows(len(frame), source)
     with _naming(source.description):
         labels, segments = _labels_in(frame, measurement, may_be_pending), segments_in(frame, measurement)
     aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
     return Features(
-        frame.drop(columns=aside, errors="ignore"), labels, segments, frame[list(measurement.cost_columns)]
+        frame.drop(columns=aside, errors="ignore"),
+        labels,
+        segments,
+        frame[list(measurement.cost_columns) * needs_costs],
     )
 
 

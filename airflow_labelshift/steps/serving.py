@@ -29,7 +29,8 @@ def note_serving(
 ) -> None:
     """Store what serves as the run began. `logged` says where the batch's scores were."""
     columns = columns_by_class(logged, holdout.measurement) if logged else ()
-    base = structs.replace(_of_the_base(holdout), score_columns=columns)
+    is_raw = logged is None or logged.model_version is None or not run.has_model
+    base = structs.replace(_of_the_base(holdout), score_columns=columns, are_logged_raw=is_raw)
     _store(session, run, numbers_of(gate, base, run.model_version))
 
 
@@ -70,9 +71,14 @@ def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCor
         )
     transform = saved.transform.reordered(order) if saved and order else identity(len(known.classes))
     file = saved if isinstance(saved, CorrectionFile) else None
+    # The holdout shows a model's own cut only to within the gap between two of its scores.
+    if file and file.cut and file.cut[0] == known.positive_class and not known.is_stated:
+        rule = replace(rule, threshold=file.cut[1])
     return structs.replace(
         as_numbers(transform, replace(rule, segment=(saved and saved.segment) or rule.segment)),
+        is_stated=known.is_stated,
         score_columns=known.score_columns,
+        are_logged_raw=known.are_logged_raw,
         version=version,
         base_version=file.base_version if file else version,
         since=move.at if move and move.new == version else None,
@@ -81,7 +87,8 @@ def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCor
 
 
 def _of_the_base(holdout: Holdout) -> ServingCorrection:
-    return as_numbers(identity(len(holdout.classes)), decision_rule(holdout))
+    numbers = as_numbers(identity(len(holdout.classes)), decision_rule(holdout))
+    return structs.replace(numbers, is_stated=holdout.measurement.threshold is not None)
 
 
 def _store(session: Session, run: BatchRun, serving: ServingCorrection) -> None:

@@ -92,9 +92,9 @@ def with_base(session: Session, run: BatchRun) -> BatchRun:
 
 def read_correction(session: Session, run: BatchRun, version: str) -> SavedCorrection | None:
     """None for the base, and for a version that was deleted."""
-    if version == run.base or not version.isdigit() or not _exists(session, run.watch.name, version):
+    if version == run.base or not version.isdigit():
         return None
-    return _trace(session, run.watch.name, version)[3]
+    return relation_to_base(session, run, version)[1]
 
 
 def relation_to_base(session: Session, run: BatchRun, version: str) -> tuple[bool, CorrectionFile | None]:

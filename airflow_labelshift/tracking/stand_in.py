@@ -28,13 +28,19 @@ def register_stand_in(session: Session, run: BatchRun) -> None:
     client, name = session.client, run.watch.name
     if if_exists(client.get_registered_model, name) is None:
         registry.with_tags(
-            {Tag.STAND_IN: "true"}, lambda tags: client.create_registered_model(name, tags, _DESCRIPTION)
+            {Tag.STAND_IN: run.experiment_id},
+            lambda tags: client.create_registered_model(name, tags, _DESCRIPTION),
         )
     model = registry.registered_model(session, name)
-    if not registry.tag_of(model, Tag.STAND_IN):
+    if not (home := registry.tag_of(model, Tag.STAND_IN)):
         raise ConfigurationError(
             f"A gate with no model_uri keeps its corrections in the registry under its id, but {name!r} is a "
             "model of yours. Choose another gate_id, or name that model in model_uri."
+        )
+    if home != run.experiment_id:
+        raise ConfigurationError(
+            f"The registry entry {name!r} belongs to a gate in the experiment with the id {home}. "
+            "Two gates that shared it would move each other's cut-off, so choose another gate_id."
         )
     if model.aliases:
         return

@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 
 from airflow_labelshift import LabelShiftError, LabelShiftTaskGroup, LateLabels, LoggedPredictions, Policy
+from airflow_labelshift.data import open_files
 from tests.support import payments as paying
-from tests.support.fraud import LABEL, SHIFTED, SOURCE, draw
+from tests.support.fraud import LABEL, SHIFTED, SOURCE, Fraud, draw
 from tests.support.gate_dags import failure_of, retrying_dag
 from tests.support.gate_steps import Gate, run_gate
 from tests.support.pages import assert_inert, words
@@ -45,7 +49,10 @@ def test_the_export_and_the_record_follow_a_promotion_and_its_rollback(fraud, sh
     shell(next(line for line in record.splitlines() if "roll-back" in line).strip())
 
     assert (shell("export gate").json["threshold"], fraud.aliases["champion"]) == (0.5, "1")
-    assert "The correction was withdrawn" in shell("record gate").out
+    undone = shell("record gate").out
+    assert "The correction was withdrawn" in undone
+    assert "point the alias at version 2 again" in undone
+    assert "roll-back" not in undone
     assert record.startswith(shell("record gate --version 2").out)
     assert "It has records of the versions 2, 1." in shell("record gate --version 9").err
 
@@ -58,6 +65,38 @@ def test_the_export_of_a_refitted_version_says_that_it_is_not_exact(fraud, shell
     assert answer.out.startswith('CASE ("raw score" > 0.1')
     assert "was refitted" in answer.err
     assert "No person approved it" in shell("record fraud").out
+
+
+def test_the_export_has_the_cut_that_is_inside_the_model(registry, shell):
+    fraud = Fraud(registry, estimator=FixedThresholdClassifier(LogisticRegression(), threshold=0.6))
+    run_gate(fraud, SHIFTED, 1, adjust=True)
+
+    assert shell("export gate").json["base_threshold"] == 0.6
+
+
+def test_sql_is_not_made_for_a_column_of_corrected_scores(fraud, shell):
+    run_gate(fraud, SHIFTED, 1, adjust=True)
+    served = fraud.registry.load(fraud.name, "2").predict_proba(draw(3000, SHIFTED, 7).drop(columns=LABEL))
+    pd.DataFrame({"score": served[:, 1], "version": 2}).to_parquet("log.parquet")
+    log = open_files("log.parquet").with_logged(scores("log.parquet", model_version="version"))
+    Gate(fraud, log, day=2, adjust=True, gate_id="gate").run()
+
+    assert "would correct them twice" in shell("export gate --format sql").err
+    assert shell("export gate --format sql --scores raw").out.startswith('CASE ("raw" > 0.1')
+
+
+def test_a_refit_sets_the_costs_aside_for_a_model_that_names_no_inputs(fraud):
+    train = pd.read_parquet(fraud.train)
+    model = LogisticRegression().fit(train.drop(columns=LABEL).to_numpy(), train[LABEL])
+    mlflow.sklearn.save_model(model, "unnamed", serialization_format="cloudpickle", pip_requirements=[])
+    fraud.registry.register_folder(fraud.name, Path("unnamed").absolute())
+    for path in (fraud.train, fraud.holdout, batch := fraud.batch(SHIFTED)):
+        pd.read_parquet(path).assign(price=5.0).to_parquet(path)
+    policy = Policy(metric="cost", costs=[[0, 5], ["price", 0]])
+
+    gate = Gate(fraud, batch, policy=policy, cost_columns=("price",)).run()
+
+    assert gate.result["outcome"] == "promoted"
 
 
 def test_a_model_is_judged_in_money_on_the_holdout_and_on_labels(fraud):
@@ -123,6 +162,10 @@ def test_a_gate_with_no_model_adopts_and_withdraws_a_cut_off_by_segment(registry
     assert (withdrawn["version"], withdrawn["segments"]) == ("1", {})
     assert len(told) == 2
     assert "in segment O'Neill" in shell("record team/fraud --version 2").out
+    with retrying_dag() as other:
+        logs = {"holdout": scores("holdout.parquet"), "target": scores("batch.parquet")}
+        LabelShiftTaskGroup(gate_id="team/fraud", label=LABEL, experiment="staging", **logs)
+    assert "would move each other's cut-off" in failure_of(run_dag(other), "fetch_model")
 
 
 def test_a_gate_with_no_model_refuses_what_needs_one(fraud, run_dag):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 from airflow_labelshift import LabelShiftError, Monitor, Policy
 from airflow_labelshift.gate.backtest import replay
@@ -70,6 +70,68 @@ def test_rarer_but_larger_frauds_do_not_raise_the_cut_off():
     assert (as_ever.action, larger.action) == ("retrain", "keep")
 
 
+@pytest.mark.parametrize("oddity", ["card checks", "one huge payment"])
+def test_odd_amounts_neither_withdraw_a_good_correction_nor_spoil_the_forecast(oddity):
+    monitor, rows = watch(), payments(8000, 0.35, seed=2)
+    monitor.adopt(check(monitor, payments(8000, 0.2, seed=1)))
+    good = rows.index[rows["is_fraud"] == 0]
+    odd, amount = (good[::3], 0.01) if oddity == "card checks" else (good[:1], 1e9)
+    rows.loc[odd, "amount"] = amount
+
+    answer = check(monitor, rows, day=1)
+
+    assert not answer.returns_to_base
+    forecast = answer.outlook.serving.cost
+    assert forecast.low < money(rows, monitor.serving_threshold) < forecast.high
+
+
+def test_a_segment_that_only_loses_places_in_the_queue_is_not_harmed():
+    def of(shares, rows, seed):
+        parts = (payments(rows, share, seed + at).assign(shop=at) for at, share in enumerate(shares))
+        return pd.concat(parts, ignore_index=True)
+
+    holdout, rows = of([SOURCE] * 3, 4000, 0), of([SOURCE, SOURCE, 0.3], 2000, 10)
+    policy = Policy(metric="cost", costs=COSTS, capacity=1200)
+    given = {"threshold": THRESHOLD, "policy": policy, "columns": holdout, "segment": holdout["shop"]}
+    monitor = Monitor(holdout["is_fraud"], holdout["score"], **given)
+
+    assert monitor.check(rows["score"], segment=rows["shop"], columns=rows).action == "retrain"
+
+
+@pytest.mark.parametrize("costs", [COSTS, [[0, 1], [20, 0]]])
+def test_costs_that_were_written_for_another_order_of_the_classes_are_refused(costs):
+    def start(costs, **more):
+        labels, policy = np.where(HOLDOUT["is_fraud"], "fraud", "legit"), Policy(metric="cost", costs=costs)
+        return Monitor(
+            labels, HOLDOUT["score"], positive_class="fraud", policy=policy, columns=HOLDOUT, **more
+        )
+
+    with pytest.raises(LabelShiftError, match=r"a missed 'fraud' costs [15].*Swap the two"):
+        start(costs)
+    assert start([row[::-1] for row in costs[::-1]]).classes == ("fraud", "legit")
+    assert start(costs, classes=["fraud", "legit"]).classes == ("fraud", "legit")
+
+
+def test_the_best_in_hindsight_of_three_classes_minimises_the_cost():
+    rng = np.random.default_rng(0)
+
+    def draw(rows, mix):
+        labels = rng.choice(3, rows, p=mix)
+        signal = rng.normal(size=(rows, 3)) + 1.5 * np.eye(3)[labels]
+        return labels, softmax(1.5 * signal + np.log([0.6, 0.3, 0.1]), axis=1)
+
+    policy = Policy(metric="cost", costs=[[0, 1, 1], [1, 0, 1], [60, 60, 0]])
+    holdout = Monitor(*draw(4000, [0.6, 0.3, 0.1]), policy=policy).holdout
+    labels, scores = draw(3000, [0.65, 0.32, 0.03])
+    period = Period("day", labels, parse_predictions(scores, holdout.measurement))
+
+    loss = replay(holdout, [period], policy=policy).loss
+
+    costs = np.array(policy.costs)
+    bayes = ((scores * [0.65 / 0.6, 0.32 / 0.3, 0.3]) @ costs).argmin(axis=1)
+    assert loss["best"] < 1.03 * costs[labels, bayes].mean() < loss["never"]
+
+
 @pytest.mark.parametrize("capacity", [None, 200])
 def test_the_audit_and_the_backtest_count_money_within_the_capacity(capacity):
     monitor, rows = watch(capacity=capacity), payments(4000, SOURCE, seed=3)
@@ -120,7 +182,8 @@ def test_amounts_survive_chunks_and_storage():
     merged = merge_summaries(map(BatchSummary.from_bytes, parts))
     stored = type(monitor.holdout).from_bytes(monitor.holdout.to_bytes())
 
-    assert merged.costs["amount"] == pytest.approx((np.log(rows["amount"]).sum(), 3000))
+    assert merged.costs == summarize(predictions(monitor, rows)).costs
+    assert sum(merged.costs["amount"].values()) == 3000
     assert stored.predictions.columns["amount"].tolist() == HOLDOUT["amount"].tolist()
 
 

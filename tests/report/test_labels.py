@@ -239,5 +239,7 @@ def test_labels_that_are_still_coming_are_shown_with_their_expected_end_and_thei
     assert youngest.so_far[1] == pytest.approx(0.2 / 3, abs=0.02)
     assert f"{percent(youngest.so_far[1])} {percent(youngest.expected[1])}" in text
     assert "Share of each class that is known" in text
-    assert f"{percent(youngest.so_far[1])} so far" in arriving_sentence(documents, mix_of(documents).rows[1])
+    assert f"{percent(youngest.so_far[1])} of its rows" in arriving_sentence(
+        documents, mix_of(documents).rows[1]
+    )
     assert "from its scores and earlier labels" in text
