@@ -28,7 +28,7 @@ pytest_plugins = ["tests.support.fixtures"]
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"run_dag", "empty_mlflow_database", "mlflow_server"} & set(item.fixturenames):
+        if {"run_dag", "empty_mlflow_database", "mlflow_server", "through_registry"} & set(item.fixturenames):
             item.add_marker("integration")
 
 

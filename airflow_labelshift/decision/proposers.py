@@ -36,6 +36,8 @@ _MOVE_MARGIN = 2
 _RECENT_AUDITS, _SURE_ERRORS = 5, 4
 # What a batch counts for against the next in the longer of two trials, which spans all that are kept.
 _LONG = 0.95
+# With less than half a batch's outcomes, a confirmation rests more on the delay curves than on labels.
+_LEAST_SEEN = 0.5
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -139,7 +141,8 @@ def _waiting(diagnosis: Diagnosis) -> Iterator[Proposal]:
             State.CHALLENGER,
             "scores",
         )
-        if is_waiting and labels.size >= MIN_LABELS:
+        is_seen = sum(each.known for each in labels.batches) >= _LEAST_SEEN or not Rule.SEEN_OUTCOMES.is_on
+        if is_waiting and labels.size >= MIN_LABELS and is_seen:
             trial = labels.trial(Margin(diagnosis.case.policy.min_gain), _LONG)
             candidate = Candidate(
                 basis="labels", trial=trial, transform=hold.transform, confirms=hold.address

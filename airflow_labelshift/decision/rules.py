@@ -60,6 +60,7 @@ class Rule(StrEnum):
     DELAY_CURVES = "delay curves"
     YOUNG_LABELS = "young labels"
     UNEVEN_DELAYS = "uneven delays"
+    SEEN_OUTCOMES = "seen outcomes"
     UNSEEN_TAIL = "unseen tail"
     FIRST_LABELS = "first labels"
     UNREPORTED = "unreported outcomes"

@@ -113,6 +113,26 @@ def test_a_batch_that_a_weekend_holds_up_is_not_taken_for_a_shift():
     assert "retrain" not in list(rows["action"][10:])
 
 
+@guards("seen outcomes")
+def test_outcomes_that_come_early_do_not_confirm_the_correction_that_they_caused():
+    days = itertools.count()
+
+    def sooner_for_a_while(rng, labels):
+        return rng.geometric(np.where(labels, 0.45 if next(days) in (15, 16, 17) else 0.2, 0.2)) - 1
+
+    first, *batches = stream([1] * 20, sooner_for_a_while)
+    holdout = Monitor(first.labels, first.scores).holdout
+    periods = [
+        Period(str(at), each.labels, parse_predictions(each.scores, holdout.measurement), waits=each.delays)
+        for at, each in enumerate(batches)
+    ]
+
+    result = replay(holdout, periods, policy=Policy(), labelling=Labelling(confirms=True, is_dated=True))
+
+    assert "retrain" in [each.action for each in result.periods]
+    assert result.corrections["gate"] == 0
+
+
 def test_a_pause_after_the_first_few_labels_of_a_class_is_not_taken_for_their_end():
     def a_few_at_once(rng, labels):
         return np.where(rng.random(len(labels)) < 0.002, labels, np.where(labels, 9, 6))
