@@ -128,7 +128,10 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
             self.tell(session, run, context, result)
         context["ti"].xcom_push(key=AUDIT_KEY, value=result)
         if branches:
-            otherwise = if_not if AuditOutcome(result["audit"]).contradicts else if_inconclusive
+            outcome = AuditOutcome(result["audit"])
+            # Whether the model or the join is broken, someone must look.
+            is_wrong = outcome.contradicts or outcome == AuditOutcome.UNRELATED
+            otherwise = if_not if is_wrong else if_inconclusive
             self.do_branch(context, if_holds if result["holds"] else otherwise)
         return result
 

@@ -1,6 +1,5 @@
 """A batch reduced to a bounded summary that merges with others, in any process."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -267,7 +266,10 @@ def _add(left: BatchSummary, right: BatchSummary) -> BatchSummary:
     decimals = left.decimals and right.decimals and max(left.decimals, right.decimals)
     columns = left.columns and right.columns and left.columns + right.columns
     segments = left.segments and right.segments and left.segments + right.segments
-    costs = {name: dict(Counter(own) + Counter(right.costs[name])) for name, own in left.costs.items()}
+    costs = {
+        name: {at: own.get(at, 0) + right.costs[name].get(at, 0) for at in own | right.costs[name]}
+        for name, own in left.costs.items()
+    }
     return BatchSummary(totals, None, entities, decimals, columns, segments, costs)
 
 

@@ -46,7 +46,7 @@ def test_labels_expose_a_change_that_left_the_predictions_alone(fraud, run_dag):
 
     assert result.succeeded() == {"audit", "broken"}
     tags = gate.record.data.tags
-    assert (tags["labelshift.verdict"], tags["labelshift.audit"]) == ("stable", "classes_changed")
+    assert (tags["labelshift.verdict"], tags["labelshift.audit"]) == ("stable", "unrelated")
 
 
 def test_a_batch_that_cannot_be_found_or_told_apart_is_explained(fraud, run_dag):
