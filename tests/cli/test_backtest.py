@@ -216,6 +216,25 @@ def test_with_known_at_the_gate_gets_only_what_was_known_and_young_periods_are_n
     assert "Of 11 labelled batches" in periods[-1]["reason"]
 
 
+def test_periods_may_be_parquet_dates():
+    chargebacks(as_dates=True)
+    rows = pd.read_csv("history.csv", parse_dates=["week", "reported"])
+    rows.assign(week=rows["week"].dt.date).to_parquet("dated.parquet")
+    command = f"{BACKTEST} --known-at reported --default-label ham --json"
+
+    assert labelshift(f"{command} --history dated.parquet").json["loss"] == labelshift(command).json["loss"]
+
+
+def test_a_correction_over_the_alert_cap_does_not_serve():
+    assert labelshift(f"{BACKTEST} --max-alert-rate 0.3 --json").json["corrections"]["gate"] == 0
+
+
+def test_the_advice_names_the_order_of_the_classes_that_the_costs_follow():
+    answer = labelshift(f"{BACKTEST} --classes spam,ham --positive-class spam --costs [[0,3],[1,0]] --json")
+
+    assert "classes=['spam', 'ham']," in answer.json["advice"]["lines"]
+
+
 def test_a_history_whose_last_period_has_no_labels_is_replayed_as_it_is_without_them(history):
     history[history["week"] < 12].to_csv("labelled.csv", index=False)
     history.assign(kind=history["kind"].where(history["week"] < 12)).to_csv("history.csv", index=False)

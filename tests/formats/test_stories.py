@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.tracking.corrections import read_correction
 from airflow_labelshift.tracking.documents import SCHEMA_VERSION
+from airflow_labelshift.tracking.session import connect
 from benchmarks.gate.switches import without
 from tests.support.fraud import SHIFTED, SOURCE, draw
 from tests.support.gate_steps import Gate, run_gate
@@ -101,6 +103,14 @@ def test_a_serving_correction_stays_and_the_next_starts_from_the_base(fraud, inh
     assert (same.answer, len(same.document("history")["batches"])) == (STABLE, 3)
     assert further.result["weights"][1] == pytest.approx(0.9 / SOURCE, rel=0.05)
     assert fraud.aliases == {"champion": "3", "champion-previous": "2"}
+
+
+def test_it_is_known_how_a_serving_correction_was_made(fraud, inherit):
+    inherit("serving")
+    gate = resumed(fraud)
+
+    with connect(gate.endpoint) as session:
+        assert read_correction(session, gate.pinned, "2").method == "sample_weight"
 
 
 def test_the_source_mix_is_that_of_the_first_holdout(fraud, inherit):
