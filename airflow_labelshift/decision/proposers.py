@@ -141,13 +141,16 @@ def _waiting(diagnosis: Diagnosis) -> Iterator[Proposal]:
             State.CHALLENGER,
             "scores",
         )
-        is_seen = sum(each.known for each in labels.batches) >= _LEAST_SEEN or not Rule.SEEN_OUTCOMES.is_on
-        if is_waiting and labels.size >= MIN_LABELS and is_seen:
+        if is_waiting and labels.size >= MIN_LABELS and not _are_too_young(labels):
             trial = labels.trial(Margin(diagnosis.case.policy.min_gain), _LONG)
             candidate = Candidate(
                 basis="labels", trial=trial, transform=hold.transform, confirms=hold.address
             )
             yield _judged(diagnosis, candidate, causes.BorneOut(hold.name))
+
+
+def _are_too_young(labels: LabelHistory) -> bool:
+    return 0 < sum(each.known for each in labels.batches) < _LEAST_SEEN and Rule.SEEN_OUTCOMES.is_on
 
 
 def _from_labels(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -159,12 +162,15 @@ def _from_labels(diagnosis: Diagnosis) -> Iterator[Proposal]:
 
 
 def keeps_its_turn(hold: Hold, labels: LabelHistory) -> bool:
-    """Tell whether learnt weights that wait for confirmation should stand against newer ones.
+    """Tell whether weights that wait for confirmation should stand against newly learnt ones.
 
     Each run learns slightly other weights. If those took its place, slow labels would never confirm any.
+    Nor may labels that are too young to confirm a challenger replace it.
     """
-    is_waiting = (hold.state, hold.basis) == (State.UNCONFIRMED, "labels") and not hold.transform.by_segment
-    return is_waiting and Rule.KEEPS_ITS_TURN.is_on and labels.favours(hold.transform)
+    if hold.state != State.UNCONFIRMED or hold.transform.by_segment:
+        return False
+    is_favoured = hold.basis == "labels" and Rule.KEEPS_ITS_TURN.is_on and labels.favours(hold.transform)
+    return is_favoured or _are_too_young(labels.since(hold.batch_id, hold.batch_time))
 
 
 def learnt_from(diagnosis: Diagnosis, labels: LabelHistory, transform: Transform) -> Iterator[Proposal]:

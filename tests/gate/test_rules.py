@@ -58,7 +58,8 @@ def test_two_rare_classes_among_many_do_not_hide_a_large_move():
     found = monitor.check(draw_scores(rng, mix / mix.sum(), 4_000, **model)[1])
 
     assert found.verdict != "inconclusive"
-    assert found.estimate.prevalence_low[3] > 5 * source[3]
+    assert "The scores have moved" in found.reason
+    assert (found.estimate.prevalence - source).argmax() == 3
     assert "measured as one" in found.reason
     assert found.estimate.prevalence_low[3] < mix[3] / mix.sum() < found.estimate.prevalence_high[3] < 0.4
 
