@@ -5,10 +5,12 @@ from datetime import datetime
 from typing import Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from airflow_labelshift.correction.transforms import Transform
+from airflow_labelshift.decision.judge import decision_rule
 from airflow_labelshift.stats.classes import Label
+from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 
 # Rounding moves a corrected score across the cut within this many floats of the formula's cut-off.
@@ -86,6 +88,12 @@ def as_numbers(transform: Transform, rule: Measurement) -> ServingCorrection:
         segment=rule.segment,
         segments={key: of(each) for key, each in transform.by_segment.items()},
     )
+
+
+def numbers_on(holdout: Holdout, transform: Transform) -> ServingCorrection:
+    """Return `transform` as weights and cut-offs, for the base that was measured on `holdout`."""
+    numbers = as_numbers(transform, decision_rule(holdout))
+    return structs.replace(numbers, is_stated=holdout.measurement.threshold is not None)
 
 
 def _threshold(transform: Transform, rule: Measurement, is_strict: bool) -> float:

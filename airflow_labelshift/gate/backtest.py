@@ -182,15 +182,15 @@ def replay(
         models = {"gate": as_gate, "never": period.predictions, "paper": as_paper, "oracle": as_oracle}
         ready = [model for start, model in retuned if start <= at]
         models["retuned"] = ready[-1](period.predictions) if ready else period.predictions
-        if labelling and is_judged:
-            settles = 0 if period.waits is None else _settling(period.waits)
-            fitted = _fitted(holdout, period, labelling.drawn(at, rows), policy)
-            retuned.append((at + labelling.delay + settles + 1, fitted))
-        models["best"] = (
-            _fitted(holdout, period, np.arange(rows), policy)(period.predictions)
-            if is_judged
-            else period.predictions
-        )
+        models["best"] = period.predictions
+        if is_judged:
+            fitted = _fitted(holdout, period, np.arange(rows), policy)
+            models["best"] = fitted(period.predictions)
+            if labelling:
+                settles = 0 if period.waits is None else _settling(period.waits)
+                if len(drawn := labelling.drawn(at, rows)) < rows:
+                    fitted = _fitted(holdout, period, drawn, policy)
+                retuned.append((at + labelling.delay + settles + 1, fitted))
         is_known = period.labels != PENDING
         counts = np.bincount(period.labels[is_known], minlength=len(source))
         # An imagined row keeps each class possible.

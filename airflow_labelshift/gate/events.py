@@ -67,6 +67,10 @@ class CandidateMoved(_Event, frozen=True, kw_only=True):
     version: str | None = None
 
 
+# The codes of a move that took a promotion back: by command, and by hand.
+UNDOING = ("undone", "rolled_back")
+
+
 class AliasMoved(_Event, frozen=True, kw_only=True):
     old: str | None
     new: str

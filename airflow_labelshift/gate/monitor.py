@@ -9,13 +9,12 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from msgspec import structs
 
 from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key, id_text
 from airflow_labelshift.decision.case import REFUSED, BatchRecord, Place, State
-from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers
-from airflow_labelshift.decision.judge import decision_rule, served
+from airflow_labelshift.decision.cutoffs import ServingCorrection, numbers_on
+from airflow_labelshift.decision.judge import served
 from airflow_labelshift.decision.promotion import check_promotion, evidence_for
 from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.decision.renewal import Renewable, RenewedBase, as_renewed, renewed_base
@@ -182,8 +181,7 @@ class Monitor:
     @property
     def serving_correction(self) -> ServingCorrection:
         """What serves, as numbers: the weights and, for two classes, the cut-offs on the base's scores."""
-        numbers = as_numbers(self._transform(self._version), decision_rule(self.holdout))
-        return structs.replace(numbers, is_stated=self.holdout.measurement.threshold is not None)
+        return numbers_on(self.holdout, self._transform(self._version))
 
     @property
     def serving_threshold(self) -> float | None:

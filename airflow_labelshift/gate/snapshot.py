@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec import Struct, structs
 
 from airflow_labelshift.decision.case import WAITING, State
+from airflow_labelshift.gate.events import UNDOING
 from airflow_labelshift.gate.lifecycle import Standing, Status
 from airflow_labelshift.policy import AuditOutcome
 
@@ -250,7 +251,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
 def _kind_of_news(candidate: Status) -> str | None:
     code = candidate.last.why.code if candidate.last else None
-    if candidate.state == State.PROMOTED and code not in ("recovered", "undone", "rolled_back"):
+    if candidate.state == State.PROMOTED and code not in ("recovered", *UNDOING):
         return "returned" if candidate.is_return else "promoted"
     is_withdrawn = candidate.state == State.WITHDRAWN and candidate.version and code in _WITHDRAWALS
     return "withdrawn" if is_withdrawn else None

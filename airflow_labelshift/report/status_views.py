@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from airflow_labelshift.report.charts import Chart, history_chart
-from airflow_labelshift.report.formats import aligned, moment, plain
+from airflow_labelshift.report.formats import aligned, capitalised, moment, plain
 from airflow_labelshift.report.status import LINK_NAMES, GateStatus, summary
 from airflow_labelshift.report.templating import Banner, render
 
@@ -70,7 +70,7 @@ def render_overview(gates: list[GateStatus], *, problems: Sequence[str] = ()) ->
     if not gates and not problems:
         return render_message(summary(gates), FIRST_STEP)
     title = ", and ".join([summary(real)] * bool(real) + ["some gates cannot be read"] * bool(problems))
-    banner = _banner(title[:1].upper() + title[1:] or "Only dry runs", gates, is_whole=not problems)
+    banner = _banner(capitalised(title) or "Only dry runs", gates, is_whole=not problems)
     return _render("status.html", banner, gates=real, dry=dry, problems=problems)
 
 

@@ -179,12 +179,11 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
     rows = np.maximum(after.sum(axis=1).max(axis=0, initial=0), 1)
     came = np.maximum((after - before).sum(axis=1), 0)
     settled = [round(each.settled / step) for each in batches if each.settled is not None]
-    least, most, outlasts = _tails(_developed(by_class), came, first, min(settled, default=None))
-    if silent is not None and oldest < min([LONGEST_LULL, *settled]):
-        most = np.where(came.sum(axis=0) < 0.5, np.inf, most)
-    table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
+    curves, table = _developed(by_class), batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
+    least, most, outlasts = _tails(curves, came, first, min(settled, default=None))
     if oldest < min([LONGEST_LULL, *settled]):  # A pause after a class's first few labels is no end.
-        most = np.where(rows < _BARELY_BEGUN * source * table.sum(), np.inf, most)
+        is_awaited = (came.sum(axis=0) < 0.5) & (silent is not None)
+        most = np.where(is_awaited | (rows < _BARELY_BEGUN * source * table.sum()), np.inf, most)
     reached, lost = _reached(table, least, most, source, silent)
     return Delays(
         step=step,
@@ -192,7 +191,7 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
         reached=reached,
         lost=lost,
         rows=rows,
-        spread=_spread(grown, _developed(by_class)),
+        spread=_spread(grown, curves),
         silent=silent,
         outlasts=outlasts,
     )

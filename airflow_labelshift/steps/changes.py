@@ -7,7 +7,7 @@ from itertools import takewhile
 from airflow_labelshift.decision.case import State
 from airflow_labelshift.decision.cutoffs import ServingCorrection
 from airflow_labelshift.errors import ConfigurationError, TrackingError
-from airflow_labelshift.gate.events import AliasMoved, CandidateMoved
+from airflow_labelshift.gate.events import UNDOING, AliasMoved, CandidateMoved
 from airflow_labelshift.report.record import Change
 from airflow_labelshift.report.status import GateStatus
 from airflow_labelshift.steps.record import open_gate, read_documents, read_plan
@@ -44,7 +44,7 @@ def read_change(session: Session, gate: GateStatus, version: str | None, *option
     )
     run_id, documents, labelled = next(made, None), None, list[str]()
     run = _latest(session, gate)
-    is_rollback = move.why.code in ("undone", "rolled_back")
+    is_rollback = move.why.code in UNDOING
     if run_id and not is_rollback:
         with suppress(TrackingError):  # The run was deleted, and the events alone are left.
             run = BatchRun.from_tags(get_run(session, run_id))

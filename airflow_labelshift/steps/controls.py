@@ -9,6 +9,7 @@ from msgspec import structs
 
 from airflow_labelshift.decision.case import WAITING, State
 from airflow_labelshift.errors import ConfigurationError, TrackingError
+from airflow_labelshift.gate.events import UNDOING
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import Status
 from airflow_labelshift.gate.snapshot import Acknowledgement
@@ -35,8 +36,6 @@ from airflow_labelshift.tracking.session import Session
 from airflow_labelshift.tracking.snapshots import change_snapshot
 
 log = logging.getLogger(__name__)
-
-_UNDOING = ("rolled_back", "undone")
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def roll_back(answer: Answer, *, version: str | None) -> str:
     move = gate.standing.move
     if move and move.new != serving:  # A new base, which the gate has yet to meet.
         target: str | None = move.new
-    elif move and move.why.code in _UNDOING:
+    elif move and move.why.code in UNDOING:
         target = run.base
     else:
         target = (move and move.old) or gate.alias.version("previous")

@@ -12,8 +12,8 @@ from airflow_labelshift.correction.transforms import Transform, identity
 from airflow_labelshift.data import Readable
 from airflow_labelshift.data.late import LateSource, Survey, total
 from airflow_labelshift.decision.case import State
-from airflow_labelshift.decision.cutoffs import as_numbers
-from airflow_labelshift.decision.judge import EvalSet, decision_rule
+from airflow_labelshift.decision.cutoffs import numbers_on
+from airflow_labelshift.decision.judge import EvalSet
 from airflow_labelshift.decision.promotion import (
     PromotionCheck,
     check_adjustment,
@@ -279,10 +279,7 @@ def _check_candidate(
 def _check_numbers(candidate: Candidate, over: Transform, rows: EvalSet, policy: Policy) -> PromotionCheck:
     """Judge a correction that has no model. Its reason gives the cut-off, since that is what changes."""
     check = check_adjustment(candidate, over, rows, policy)
-    old, new = (
-        as_numbers(each, decision_rule(rows.holdout)).threshold
-        for each in (over, candidate.transform or over)
-    )
+    old, new = (numbers_on(rows.holdout, each).threshold for each in (over, candidate.transform or over))
     if not check.wins or old == new:
         return check
     return replace(check, reason=str(because("cut_off", comparison=check.reason, old=old, new=new)))

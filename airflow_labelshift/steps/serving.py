@@ -6,8 +6,7 @@ from typing import Any
 from msgspec import json, structs
 
 from airflow_labelshift.correction.transforms import identity
-from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers
-from airflow_labelshift.decision.judge import decision_rule
+from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers, numbers_on
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.sources import LoggedPredictions
@@ -29,7 +28,7 @@ def note_serving(
 ) -> None:
     """Store what serves as the run began. `logged` says where the batch's scores were."""
     columns = columns_by_class(logged, holdout.measurement) if logged else ()
-    is_raw = logged is None or logged.model_version is None or not run.has_model
+    is_raw = logged is None or logged.model_version is None
     base = structs.replace(_of_the_base(holdout), score_columns=columns, are_logged_raw=is_raw)
     _store(session, run, numbers_of(gate, base, run.model_version))
 
@@ -87,8 +86,7 @@ def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCor
 
 
 def _of_the_base(holdout: Holdout) -> ServingCorrection:
-    numbers = as_numbers(identity(len(holdout.classes)), decision_rule(holdout))
-    return structs.replace(numbers, is_stated=holdout.measurement.threshold is not None)
+    return numbers_on(holdout, identity(len(holdout.classes)))
 
 
 def _store(session: Session, run: BatchRun, serving: ServingCorrection) -> None:

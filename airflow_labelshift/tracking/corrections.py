@@ -103,8 +103,10 @@ def relation_to_base(session: Session, run: BatchRun, version: str) -> tuple[boo
         return False, None
     name, base, model_id, own = _trace(session, run.watch.name, version)
     is_ours = f"models:/{name}/{base}" == run.base_uri or model_id == run.base_id != UNKNOWN_ID
+    if own is None or own.method is not None:
+        return is_ours, own
     made_in = registry.get_version(session, run.watch.name, version).run_id
-    if own is not None and own.method is None and made_in and if_exists(session.client.get_run, made_in):
+    if made_in and if_exists(session.client.get_run, made_in):
         content = read_file(session, made_in, "outcome.json")
         build = content and decode(content, _Outcome, where=f"The outcome of MLflow run {made_in}").build
         own = structs.replace(own, method=build.method) if build else own
