@@ -134,7 +134,7 @@ def _total(case: Case, rows: EvalSet, values: Floats, worst: Floats) -> Figure:
     """Return the batch's sum of `values`. `worst` is the most that each row could add."""
     counts, k = rows.weights * case.summary.rows, len(case.holdout.classes)
     total, within = float(counts @ values), values - class_means(values, rows.labels, k)[rows.labels]
-    of_evidence = _design_effect(case) * counts**2 @ within**2
+    of_evidence = case.holdout.design_effect * counts**2 @ within**2
     of_batch = case.summary.moments.design_effect * counts @ (values - total / case.summary.rows) ** 2
     largest = max(_largest(worst[own], counts[own]) for own in (rows.labels == at for at in range(k)))
     return _gamma_interval(total, float(of_evidence + of_batch), largest, case.policy.confidence_level)
@@ -162,15 +162,11 @@ def _precision(case: Case, rows: EvalSet, acted: Predictions) -> Figure | None:
         return None
     share = float(weights @ (rows.labels == positive) / flagged)
     of_batch = case.summary.moments.design_effect / (flagged * case.summary.rows)
-    size = 1 / (_design_effect(case) * (weights @ weights) / flagged**2 + of_batch)
+    size = 1 / (case.holdout.design_effect * (weights @ weights) / flagged**2 + of_batch)
     right, wrong = share * size + 1e-9, max(1 - share, 0) * size + 1e-9
     return Figure(
         share, float(betaincinv(right, wrong + 1, tail)), float(betaincinv(right + 1, wrong, 1 - tail))
     )
-
-
-def _design_effect(case: Case) -> float:
-    return float((case.holdout.class_rows / case.holdout.effective_class_rows).max())
 
 
 def _gamma_interval(total: float, variance: float, largest: float, level: float) -> Figure:

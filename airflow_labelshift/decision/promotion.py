@@ -81,7 +81,7 @@ def evidence_for(
     if not trial.batches:
         rows = on_holdout(holdout, trial, present, rows=holdout_rows)
     elif isinstance(labelled, dict):
-        effect = float((holdout.class_rows / holdout.effective_class_rows).max())
+        effect = holdout.design_effect
         sized = {
             key: replace(each, weights=each.weights * each.effective_rows / effect / each.weights.sum())
             for key, each in labelled.items()

@@ -159,6 +159,11 @@ class Holdout:
         return float(np.linalg.svd(self.joint, compute_uv=False)[-1])
 
     @property
+    def design_effect(self) -> float:
+        """The largest of the classes' design effects."""
+        return float((self.class_rows / self.effective_class_rows).max())
+
+    @property
     def separation(self) -> float:
         """How far the least visible change of mix moves the output, in standard errors. It may be inf.
 

@@ -208,7 +208,7 @@ class SegmentMixes:
 def shares_pvalue(holdout: Holdout, mixes: SegmentMixes, weights: Floats) -> float:
     """Return the p-value for "the segments' shares are those that a label shift by `weights` gives"."""
     rows = holdout.row_weights(holdout.mix_of(weights))
-    size, effect = len(mixes.profile.shares), (holdout.class_rows / holdout.effective_class_rows).max()
+    size, effect = len(mixes.profile.shares), holdout.design_effect
     n, m = 1 / (rows @ rows) / effect, mixes.effective_rows.sum()
     usual = np.bincount(mixes.profile.segments.codes, rows, size)
     now = np.bincount(mixes.at % size, mixes.effective_rows, size) / m

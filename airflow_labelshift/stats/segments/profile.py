@@ -140,7 +140,7 @@ def _measure(holdout: Holdout) -> SegmentProfile:
     inverse = invert((group_sums(values, labels, k) / holdout.class_rows[:, None]).T)
     indicators, is_own = values @ inverse.T, labels[:, None] == np.arange(k)
     weights = holdout.row_weights(holdout.source_prevalence)[:, None]
-    effect = float((holdout.class_rows / holdout.effective_class_rows).max())
+    effect = holdout.design_effect
 
     def side(values: Floats, counted: Floats, hint: Shrunk | None = None) -> GroupMoments:
         return _group_moments(values, counted, segments, effect, hint)
