@@ -9,6 +9,7 @@ import pytest
 from airflow.timetables.base import TimeRestriction
 
 from airflow_labelshift.compat import AIRFLOW_VERSION, DAG
+from tests.support.dag_runs import as_scheduled
 from tests.support.fraud import SHIFTED, SOURCE
 
 pytestmark = pytest.mark.versions
@@ -74,16 +75,20 @@ def test_the_readmes_dag_corrects_yesterdays_shift(fraud, run_dag):
     assert fraud.aliases == {"champion": "1", "champion-challenger": "2"}
 
 
-def test_a_run_by_hand_today_does_not_keep_today_s_scheduled_run_from_correcting(fraud, run_dag):
-    dag = built(EXAMPLES["README.md 0"].replace("s3://ml/fraud", str(fraud.folder)))
+@pytest.mark.parametrize(
+    "trigger",
+    ["today", pytest.param("undated", marks=pytest.mark.skipif(AIRFLOW_VERSION < (3, 0), reason="new in 3"))],
+)
+def test_a_run_by_hand_does_not_keep_an_earlier_scheduled_day_from_correcting(fraud, run_dag, trigger):
+    code = EXAMPLES["README.md 0"].replace("s3://ml/fraud", str(fraud.folder))
+    dag = built(code.replace("{{ ds }}", "{{ dag_run.conf.part }}"))
     today = (pendulum.now("UTC").date() - pendulum.date(2025, 12, 31)).days
-    path = f"scored/day={pendulum.now('UTC').date()}/part.parquet"
-    fraud.batch(SOURCE, path=path)
-    by_hand = run_dag(dag, day=today + 1 / 86400)
-    fraud.batch(SHIFTED, path=path)
+    for part, share in (("quiet", SOURCE), ("shifted", SHIFTED)):
+        fraud.batch(share, path=f"scored/day={part}/part.parquet")
+    by_hand = run_dag(dag, day=today + 1 / 86400 if trigger == "today" else None, run_conf={"part": "quiet"})
 
-    # The scheduler would give its run this time, which `dag.test()` cannot until the day has ended.
-    dag.get_task(by_hand.instances["fetch_model"].task_id).batch_time = str(pendulum.today("UTC"))
-    scheduled = run_dag(dag, day=today)
+    with as_scheduled():  # The schedule is still catching up.
+        scheduled = run_dag(dag, day=today - 20, run_conf={"part": "shifted"})
 
     assert (by_hand.xcom("done")["action"], scheduled.xcom("done")["action"]) == ("keep", "retrain")
+    assert scheduled.xcom("done")["outcome"] == "challenger"

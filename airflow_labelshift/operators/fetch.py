@@ -31,7 +31,6 @@ class FetchModelOperator(MlflowOperator):
     :param gate_id: Whose history this is. By default the DAG, the group and the model's name.
     :param batch_id: Which batch this is. By default the logical date, or else the run id.
     :param batch_time: The batch's place in time. By default the logical date, or else ``run_after``.
-        A run by hand in a period that has not ended is placed with the last one that has.
     :param dry_run: Assess and compare under a memory of its own, but register nothing and tell nobody.
     :param environment: Where the model runs, in this task and all after it: the path of a Python interpreter,
         or ``"model"`` to build one from the model's requirements. By default in the worker's process.
@@ -95,7 +94,7 @@ class FetchModelOperator(MlflowOperator):
             batch = Batch(
                 gate_id=gate_id + DRY_RUN * _is_true(self.is_dry_run),
                 batch_id=batch_id_text(_given(self.batch_id, logical_date or context["run_id"])),
-                batch_time=_utc(_given(self.batch_time, _default_time(context))).isoformat(),
+                batch_time=_utc(_given(self.batch_time, logical_date or run_after(context))).isoformat(),
                 model_uri=watch.uri,
                 environment=self.own_environment(),
                 correction=self.correction,
@@ -105,7 +104,11 @@ class FetchModelOperator(MlflowOperator):
         name_mapped_task(context, watch.name, batch.gate_id)
         index = map_index(context)
         caller = Caller(
-            dag_id=self.dag_id, dag_run_id=context["run_id"], task_id=self.task_id, map_index=index
+            dag_id=self.dag_id,
+            dag_run_id=context["run_id"],
+            task_id=self.task_id,
+            map_index=index,
+            is_scheduled=context["dag_run"].run_type == "scheduled",
         )
         pull = context["ti"].xcom_pull
         last_output = partial(pull, task_ids=self.task_id, map_indexes=index, include_prior_dates=True)
@@ -124,25 +127,6 @@ def batch_id_text(batch_id: object) -> str:
     if isinstance(batch_id, date):
         return (_utc(batch_id) if isinstance(batch_id, datetime) else batch_id).isoformat()
     return required_text("batch_id", batch_id)
-
-
-def _default_time(context: Any) -> Any:
-    """Return the logical date, unless that would put a run by hand ahead of the schedule.
-
-    The scheduled runs that are still to come would count as backfills, and change nothing.
-    """
-    logical_date, start, end = map(context.get, ("logical_date", "data_interval_start", "data_interval_end"))
-    if (
-        context["dag_run"].run_type == "manual"
-        and logical_date
-        and start
-        and end
-        and start < end <= logical_date
-    ):
-        # Periods such as months differ in length by up to a tenth.
-        has_ended = datetime.now(UTC) - logical_date > 0.9 * (end - start)
-        return logical_date if has_ended else start
-    return logical_date or run_after(context)
 
 
 def _given(value: Any, default: Any) -> Any:

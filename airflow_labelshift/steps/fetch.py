@@ -38,6 +38,7 @@ class Caller:
     dag_run_id: str
     task_id: str
     map_index: int = -1
+    is_scheduled: bool = False
 
 
 def fetch_model(
@@ -49,7 +50,9 @@ def fetch_model(
     """
     experiment_id = runs.open_experiment(session, experiment)
     dag_run, task = digest(caller.dag_id, caller.dag_run_id), digest(caller.task_id, caller.map_index)
-    opened = runs.open_run(session, experiment_id, batch, opened_by=f"{dag_run} {task}")
+    opened = runs.open_run(
+        session, experiment_id, batch, opened_by=f"{dag_run} {task}", is_scheduled=caller.is_scheduled
+    )
     run_id, opener = opened.info.run_id, opened.data.tags.get(Tag.OPENED_BY, "").split()
     if dag_run in opener and task not in opener:
         raise ConfigurationError(

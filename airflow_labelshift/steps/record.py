@@ -40,6 +40,7 @@ from airflow_labelshift.tracking.runs import (
     failure_in,
     forget_outcome,
     get_run,
+    is_ahead_of_schedule,
     log_values,
     search_runs,
 )
@@ -120,7 +121,8 @@ def viewpoint(session: Session, run: BatchRun, policy: Policy) -> Viewpoint:
         f"metrics.{BATCH_TIMESTAMP} > {start}",
         f"metrics.{BATCH_TIMESTAMP} <= {end}",
     )
-    found = (each.data.tags for each in search_runs(session, run.experiment_id, *clauses, page_size=1))
+    later = search_runs(session, run.experiment_id, *clauses, page_size=1)
+    found = (each.data.tags for each in later if not is_ahead_of_schedule(session, each, run.run_id))
     successors = (
         BatchRecord(
             tags[Tag.BATCH_ID],

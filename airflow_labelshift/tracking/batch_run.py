@@ -45,6 +45,7 @@ class Tag(StrEnum):
     FIRST_NAME = "labelshift.first_name"
     ENVIRONMENT = "labelshift.environment"
     OPENED_BY = "labelshift.opened_by"
+    SCHEDULED = "labelshift.scheduled"
     VERDICT = "labelshift.verdict"
     ACTION = "labelshift.action"
     REASON = "labelshift.reason"

@@ -23,7 +23,14 @@ from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag
 from airflow_labelshift.tracking.documents import encode
 from airflow_labelshift.tracking.label_book import LabelBook, read_book, write_book
 from airflow_labelshift.tracking.recovery import assessed_in_files
-from airflow_labelshift.tracking.runs import Events, as_tags, log_values, read_tag, search_runs
+from airflow_labelshift.tracking.runs import (
+    Events,
+    as_tags,
+    is_ahead_of_schedule,
+    log_values,
+    read_tag,
+    search_runs,
+)
 from airflow_labelshift.tracking.session import Session, if_exists
 
 # Runs that write at the same moment do not see each other's events, so a reader merges the latest few.
@@ -112,6 +119,8 @@ class MlflowStore:
         ):
             tags = run.data.tags
             if tags.get(Tag.BASE_ID, self.run.base_id) != self.run.base_id:
+                continue
+            if side == ">" and is_ahead_of_schedule(self.session, run, self.run.run_id):
                 continue
             if run.info.lifecycle_stage != "active":
                 deleted[tags[Tag.BATCH_ID]] = run.info.run_id

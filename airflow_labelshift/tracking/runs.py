@@ -82,7 +82,9 @@ def search_runs(
     )
 
 
-def open_run(session: Session, experiment_id: str, batch: Batch, *, opened_by: str) -> Run:
+def open_run(
+    session: Session, experiment_id: str, batch: Batch, *, opened_by: str, is_scheduled: bool = False
+) -> Run:
     """Return the batch's run, created if this is the first attempt."""
     if (run := _only_run(session, experiment_id, batch)) is not None:
         return run
@@ -96,6 +98,7 @@ def open_run(session: Session, experiment_id: str, batch: Batch, *, opened_by: s
         Tag.MODEL_URI: batch.model_uri,
         Tag.MODEL_NAME: batch.watch.name,
         Tag.OPENED_BY: opened_by,
+        Tag.SCHEDULED: str(is_scheduled).lower(),
     }
     name = f"{batch.gate_id[:150]} {batch.batch_id.removesuffix('T00:00:00+00:00')}"[:250]
     created = session.client.create_run(experiment_id, tags=plain_tags(tags), run_name=name)
@@ -121,6 +124,17 @@ def get_run(session: Session, run_id: str) -> Run:
             f"--run-id {run_id}`, or clear the gate from its first task to assess the batch in a new run."
         )
     return run
+
+
+def is_ahead_of_schedule(session: Session, later: Run, run_id: str) -> bool:
+    """Tell whether a `later` batch was run, as by hand, before the schedule had reached the run `run_id`.
+
+    That does not make the scheduled run a backfill. Clearing it after such a batch does.
+    """
+    if later.data.tags.get(Tag.SCHEDULED) != "false":
+        return False
+    own = get_run(session, run_id)
+    return own.data.tags.get(Tag.SCHEDULED) == "true" and own.info.start_time > later.info.start_time
 
 
 @contextmanager

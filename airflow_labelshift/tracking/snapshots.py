@@ -15,7 +15,14 @@ from airflow_labelshift.errors import TrackingError
 from airflow_labelshift.gate.snapshot import FailedRun, Snapshot
 from airflow_labelshift.tracking.batch_run import Tag, tag_filter
 from airflow_labelshift.tracking.migration import runs_without_snapshot, snapshot_from_tags
-from airflow_labelshift.tracking.runs import as_tags, failure_in, log_values, read_tag, search_runs
+from airflow_labelshift.tracking.runs import (
+    as_tags,
+    failure_in,
+    is_ahead_of_schedule,
+    log_values,
+    read_tag,
+    search_runs,
+)
 from airflow_labelshift.tracking.session import Session, all_pages, if_exists
 
 log = logging.getLogger(__name__)
@@ -39,11 +46,15 @@ def hand_over(session: Session, opened: Run, *, dag_id: str) -> None:
     others = (run for run in _runs(session, opened.info.experiment_id, gate_key) if run.info.run_id != run_id)
     last = _newest(marked) or next(others, opened)
     snapshot = salvaged(last)
-    failed = [each for each in (snapshot.failed, failed_run(last)) if each]
-    later = (
-        each for each in failed if each.batch_time > opened.data.tags.get(Tag.BATCH_TIME, each.batch_time)
-    )
-    _write(session, opened, structs.replace(snapshot, dag_id=dag_id, failed=next(later, None)))
+
+    def outlasts(failure: FailedRun) -> bool:
+        if failure.batch_time <= opened.data.tags.get(Tag.BATCH_TIME, failure.batch_time):
+            return False
+        run = if_exists(session.client.get_run, failure.run_id)
+        return run is None or not is_ahead_of_schedule(session, run, run_id)
+
+    failed = (each for each in (snapshot.failed, failed_run(last)) if each and outlasts(each))
+    _write(session, opened, structs.replace(snapshot, dag_id=dag_id, failed=next(failed, None)))
     for run in marked:
         if run.info.run_id != run_id:
             if_exists(session.client.delete_tag, run.info.run_id, Tag.LATEST.value)

@@ -211,6 +211,24 @@ def test_a_batch_dated_a_year_ahead_calls_a_person_and_there_is_a_way_out(fraud,
     assert run_gate(fraud, SHIFTED, 4, adjust=True).result["outcome"] == "promoted"
 
 
+def test_a_scheduled_day_that_is_cleared_after_a_run_by_hand_is_a_backfill(fraud):
+    scheduled = run_gate(fraud, SOURCE, 1, is_scheduled=True)
+    assert run_gate(fraud, SHIFTED, 2, adjust=True).result["outcome"] == "promoted"
+
+    assert scheduled.run().answer == STABLE
+    assert fraud.aliases["champion"] == "2"
+
+
+def test_the_next_scheduled_run_clears_the_failure_of_a_run_by_hand(fraud, shell):
+    with pytest.raises(LabelShiftError):
+        Gate(fraud, "not_there_yet.parquet", day=2).run()
+    assert [need["kind"] for need in shell("status --json").json["gates"][0]["attention"]] == ["failed"]
+
+    run_gate(fraud, SOURCE, 1, is_scheduled=True)
+
+    assert shell("status --json").json["gates"][0]["attention"] == []
+
+
 def test_a_backfill_behind_a_run_of_batches_calls_nobody(fraud):
     for day in range(100, 104):
         run_gate(fraud, SOURCE, day)

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
@@ -92,6 +92,22 @@ class DagResult:
         with create_session() as session:
             events = session.query(AssetEvent).filter_by(source_dag_id=self.dag_id, source_run_id=self.run_id)
             return {event.uri: event.extra for event in events}
+
+
+@contextmanager
+def as_scheduled():
+    """Give new DAG runs the scheduler's type, since `dag.test()` makes only manual ones."""
+    from airflow.models import DagRun
+    from sqlalchemy import event
+
+    def retype(_mapper, _connection, run):
+        run.run_type = "scheduled"
+
+    event.listen(DagRun, "before_insert", retype)
+    try:
+        yield
+    finally:
+        event.remove(DagRun, "before_insert", retype)
 
 
 def run_dag(dag, day=1, **arguments):

@@ -41,6 +41,7 @@ class Gate:
         self.adjust = options.pop("adjust", False)
         self.train_fn = options.pop("train_fn", None)
         self.labels, self.renew = options.pop("labels", None), options.pop("renew", False)
+        self.is_scheduled = options.pop("is_scheduled", False)
         self.measurement = Measurement(**{"label": LABEL, **options})
         self.pinned, self.result = None, {}
         self.wrap_client = lambda client: client
@@ -56,7 +57,7 @@ class Gate:
         with connect(self.endpoint) as opened:
             session = replace(opened, client=self.wrap_client(opened.client))
             if task == "fetch_model":
-                caller = Caller(dag_id="dag", dag_run_id="run", task_id=task)
+                caller = Caller(dag_id="dag", dag_run_id="run", task_id=task, is_scheduled=self.is_scheduled)
                 self.pinned = fetch_model(
                     session, self.batch, experiment=self.fraud.registry.experiment, caller=caller
                 )
