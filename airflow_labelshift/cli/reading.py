@@ -30,7 +30,6 @@ from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, classes_from_text, match_labels, show
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.losses import check_cost_order
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout
 
@@ -81,14 +80,13 @@ def measure(source: Readable, model: Scorer | None, inputs: Inputs, policy: Poli
         entity=inputs.entity,
         check_columns=inputs.check_columns,
         segment=inputs.segment,
+        costs=policy.costs,
         cost_columns=policy.cost_columns,
         weights_by_segment=model is None,  # Whoever has the scores and the segment can apply any weights.
     )
     holdout = score_holdout(source, model, measurement)
     if inputs.scores is not None and holdout.predictions.scores is not None and inputs.classes is None:
         _check_order(holdout, holdout.predictions.scores)
-    if inputs.classes is None:
-        check_cost_order(policy, holdout.classes, inputs.positive_class)
     return holdout
 
 

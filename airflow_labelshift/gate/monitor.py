@@ -34,7 +34,7 @@ from airflow_labelshift.stats.classes import Label, as_column, encode_labels, re
 from airflow_labelshift.stats.costs import with_costs
 from airflow_labelshift.stats.holdout import Holdout, holdout_from_arrays, measure_holdout
 from airflow_labelshift.stats.labelled import Outcomes, outcomes_from_arrays
-from airflow_labelshift.stats.losses import Loss, check_cost_order
+from airflow_labelshift.stats.losses import Loss
 from airflow_labelshift.stats.predictions import Measurement, Predictions, concatenate, parse_predictions
 from airflow_labelshift.stats.summary import BatchSummary, summarize
 
@@ -119,17 +119,16 @@ class Monitor:
         renew: bool = False,
     ) -> None:
         measurement = Measurement(
-            resolve_classes(y_true, classes),
+            () if classes is None else resolve_classes(None, classes),
             threshold=threshold,
             positive_class=positive_class,
             source_prevalence=source_prevalence,
             weights_by_segment=weights_by_segment,
+            costs=getattr(policy, "costs", None),
             cost_columns=getattr(policy, "cost_columns", ()),
-        )
+        ).with_classes(y_true)
         rows = {"entity": entity, "segment": segment, "columns": columns}
         self._start(holdout_from_arrays(y_true, holdout, measurement, **rows), policy, renew)
-        if classes is None:
-            check_cost_order(policy, self.classes, positive_class)
 
     @classmethod
     def from_holdout(

@@ -39,7 +39,7 @@ class ConfusionMatrixOperator(GateOperator):
     :param entity: A column, of holdout and batch, that says which rows belong to one customer.
     :param segment: A column, of holdout and batch, with each row's region, product or channel.
     :param check_columns: Whether to name the model's inputs that changed; or the names of those to watch.
-    :param policy: The ``ShiftTestOperator``'s policy, if its costs name columns, which are then read too.
+    :param policy: The ``ShiftTestOperator``'s policy, if it has costs. Any columns that they name are read.
     :param environment: Where the model runs from this task on, as on ``FetchModelOperator``.
     """
 
@@ -87,7 +87,6 @@ class ConfusionMatrixOperator(GateOperator):
 
     def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.stats.classes import resolve_classes
-        from airflow_labelshift.stats.losses import check_cost_order
         from airflow_labelshift.stats.predictions import Measurement
         from airflow_labelshift.steps.measure import measure_model
 
@@ -100,13 +99,12 @@ class ConfusionMatrixOperator(GateOperator):
             entity=self.entity,
             segment=None if self.segment is None else required_text("segment", self.segment),
             check_columns=self.check_columns,
+            costs=self.policy.costs,
             cost_columns=self.policy.cost_columns,
         )
         holdout = open_data(self.holdout, "holdout", context)
         train = None if self.train is None else open_data(self.train, "train", context)
         confusion = measure_model(session, run, holdout=holdout, measurement=measurement, train=train)
-        if self.classes is None:
-            check_cost_order(self.policy, confusion.classes, self.positive_class)
         return {"sigma_min": confusion.sigma_min}
 
 

@@ -1,6 +1,5 @@
 """The one loss, in each of the policy's metrics, and the reweighting of scores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,7 +8,6 @@ import numpy as np
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.stats.arrays import Floats, Indices
-from airflow_labelshift.stats.classes import Label, match_labels, show
 from airflow_labelshift.stats.predictions import Predictions
 
 # Trees give exact zeros; unclipped, one such row would make every comparison infinite.
@@ -33,20 +31,6 @@ def floored_weights(weights: Floats) -> Floats:
 
 def log_losses(scores: Floats) -> Floats:
     return -np.log(np.clip(scores, SMALLEST_PROBABILITY, 1))
-
-
-def check_cost_order(policy: Policy, classes: Sequence[Label], positive_class: Label | None) -> None:
-    """Refuse costs that seem written for the positive class last, where it sorts first."""
-    if not policy.costs or len(classes) != 2 or len(policy.costs) != 2 or positive_class is None:
-        return
-    miss, alarm = policy.costs[0][1], policy.costs[1][0]
-    is_first = match_labels([positive_class], classes)[0] == 0
-    if is_first and not isinstance(miss, str) and (isinstance(alarm, str) or alarm > miss):
-        raise ConfigurationError(
-            f"costs follows the order of the classes, {show(classes)}. So it says that a missed "
-            f"{classes[0]!r} costs {miss!r}, and a false alarm {alarm!r}. Swap the two, or if that is what "
-            "you mean, say so by giving classes in this order."
-        )
 
 
 @dataclass(frozen=True, eq=False)

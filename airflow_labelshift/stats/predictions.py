@@ -10,7 +10,14 @@ import numpy as np
 
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.stats.arrays import Floats, Indices, blocks, group_sums, row_argmax, row_sums
-from airflow_labelshift.stats.classes import Label, as_array, encode_labels, positive_index, show
+from airflow_labelshift.stats.classes import (
+    Label,
+    as_array,
+    encode_labels,
+    positive_index,
+    resolve_classes,
+    show,
+)
 from airflow_labelshift.stats.segments.rows import Segments, as_segments, join_segments
 
 _RANGE_TOLERANCE = 1e-3
@@ -26,7 +33,7 @@ class Measurement:
     of `classes`, or the positive class's share. `scored` says whether the model gives probabilities, which
     a chunk of only 0.0 and 1.0 cannot show. `check_columns` is True for all the model's inputs, or names.
     `weights_by_segment` says that the model is given the segment, so that a correction can differ by it.
-    `cost_columns` hold each row's own costs.
+    `costs` are the policy's, and `cost_columns` hold each row's own.
     """
 
     classes: Sequence[Label] = ()
@@ -40,6 +47,7 @@ class Measurement:
     check_columns: bool | Sequence[str] = True
     segment: str | None = None
     weights_by_segment: bool = False
+    costs: Sequence[Sequence[float | str]] | None = None
     cost_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -47,6 +55,23 @@ class Measurement:
             raise ConfigurationError(
                 f"segment and label are both {self.label!r}, but a batch has no labels. Name another column."
             )
+
+    def with_classes(self, labels: Any, found: Sequence[Label] | None = None) -> "Measurement":
+        """Fill in the classes: those stated, or else those `found` in the model, or else the sorted labels.
+
+        Unless they were stated, refuse costs that seem written for a positive class that sorts last.
+        """
+        classes, costs = resolve_classes(labels, self.classes or found), self.costs or ()
+        if not self.classes and self.positive_class is not None and len(classes) == len(costs) == 2:
+            miss, alarm = costs[0][1], costs[1][0]
+            is_first = positive_index(classes, self.positive_class) == 0
+            if is_first and not isinstance(miss, str) and (isinstance(alarm, str) or alarm > miss):
+                raise ConfigurationError(
+                    f"costs follows the order of the classes, {show(classes)}. So it says that a missed "
+                    f"{classes[0]!r} costs {miss!r}, and a false alarm {alarm!r}. Swap the two, or if that "
+                    "is what you mean, say so by giving classes in this order."
+                )
+        return replace(self, classes=classes)
 
     @property
     def positive(self) -> int:

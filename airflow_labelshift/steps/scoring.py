@@ -27,7 +27,6 @@ from airflow_labelshift.stats.classes import (
     distinct_labels,
     encode_labels,
     match_labels,
-    resolve_classes,
     show,
     sort_labels,
 )
@@ -83,7 +82,7 @@ def score_holdout(source: Readable, model: Scorer | None, measurement: Measureme
             measurement, weights_by_segment=model.position_of(measurement.segment) is not None
         )
     with _naming(source.description):
-        measurement = replace(measurement, classes=resolve_classes(labels, classes))
+        measurement = measurement.with_classes(labels, classes)
         predictions = concatenate(output(measurement) for output in outputs)
         ids = None if entity is None else kept[entity].to_numpy()
         holdout = measure_holdout(labels, predictions, measurement, entity=ids)

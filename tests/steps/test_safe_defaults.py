@@ -9,7 +9,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from airflow_labelshift import LoggedPredictions
 from airflow_labelshift.data import open_files
-from airflow_labelshift.errors import ModelError
+from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.steps.scoring import score_holdout
 from tests.support.classifiers import HOLDOUT, TRAIN, Bench, save_function
@@ -67,3 +67,13 @@ def test_unnamed_scores_are_not_adjusted_on_a_log_until_their_order_is_stated(tm
     with pytest.raises(ModelError, match="which class each of its scores is for"):
         adjusted()
     assert (adjusted(positive_class="fraud").predict(X).scores > base.predict(X).scores).all()
+
+
+def test_reversed_costs_are_refused_before_the_holdout_is_stored_though_it_was_scored_before(fraud):
+    run_gate(fraud, SOURCE, 1, positive_class=0)
+    gate = Gate(fraud, fraud.batch(SOURCE), day=2, positive_class=0, costs=[[0, 1], [20, 0]])
+
+    with pytest.raises(LabelShiftError, match=r"a missed 0 costs 1.*Swap the two"):
+        gate.run()
+
+    assert "labelshift.key.holdout" not in gate.record.data.tags
