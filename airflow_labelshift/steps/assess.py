@@ -164,6 +164,7 @@ def _notes(
             because("note_old", later=later.batch_id, time=str(later.batch_time), way_out=because("redate"))
         )
     notes += [because("note_classes")] * memory.classes_changed + [because("note_holdout")] * file.changed
+    notes += [because("text", text=file.unsearched)] * bool(file.unsearched)
     for note in notes:
         log.warning("%s", note)
     return list(map(str, notes))

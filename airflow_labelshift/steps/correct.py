@@ -53,7 +53,7 @@ from airflow_labelshift.tracking.corrections import (
     write_renewal,
 )
 from airflow_labelshift.tracking.documents import read_document, write_documents
-from airflow_labelshift.tracking.holdouts import load_holdout
+from airflow_labelshift.tracking.holdouts import HoldoutFile, load_holdout
 from airflow_labelshift.tracking.model_files import download_model, log_model
 from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
@@ -151,6 +151,14 @@ def _asked_correction(session: Session, run: BatchRun, plan: Plan) -> SavedCorre
 def _propose(
     session: Session, run: BatchRun, folder: Path, correction: SavedCorrection, build: Build
 ) -> Progress:
+    # A refit has searched its training rows for the holdout's. No other candidate has.
+    if build.training_rows is None and (
+        why := read_document(session, run.run_id, "holdout", HoldoutFile).unsearched
+    ):
+        raise DataError(
+            f"{why} Rows that the model was trained on would mislead the comparison. Mend train or leave it "
+            "out of the task that measures the holdout, and clear that task."
+        )
     write_correction(folder, upgraded(session, run), correction, build)
     uri = log_model(session, run, folder)
     log_values(session, run.run_id, metrics={"effective_sample_size": build.effective_sample_size})

@@ -82,7 +82,9 @@ def _score_or_reuse(
                     holdout, measurement=replace(holdout.measurement, weights_by_segment=can_differ)
                 )
     known = last.checked_with if last else None
-    checked_with = _search_training(session, run, source, holdout, train, known) if train else None
+    checked_with, unsearched = (
+        _search_training(session, run, source, holdout, train, known) if train else (None, None)
+    )
     file = HoldoutFile(
         run_id=run.run_id,
         sha256=holdout.checksum,
@@ -99,6 +101,7 @@ def _score_or_reuse(
         zones=dict(zones),
         states_order=bool(measurement.classes) or measurement.positive_class is not None,
         checked_with=checked_with,
+        unsearched=unsearched,
     )
     store_holdout(session, run, holdout, file)
     return holdout
@@ -106,24 +109,35 @@ def _score_or_reuse(
 
 def _search_training(
     session: Session, run: BatchRun, source: Readable, holdout: Holdout, train: Readable, known: str | None
-) -> str | None:
-    """Refuse a holdout that has rows of `train`. Return the pair's key, and read nothing if `known`."""
+) -> tuple[str | None, str | None]:
+    """Refuse a holdout that has rows of `train`. Read nothing if the pair's key is `known`.
+
+    Return that key, or else why `train` could not be searched.
+    """
     try:
         # A query has no fingerprint and may return its rows in any order, so its counts stand for it.
         key = digest(
             source.fingerprint() or holdout.counts.tolist(), train.fingerprint() or train.description
         )
         if key == known:
-            return key
+            return key, None
         with loaded(session, run.base_uri, run.environment) as base:
-            held, columns = hash_source(source, base, holdout.measurement)
+            try:
+                held, columns = hash_source(source, base, holdout.measurement)
+            except DataError as error:
+                if not source.logged:
+                    raise
+                log.warning("The holdout is a log that cannot be compared with the training rows. %s", error)
+                return None, None
             trained, _ = hash_source(train, base, holdout.measurement, columns=columns)
     except (LabelShiftError, OSError) as error:
-        # The holdout may be a log without features, or the training data within reach of the refit alone.
-        log.warning("The holdout could not be searched for training rows, which a refit will do. %s", error)
-        return None
+        # The training data may be within reach of the refit alone, which then searches it.
+        if run.correction == "adjust":
+            raise
+        cause = session.endpoint.redact(str(error))
+        return None, f"The holdout could not be searched for rows of {train.description}. {cause}"
     check_unseen(held, trained, train.description)
-    return key
+    return key, None
 
 
 def _can_differ_by(column: str | None, base: Scorer, run: BatchRun) -> bool:

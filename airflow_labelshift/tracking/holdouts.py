@@ -27,8 +27,9 @@ class HoldoutFile(Struct, frozen=True, kw_only=True):
     """`holdout.json`. The scores are in the run `run_id`, which in format 1 may be an earlier one.
 
     `columns` is the checksum of the profile of the input columns, if there is one. `checked_with` stands for
-    this holdout and the training data, once they were found to share no rows. `zones` are those of its
-    columns of times, and `states_order` is whether the user said which class each score is for.
+    this holdout and the training data, once they were found to share no rows, and `unsearched` says why the
+    training data could not be read for that. `zones` are those of its columns of times, and `states_order` is
+    whether the user said which class each score is for.
     """
 
     run_id: str
@@ -44,6 +45,7 @@ class HoldoutFile(Struct, frozen=True, kw_only=True):
     segment: str | None = None
     weights_by_segment: bool = False
     checked_with: str | None = None
+    unsearched: str | None = None
     zones: dict[str, str] = {}
     states_order: bool = False
 

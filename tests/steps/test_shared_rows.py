@@ -1,5 +1,8 @@
 """A holdout that has rows of the training data or of the late labels."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -9,7 +12,7 @@ from airflow_labelshift.errors import DataError
 from airflow_labelshift.steps import measure
 from tests.steps.test_renewal import fitted, offer, until_renewed
 from tests.support.fraud import SHIFTED, SOURCE, draw
-from tests.support.gate_steps import run_gate
+from tests.support.gate_steps import Gate, run_gate
 from tests.support.late import Days, day_of, quiet, unseen_fraud
 
 
@@ -23,6 +26,33 @@ def test_a_holdout_of_training_rows_is_refused_on_every_run_until_it_is_mended(f
             run_gate(fraud, SOURCE, day, holdout=str(holdout))
 
     assert run_gate(fraud, SOURCE, 3).answer == ("stable", "keep")
+
+
+def with_training_rows_for_a_holdout(fraud):
+    """Return a gate on a shifted batch, which cannot find its `train`."""
+    Path(fraud.train).replace(fraud.holdout)
+    return Gate(fraud, fraud.batch(SHIFTED))
+
+
+def test_a_gate_that_adjusts_fails_at_once_if_it_cannot_read_train(fraud):
+    gate = with_training_rows_for_a_holdout(fraud)
+    gate.batch = replace(gate.batch, correction="adjust")
+
+    with pytest.raises(DataError, match=r"train\.parquet"):
+        gate.run(until="confusion_matrix")
+
+
+def test_only_a_refit_may_follow_a_holdout_that_was_not_searched(fraud):
+    gate = with_training_rows_for_a_holdout(fraud).run(until="test_shift")
+    assert "could not be searched" in gate.report()
+
+    gate.adjust = True
+    with pytest.raises(DataError, match=r"could not be searched.*would mislead the comparison"):
+        gate.run(start="retrain")
+
+    gate.adjust = False
+    draw(3000, SOURCE, 7).to_parquet(fraud.train)  # as on a worker that can reach it
+    assert gate.run(start="retrain").result["new_version"] == "2"
 
 
 def test_discrete_rows_that_coincide_are_corrected_as_ever(fraud):
