@@ -160,7 +160,8 @@ WORDS = {
     "own_weights": "{comparison} It changes the weights of {count:,} segment{count:plural}: {names}.",
     # What labels add.
     "assumption": "Of {batches} labelled batch{batches:es}, label shift held on {held} and failed on "
-    "{failed}{error}.",
+    "{failed}{unsettled}{error}.",
+    "unsettled": ", with {batches} inconclusive",
     "usual_error": "; the label-free estimate was off by {last:.2g} points on the last{usually}",
     "on_average": ", and by {points:.2g} on average",
     "no_fair_labels": "The labels of {batches} earlier batch{batches:es} are not used, since their rows do "
@@ -223,6 +224,8 @@ WORDS = {
     "batch_time",
     "hold_challenger": "{name} was made for this mix and waits for a person, so promote it or turn it down",
     "hold_unconfirmed": "{name} was made for this mix and waits for labels to bear it out",
+    "held_challenger": "{name} was made for this mix and was then waiting for a person",
+    "held_unconfirmed": "{name} was made for this mix and was then waiting for labels",
     "hold_lost": "{name} was made for this mix and did not beat the serving model, so it is not built again",
     "hold_declined": "{name} was made for this mix and was turned down, so it is not built again",
     "hold_rolled_back": "a person rolled back {name}, which was made for this mix, so it is not promoted "
@@ -315,8 +318,12 @@ WORDS = {
     "outcome": "{comparison} {next}",
     "alert_rate": "{comparison} The alert rate goes from {before:percent} to {after:percent}.",
     "cut_off": "{comparison} It moves the cut-off on the raw score from {old:.4g} to {new:.4g}.",
-    "adopt": "Adopt the gate. {chosen} {judged}",
-    "monitor_only": "No gain here, so monitor only. {chosen} {judged}{hint}",
+    "adopt": "Adopt the gate. {instead}{chosen} {judged}{doubt}",
+    "monitor_only": "No gain here, so monitor only. {instead}{chosen} {judged}{hint}",
+    "unsteady": " That gain is within its variation from one period to the next, so it may not last. Replay "
+    "again once you have more periods.",
+    "more_cautious": "Your settings, which the tables show, did harm early on, so more cautious ones were "
+    "taken. ",
     "chosen": "The settings were chosen on the periods before {period}, where the {metric:metric} changes "
     "by {change:+.1%}.",
     "judged": "From then on it changes by {change:+.1%}, against never acting.",

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from scipy.special import stdtrit
+
 from airflow_labelshift.gate.backtest import Backtest, PeriodResult
 from airflow_labelshift.reasons import because
 
@@ -51,6 +54,8 @@ def advise(result: Backtest, given: Settings, replay_with: Callable[[Settings], 
     adopt = later <= 0 and chosen.change() <= -_WORTH_ADOPTING
     reason = because(
         "adopt" if adopt else "monitor_only",
+        doubt=None if _is_steady(chosen) else because("unsteady"),
+        instead=because("more_cautious") if settings != given else None,
         chosen=because("chosen", period=result.periods[split].name, metric=result.metric, change=earlier),
         judged=because("judged", change=later),
         hint=None if result.labelling else because("try_labels"),
@@ -62,6 +67,20 @@ def advise(result: Backtest, given: Settings, replay_with: Callable[[Settings], 
         earlier=earlier,
         later=later,
     )
+
+
+def _is_steady(result: Backtest) -> bool:
+    """Tell whether the mean saving of the periods that a correction served is surely above zero.
+
+    A period counts once, since all its rows share its luck. Adoption does not need this, since one clean
+    shift of a month would fail it by the period in which the mix returns.
+    """
+    saved = np.array(
+        [each.rows * (each.loss["never"] - each.loss["gate"]) for each in result.periods if each.loss]
+    )
+    saved = saved[~np.isclose(saved, 0)]
+    count = len(saved)
+    return count > 1 and bool(saved.mean() > stdtrit(count - 1, 0.95) * saved.std(ddof=1) / np.sqrt(count))
 
 
 def _change(result: Backtest, periods: Sequence[PeriodResult]) -> float:

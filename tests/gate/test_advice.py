@@ -32,7 +32,7 @@ def test_a_lasting_shift_is_worth_the_gate(shifted):
 
     assert (advice.adopt, advice.settings) == (True, GIVEN)
     assert advice.later < -0.1
-    assert "before week 3" in advice.reason
+    assert advice.reason.startswith("Adopt the gate. The settings were chosen on the periods before week 3")
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,21 @@ def test_otherwise_it_advises_to_monitor_only(shifted, changes, reason):
     assert reason in advice.reason
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_doubted"),
+    [
+        ([0, -0.05, 0.04, -0.3, 0.1, 0.1], True),
+        ([0, 0, 0, 0, 0, -0.3], True),
+        ([0, 0, 0, 0, -0.3, -0.28], False),
+    ],
+    ids=["by luck", "seen once", "whenever a correction served"],
+)
+def test_a_gain_within_its_own_variation_is_said_to_be(shifted, changes, is_doubted):
+    advice = advise(with_changes(shifted, changes), GIVEN, pytest.fail)
+
+    assert (advice.adopt, "it may not last" in advice.reason) == (True, is_doubted)
+
+
 def test_settings_are_chosen_on_the_earlier_periods_alone(shifted):
     def replay_with(settings):
         is_confirmed = settings.promote == "confirmed"
@@ -61,6 +76,7 @@ def test_settings_are_chosen_on_the_earlier_periods_alone(shifted):
 
     assert (advice.adopt, advice.settings.promote) == (True, "confirmed")
     assert advice.later == pytest.approx(-0.05)
+    assert "Your settings, which the tables show, did harm" in advice.reason
 
 
 def test_retuning_waits_for_the_labels_as_the_gate_does(shifted):
