@@ -9,25 +9,23 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from airflow_labelshift.cli import options as shared
-from airflow_labelshift.cli.options import Inputs, build_policy, check_output
+from airflow_labelshift.cli.options import (
+    GATE_HELP,
+    Inputs,
+    Judging,
+    Named,
+    Place,
+    Replaying,
+    Signed,
+    check_output,
+    grouped,
+)
 from airflow_labelshift.errors import ConfigurationError, LabelShiftError
 from airflow_labelshift.imports import importing_mlflow
 from airflow_labelshift.policy import Action, Policy
 
 EXIT_CODES = {Action.KEEP: 0, Action.RETRAIN: 3, Action.INVESTIGATE: 4}
 
-_GATE_HELP = "The gate's id, or its model's name."
-Gate = Annotated[str, Argument(metavar="GATE", help=_GATE_HELP)]
-Experiment = Annotated[str | None, Option(metavar="NAME", help="Look in this MLflow experiment alone.")]
-ModelUri = Annotated[str | None, Option(metavar="URI", help="Which gate, where several have one id.")]
-By = Annotated[str | None, Option(metavar="NAME", help="Who answers. By default your user name.")]
-Why = Annotated[str | None, Option("--reason", "--why", metavar="TEXT", help="Why, for the gate's history.")]
-Server = Annotated[
-    str | None,
-    Option("--tracking-uri", metavar="URL", help="MLflow's address. By default MLFLOW_TRACKING_URI."),
-]
-Kind = Annotated[str | None, Option(metavar="NAME", help="Which problem. By default the most pressing.")]
-Version = Annotated[str | None, Option(metavar="N", help="Do nothing unless it is this version.")]
 
 app = Typer(
     add_completion=False,
@@ -67,9 +65,10 @@ def labelshift(
 
 
 @app.command()
-@shared.with_inputs
+@grouped
 def check(
     inputs: Inputs,
+    judging: Judging,
     target: shared.Target,
     as_json: shared.Json = False,
     report: shared.Report = None,
@@ -78,11 +77,6 @@ def check(
     ] = None,
     no_columns: Annotated[bool, Option("--no-columns", help="Look at no input column.")] = False,
     segment: shared.Segment = None,
-    metric: shared.Metric = None,
-    costs: shared.Costs = None,
-    capacity: shared.Capacity = None,
-    alpha: shared.Alpha = Policy.alpha,
-    min_gain: shared.MinGain = Policy.min_gain,
 ) -> None:
     """Test one unlabelled batch against a holdout.
 
@@ -90,10 +84,8 @@ def check(
     """
     check_columns = not no_columns and (shared.split(columns, "--columns") or True)
     inputs = replace(inputs, segment=segment, check_columns=check_columns)
-    policy = build_policy(
-        metric=metric, costs=costs, capacity=capacity, alpha=alpha, min_gain=min_gain, horizon=1
-    )
-    check_output(report, "--report", (".html", ".htm"))
+    policy = judging.policy(horizon=1)
+    check_output(report)
 
     from airflow_labelshift.cli.batch import run_check
 
@@ -101,43 +93,15 @@ def check(
 
 
 @app.command()
-@shared.with_inputs
+@grouped
 def backtest(
     inputs: Inputs,
-    history: Annotated[str, Option(metavar="FILE", help="Labelled rows from after the holdout.")],
-    period: Annotated[str, Option(metavar="COL", help="The history's column of periods, dates or times.")],
-    every: Annotated[
-        str | None, Option(metavar="UNIT", help="Group times by hour, day, week, month, quarter or year.")
-    ] = None,
-    start: Annotated[str | None, Option(metavar="PERIOD", help="Leave out the periods before this.")] = None,
+    replaying: Replaying,
+    judging: Judging,
     as_json: shared.Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Also draw it: PNG, SVG or PDF.")] = None,
     report: shared.Report = None,
-    label_delay: Annotated[
-        int | None, Option(metavar="N", help="Give the gate each period's labels N periods later.")
-    ] = None,
-    labels_per_period: Annotated[
-        int | None, Option(metavar="N", help="Give it a random N of them, by default one period later.")
-    ] = None,
-    known_at: Annotated[
-        str | None, Option(metavar="COL", help="When each label became known. The gate gets it then.")
-    ] = None,
-    default_label: Annotated[
-        str | None, Option(metavar="LABEL", help="With --known-at: the class of a row that gets no label.")
-    ] = None,
-    promote: Annotated[
-        str, Option(metavar="MODE", help="always, or confirmed: a correction waits for later labels.")
-    ] = "always",
-    train: Annotated[
-        str | None,
-        Option(metavar="FILE", help="The model's training rows. With them, renewals are replayed."),
-    ] = None,
     segment: shared.Segment = None,
-    metric: shared.Metric = None,
-    costs: shared.Costs = None,
-    capacity: shared.Capacity = None,
-    alpha: shared.Alpha = Policy.alpha,
-    min_gain: shared.MinGain = Policy.min_gain,
     horizon: Annotated[int, Option(metavar="N", help="The periods that share alpha.")] = Policy.horizon,
     max_alert_rate: Annotated[
         float | None, Option(metavar="SHARE", help="A correction that would flag more rows does not serve.")
@@ -149,39 +113,17 @@ def backtest(
     --known-at, --label-delay or --labels-per-period, it learns from the labels of earlier periods.
     """
     inputs = replace(inputs, segment=segment)
-    policy = build_policy(
-        metric=metric,
-        costs=costs,
-        capacity=capacity,
-        alpha=alpha,
-        min_gain=min_gain,
-        horizon=horizon,
-        max_alert_rate=max_alert_rate,
-    )
+    policy = judging.policy(horizon=horizon, max_alert_rate=max_alert_rate)
     check_output(plot, "--plot", (".png", ".svg", ".pdf"))
-    check_output(report, "--report", (".html", ".htm"))
+    check_output(report)
 
-    from airflow_labelshift.cli.backtest import build_labelling, run_backtest
-    from airflow_labelshift.cli.reading import Calendar
+    from airflow_labelshift.cli.backtest import run_backtest
 
-    calendar = Calendar(column=period, every=every, start=start)
-    run_backtest(
-        inputs,
-        history=history,
-        train=train,
-        calendar=calendar,
-        policy=policy,
-        labelling=build_labelling(label_delay, labels_per_period, promote, policy, is_dated=bool(known_at)),
-        known_at=known_at,
-        default_label=default_label,
-        as_json=as_json,
-        plot=plot,
-        report=report,
-    )
+    run_backtest(inputs, replaying, policy, as_json=as_json, plot=plot, report=report)
 
 
 @app.command()
-@shared.with_inputs
+@grouped
 def sample(
     inputs: Inputs,
     target: shared.Target,
@@ -229,11 +171,10 @@ def demo(
 
 
 @app.command()
+@grouped
 def status(
-    gate: Annotated[str | None, Argument(metavar="[GATE]", help=_GATE_HELP)] = None,
-    experiment: Experiment = None,
-    model_uri: ModelUri = None,
-    server: Server = None,
+    place: Place,
+    gate: Annotated[str | None, Argument(metavar="[GATE]", help=GATE_HELP)] = None,
     as_json: shared.Json = False,
     report: shared.Report = None,
 ) -> None:
@@ -241,19 +182,18 @@ def status(
 
     With a gate's name, show its history and every move of its alias.
     """
-    check_output(report, "--report", (".html", ".htm"))
+    check_output(report)
 
     with importing_mlflow():
         from airflow_labelshift.cli.gates import run_status
 
-        run_status(
-            gate, experiment=experiment, model_uri=model_uri, server=server, as_json=as_json, report=report
-        )
+        run_status(place, gate, as_json=as_json, report=report)
 
 
 @app.command()
+@grouped
 def export(
-    gate: Gate,
+    named: Named,
     format: Annotated[str, Option(metavar="NAME", help="json, or sql for one expression.")] = "json",
     scores: Annotated[
         str | None,
@@ -261,68 +201,49 @@ def export(
             metavar="COL,COL", help="For sql: the column of the positive class's raw score, or each class's."
         ),
     ] = None,
-    experiment: Experiment = None,
-    model_uri: ModelUri = None,
-    server: Server = None,
 ) -> None:
     """Print the serving correction as numbers: its weights, and its cut-off on the base's raw scores."""
     if format not in ("json", "sql"):
         raise ConfigurationError(f"--format is {format!r}, but must be json or sql.")
 
     from airflow_labelshift.cli.export import run_export
-    from airflow_labelshift.cli.gates import Named
 
-    run_export(Named(gate, experiment, model_uri, server), as_json=format == "json", scores=scores)
+    run_export(named, as_json=format == "json", scores=scores)
 
 
 @app.command()
+@grouped
 def record(
-    gate: Gate,
+    named: Named,
     version: Annotated[
         str | None, Option(metavar="N", help="The change to this version. By default the latest change.")
     ] = None,
     report: shared.Report = None,
-    experiment: Experiment = None,
-    model_uri: ModelUri = None,
-    server: Server = None,
 ) -> None:
     """Print the record of a change, for a reviewer: its evidence, its effect and who approved it."""
-    check_output(report, "--report", (".html", ".htm"))
+    check_output(report)
 
     from airflow_labelshift.cli.export import run_record
-    from airflow_labelshift.cli.gates import Named
 
-    run_record(Named(gate, experiment, model_uri, server), version=version, report=report)
+    run_record(named, version=version, report=report)
 
 
-def _answer(verb: str, gate: str, **options: str | None) -> None:
+def _answer(verb: str, signed: Signed, **choice: str | None) -> None:
     from airflow_labelshift.cli.gates import run_answer
 
-    run_answer(verb, gate, **options)
+    run_answer(verb, signed, **choice)
 
 
 def _add_decision(name: str, description: str) -> None:
+    @app.command(name, help=description)
+    @grouped
     def decide(
-        gate: Gate,
-        version: Version = None,
-        reason: Why = None,
-        by: By = None,
-        experiment: Experiment = None,
-        model_uri: ModelUri = None,
-        server: Server = None,
+        signed: Signed,
+        version: Annotated[
+            str | None, Option(metavar="N", help="Do nothing unless it is this version.")
+        ] = None,
     ) -> None:
-        _answer(
-            name,
-            gate,
-            note=reason,
-            by=by,
-            experiment=experiment,
-            model_uri=model_uri,
-            server=server,
-            version=version,
-        )
-
-    app.command(name, help=description)(decide)
+        _answer(name, signed, version=version)
 
 
 _add_decision("promote", "Serve the challenger that waits.")
@@ -331,36 +252,19 @@ _add_decision("roll-back", "Undo the last promotion.")
 
 
 @app.command()
+@grouped
 def acknowledge(
-    gate: Gate,
-    kind: Kind = None,
-    reason: Why = None,
-    by: By = None,
-    experiment: Experiment = None,
-    model_uri: ModelUri = None,
-    server: Server = None,
+    signed: Signed,
+    kind: Annotated[
+        str | None, Option(metavar="NAME", help="Which problem. By default the most pressing.")
+    ] = None,
 ) -> None:
     """Say that one problem is known, until it worsens or ends."""
-    _answer(
-        "acknowledge",
-        gate,
-        note=reason,
-        by=by,
-        experiment=experiment,
-        model_uri=model_uri,
-        server=server,
-        kind=kind,
-    )
+    _answer("acknowledge", signed, kind=kind)
 
 
 @app.command()
-def reset(
-    gate: Gate,
-    reason: Why = None,
-    by: By = None,
-    experiment: Experiment = None,
-    model_uri: ModelUri = None,
-    server: Server = None,
-) -> None:
+@grouped
+def reset(signed: Signed) -> None:
     """Start the gate's memory afresh, and take over an alias that another gate owns."""
-    _answer("reset", gate, note=reason, by=by, experiment=experiment, model_uri=model_uri, server=server)
+    _answer("reset", signed)

@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from airflow_labelshift.cli.options import Inputs, paragraph, parse_reader_options, print_json, working
+from airflow_labelshift.cli.options import (
+    Inputs,
+    Replaying,
+    paragraph,
+    parse_reader_options,
+    print_json,
+    working,
+)
 from airflow_labelshift.cli.reading import Calendar, measure, open_model, open_source
 from airflow_labelshift.correction.holdout_checks import check_unseen
 from airflow_labelshift.data import Readable
@@ -46,10 +53,10 @@ from airflow_labelshift.steps.scoring import hash_source, read_features, score_f
 from airflow_labelshift.tracking.endpoint import without_credentials
 
 
-def build_labelling(
-    delay: int | None, count: int | None, promote: str, policy: Policy, *, is_dated: bool
-) -> Labelling | None:
-    """From `--label-delay`, `--labels-per-period` and `--promote`. None if the gate gets no labels."""
+def _labelling(replaying: Replaying, policy: Policy) -> Labelling | None:
+    """Return how the gate gets labels, or None if it gets none."""
+    delay, count, promote = replaying.label_delay, replaying.labels_per_period, replaying.promote
+    is_dated = bool(replaying.known_at)
     if promote not in ("always", "confirmed"):
         raise ConfigurationError(f"--promote is {promote!r}, but must be always or confirmed.")
     if delay is not None and delay < 1:
@@ -78,18 +85,36 @@ def build_labelling(
 
 def run_backtest(
     inputs: Inputs,
-    *,
-    history: str,
-    train: str | None,
-    calendar: Calendar,
+    replaying: Replaying,
     policy: Policy,
-    labelling: Labelling | None,
-    known_at: str | None,
-    default_label: str | None,
+    *,
     as_json: bool,
     plot: Path | None,
     report: Path | None,
 ) -> None:
+    result, advice, holdout, subject = _replay(inputs, replaying, policy)
+    lines = advice_lines(advice, policy, holdout.measurement)
+    followed = followed_class(result, holdout.measurement.positive)
+    if plot is not None:
+        draw_backtest(result, followed).savefig(plot)
+    if report is not None:
+        report.write_text(render_backtest(result, followed, advice, lines, subject), encoding="utf-8")
+    if as_json:
+        print_json(_as_json(result, followed, advice, lines))
+        return
+    print(*backtest_lines(result, followed), "", sep="\n")
+    print("Add --plot FILE.png to draw this." if plot is None else f"The plot is in {plot}")
+    if report is not None:
+        print(f"The report is in {report}")
+    print(paragraph(plain(conclusion(result))), "", paragraph(plain(advice.reason)), sep="\n")
+    print("The arguments for LabelShiftTaskGroup:", *(f"    {plain(line)}" for line in lines), sep="\n")
+
+
+def _replay(inputs: Inputs, replaying: Replaying, policy: Policy) -> tuple[Backtest, Advice, Holdout, str]:
+    """Return the result, the advice, the holdout, and a sentence on what was replayed."""
+    calendar = Calendar(column=replaying.period, every=replaying.every, start=replaying.start)
+    labelling, train = _labelling(replaying, policy), replaying.train
+    known_at, default_label = replaying.known_at, replaying.default_label
     if train and (inputs.model is None or labelling is None):
         raise ConfigurationError(
             "--train refits the model on late labels, so it needs --model and --label-delay."
@@ -102,7 +127,7 @@ def run_backtest(
     with ExitStack() as stack, ExitStack() as reading:
         say = reading.enter_context(working())
         labelled, later = (
-            open_source(path, inputs, say, not_features=aside) for path in (inputs.holdout, history)
+            open_source(path, inputs, say, not_features=aside) for path in (inputs.holdout, replaying.history)
         )
         # Read apart from the features and before them, so that a mistake here costs no scoring.
         keys = _read_keys(later, calendar, inputs)
@@ -168,35 +193,7 @@ def run_backtest(
         f"{later.description}, from {divisions[0][0]} to {divisions[-1][0]}, scored by {scorer}, against "
         f"{labelled.description}. Replayed on {datetime.now(UTC):%Y-%m-%d}."
     )
-    lines = advice_lines(advice, policy, holdout.measurement)
-    _show(result, holdout, advice, lines, subject, as_json=as_json, plot=plot, report=report)
-
-
-def _show(
-    result: Backtest,
-    holdout: Holdout,
-    advice: Advice,
-    lines: Sequence[str],
-    subject: str,
-    *,
-    as_json: bool,
-    plot: Path | None,
-    report: Path | None,
-) -> None:
-    followed = followed_class(result, holdout.measurement.positive)
-    if plot is not None:
-        draw_backtest(result, followed).savefig(plot)
-    if report is not None:
-        report.write_text(render_backtest(result, followed, advice, lines, subject), encoding="utf-8")
-    if as_json:
-        print_json(_as_json(result, followed, advice, lines))
-        return
-    print(*backtest_lines(result, followed), "", sep="\n")
-    print("Add --plot FILE.png to draw this." if plot is None else f"The plot is in {plot}")
-    if report is not None:
-        print(f"The report is in {report}")
-    print(paragraph(plain(conclusion(result))), "", paragraph(plain(advice.reason)), sep="\n")
-    print("The arguments for LabelShiftTaskGroup:", *(f"    {plain(line)}" for line in lines), sep="\n")
+    return result, advice, holdout, subject
 
 
 def _as_json(result: Backtest, followed: int, advice: Advice, lines: Sequence[str]) -> dict[str, Any]:

@@ -8,19 +8,22 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
-from typer import Option
+from typer import Argument, Option
 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.policy import METRICS, Policy
 
 Say = Callable[[str], None]
+GATE_HELP = "The gate's id, or its model's name."
 _SECONDS_BETWEEN_LINES = 5
+# Every later run carries an answer in its tags for a while.
+_LONGEST_REASON, _LONGEST_NAME = 1000, 200
 
 
 def _text(metavar: str, help: str, *names: str) -> Any:
@@ -28,16 +31,6 @@ def _text(metavar: str, help: str, *names: str) -> Any:
 
 
 Segment = Annotated[str | None, _text("COL", "A column with each row's region, product or channel.")]
-Metric = Annotated[
-    str | None, _text("NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}.")
-]
-Costs = Annotated[
-    str | None,
-    _text("JSON", 'A cost or a column for each true and predicted class, such as [[0,5],["amount",0]].'),
-]
-Capacity = Annotated[int | None, _text("N", "The most rows of a batch that can be acted on.")]
-Alpha = Annotated[float, Option(metavar="P", help="The chance of a false alarm.")]
-MinGain = Annotated[float, Option(metavar="SHARE", help="The share of the loss that a correction must save.")]
 Target = Annotated[str, _text("FILE", "The unlabelled batch: a file, folder or glob.")]
 Report = Annotated[Path | None, _text("FILE.html", "Also write it as one page.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
@@ -116,18 +109,126 @@ class Inputs:
             )
 
 
-def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options that `Inputs` declares, and pass them as its first argument."""
-    shared = [
-        each for each in signature(Inputs).parameters.values() if get_origin(each.annotation) is Annotated
-    ]
-    _, *own = (each.replace(kind=each.KEYWORD_ONLY) for each in signature(command).parameters.values())
+@dataclass(frozen=True, kw_only=True)
+class Judging:
+    """The options that make a `Policy`."""
+
+    metric: Annotated[
+        str | None, _text("NAME", f"The loss to lower: {', '.join(METRICS)}. By default {Policy.metric}.")
+    ] = None
+    costs: Annotated[
+        str | None,
+        _text("JSON", 'A cost or a column for each true and predicted class, such as [[0,5],["amount",0]].'),
+    ] = None
+    capacity: Annotated[int | None, _text("N", "The most rows of a batch that can be acted on.")] = None
+    alpha: Annotated[float, Option(metavar="P", help="The chance of a false alarm.")] = Policy.alpha
+    min_gain: Annotated[
+        float, Option(metavar="SHARE", help="The share of the loss that a correction must save.")
+    ] = Policy.min_gain
+
+    def policy(self, **more: Any) -> Policy:
+        try:
+            costs = None if self.costs is None else json.loads(self.costs)
+        except ValueError:
+            raise ConfigurationError(
+                f"--costs is {self.costs!r}, but must be JSON such as [[0,1],[20,0]], with any column's name "
+                "in double quotes."
+            ) from None
+        metric = self.metric or (Policy.metric if self.costs is None else "cost")
+        settings: dict[str, Any] = {**vars(self), "metric": metric, "costs": costs}
+        return Policy(**settings, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replaying:
+    """A backtest's history, how its labels reach the gate, and what the gate may do."""
+
+    history: Annotated[str, _text("FILE", "Labelled rows from after the holdout.")]
+    period: Annotated[str, _text("COL", "The history's column of periods, dates or times.")]
+    every: Annotated[str | None, _text("UNIT", "Group times by hour, day, week, month, quarter or year.")] = (
+        None
+    )
+    start: Annotated[str | None, _text("PERIOD", "Leave out the periods before this.")] = None
+    label_delay: Annotated[int | None, _text("N", "Give the gate each period's labels N periods later.")] = (
+        None
+    )
+    labels_per_period: Annotated[
+        int | None, _text("N", "Give it a random N of them, by default one period later.")
+    ] = None
+    known_at: Annotated[str | None, _text("COL", "When each label became known. The gate gets it then.")] = (
+        None
+    )
+    default_label: Annotated[
+        str | None, _text("LABEL", "With --known-at: the class of a row that gets no label.")
+    ] = None
+    promote: Annotated[
+        str, Option(metavar="MODE", help="always, or confirmed: a correction waits for later labels.")
+    ] = "always"
+    train: Annotated[
+        str | None, _text("FILE", "The model's training rows. With them, renewals are replayed.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where to look for gates."""
+
+    experiment: Annotated[str | None, _text("NAME", "Look in this MLflow experiment alone.")] = None
+    model_uri: Annotated[str | None, _text("URI", "Which gate, where several have one id.")] = None
+    server: Annotated[
+        str | None, _text("URL", "MLflow's address. By default MLFLOW_TRACKING_URI.", "--tracking-uri")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named(Place):
+    """One gate, as a command line names it."""
+
+    gate: Annotated[str, Argument(metavar="GATE", help=GATE_HELP)]
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        given = {"--experiment": self.experiment, "--model-uri": self.model_uri}
+        return tuple(word for pair in given.items() if pair[1] for word in pair if word)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signed(Named):
+    """A gate, who answers it, and why."""
+
+    reason: Annotated[str | None, _text("TEXT", "Why, for the gate's history.", "--reason", "--why")] = None
+    by: Annotated[str | None, _text("NAME", "Who answers. By default your user name.")] = None
+
+    def __post_init__(self) -> None:
+        for option, text, most in (
+            ("--reason", self.reason, _LONGEST_REASON),
+            ("--by", self.by, _LONGEST_NAME),
+        ):
+            if text and len(text) > most:
+                raise ConfigurationError(f"{option} has {len(text):,} characters. Shorten it to {most:,}.")
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that its dataclass parameters declare, and pass each of those whole."""
+    own = signature(command).parameters
+    groups = {
+        name: [
+            each for each in signature(kind).parameters.values() if get_origin(each.annotation) is Annotated
+        ]
+        for name in own
+        if is_dataclass(kind := own[name].annotation) and isinstance(kind, type)
+    }
 
     @wraps(command)
     def run(**given: Any) -> None:
-        command(Inputs(**{each.name: given.pop(each.name) for each in shared}), **given)
+        made = {
+            name: own[name].annotation(**{each.name: given.pop(each.name) for each in options})
+            for name, options in groups.items()
+        }
+        command(**made, **given)
 
-    required_first = sorted([*shared, *own], key=lambda each: each.default is not each.empty)
+    spread = [each.replace(kind=each.KEYWORD_ONLY) for name in own for each in groups.get(name, [own[name]])]
+    required_first = sorted(spread, key=lambda each: each.default is not each.empty)
     run.__signature__ = Signature(required_first)  # type: ignore[attr-defined]
     return run
 
@@ -172,18 +273,9 @@ def parse_reader_options(pairs: Sequence[str] | None) -> dict[str, Any]:
     return options
 
 
-def build_policy(*, metric: str | None, costs: str | None, **settings: Any) -> Policy:
-    try:
-        matrix = None if costs is None else json.loads(costs)
-    except ValueError:
-        raise ConfigurationError(
-            f"--costs is {costs!r}, but must be JSON such as [[0,1],[20,0]], with any column's name in "
-            "double quotes."
-        ) from None
-    return Policy(metric=metric or (Policy.metric if costs is None else "cost"), costs=matrix, **settings)
-
-
-def check_output(path: Path | None, option: str, suffixes: Sequence[str]) -> None:
+def check_output(
+    path: Path | None, option: str = "--report", suffixes: Sequence[str] = (".html", ".htm")
+) -> None:
     """Refuse before the work is done. The suffix also keeps a slip from overwriting a data file."""
     if path is None:
         return

@@ -70,11 +70,13 @@ def assumption(labels: LabelHistory) -> Reason | None:
         if each.record.prevalence
     ]
     usually = because("on_average", points=100 * np.mean(errors)) if errors[1:] else None
+    unsettled = sum(batch.outcome == AuditOutcome.INCONCLUSIVE for batch in batches)
     return because(
         "assumption",
         batches=len(batches),
         held=sum(batch.outcome == AuditOutcome.CONFIRMED for batch in batches),
         failed=sum(batch.outcome.contradicts for batch in batches),
+        unsettled=because("unsettled", batches=unsettled) if unsettled else None,
         error=because("usual_error", last=100 * errors[-1], usually=usually) if errors else None,
     )
 

@@ -41,8 +41,10 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
         By version, a sentence that it did worse than a constant answer in this batch's comparison.
     longest_gap
         In seconds, between those batches.
-    arriving
-        What the labels that are still coming show so far.
+    arriving, expected
+        What the labels that are still coming show so far, and by batch the share that they should end at.
+    left_serving
+        The version that served when the run ended.
     """
 
     batch_id: str
@@ -67,6 +69,8 @@ class LatestBatch(Struct, frozen=True, kw_only=True):
     trend_batches: tuple[str, ...] = ()
     cautions: dict[str, str] = {}
     data: str | None = None
+    expected: dict[str, float] = {}
+    left_serving: str | None = None
 
 
 class Call(Struct, frozen=True, kw_only=True):

@@ -71,13 +71,17 @@ def p_equals(value: float | None) -> str:
     return f"p {text}" if text.startswith("<") else f"p = {text}"
 
 
+def tested(method: str) -> str:
+    """Return what a test for shift compares."""
+    return "mean score" if method == "score" else "mix of predictions"
+
+
 def span(low: float | None, high: float | None, show: Callable[[float], str] = percent) -> str:
     return MISSING if low is None or high is None else f"{show(low)} to {show(high)}"
 
 
-def interval_name(confidence_level: float, *, is_label_free: bool = False) -> str:
-    """A label-free interval holds only under label shift, which real streams often break, and says so."""
-    return f"{100 * confidence_level:g}% {'if label shift' if is_label_free else 'interval'}"
+def interval_name(confidence_level: float) -> str:
+    return f"{100 * confidence_level:g}% interval"
 
 
 def is_reliable(verdict: str | None) -> bool:

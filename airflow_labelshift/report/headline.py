@@ -39,6 +39,8 @@ _ACTIONS = {
     "investigate": "No model was changed.",
     "retrain": "A correction was asked for. No model has been changed yet.",
 }
+# What was due or waiting when a batch was assessed may since have been done or answered.
+_IN_THE_PAST = {"due": "done", "hold_challenger": "held_challenger", "hold_unconfirmed": "held_unconfirmed"}
 # The title, and what was done.
 _OUTCOMES = {
     "lost": (
@@ -115,7 +117,7 @@ def _outcome(decision: Decision, progress: Progress) -> tuple[str, str]:
 
 
 def lasting_reason(decision: Decision) -> str:
-    """Return the gate's reason without saying that anything is due."""
+    """Return the gate's reason without saying that anything is due or waits."""
     if decision.grounds is None:
         return decision.reason
     return " ".join(filter(None, (str(_as_done(decision.grounds)), decision.assumption)))
@@ -125,7 +127,7 @@ def _as_done(reason: Reason) -> Reason:
     figures = {
         name: _as_done(each) if isinstance(each, Reason) else each for name, each in reason.figures.items()
     }
-    return Reason("done" if reason.code == "due" else reason.code, figures)
+    return Reason(_IN_THE_PAST.get(reason.code, reason.code), figures)
 
 
 def compared_cautions(documents: Documents) -> dict[str, str]:

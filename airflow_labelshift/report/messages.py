@@ -17,6 +17,7 @@ from airflow_labelshift.report.formats import (
     number,
     p_equals,
     plain,
+    tested,
 )
 from airflow_labelshift.report.mix import mix_of
 from airflow_labelshift.report.needs import Commands, offers
@@ -70,8 +71,7 @@ def _tests(documents: Documents) -> str:
     test, fit = documents.test, documents.fit
     if not test.method:
         return "not tested"
-    what = "mean score" if test.method == "score" else "mix of predictions"
-    moved = f"{p_equals(test.pvalue)} in a test that the {what} is unchanged"
+    moved = f"{p_equals(test.pvalue)} in a test that the {tested(test.method)} is unchanged"
     if fit.pvalue is None:
         return moved
     fits = f"{p_equals(fit.pvalue)} in a test that some class mix fits the scores"

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -73,18 +73,16 @@ class Commands:
         words = (*options, "--", gate) if gate.startswith("-") else (gate, *options)
         return " ".join(("labelshift", verb, *map(_quoted, words)))
 
-    def any_of(self, *verbs: str, version: str | None = None) -> tuple[str, ...]:
-        """Return a command for each verb. `version` keeps it off any newer model."""
-        return tuple(self.to(verb, *(("--version", version) if version else ())) for verb in verbs)
+    def need(self, kind: Kind, task: str, *verbs: str, version: str | None = None, **fields: Any) -> "Need":
+        """Return a need that the `verbs` answer, the recommended one first. By default it is acknowledged."""
+        offered = self.offered(*verbs or ["acknowledge"], kind=kind, version=version)
+        return Need(kind, task, commands=tuple(offered), captions=tuple(offered.values()), **fields)
 
     def offered(self, *verbs: str, kind: Kind | None = None, version: str | None = None) -> dict[str, str]:
         """Return each verb's command with its caption. An acknowledgement is of the problem `kind` alone."""
-        own = {"acknowledge": ("--kind", str(kind)), "reset": ()}
+        own, pinned = {"acknowledge": ("--kind", str(kind)), "reset": ()}, ("--version", str(version))
         return {
-            self.to(verb, *own.get(verb, ("--version", str(version)))): _CAPTIONS[verb].format(
-                version=version
-            )
-            for verb in verbs
+            self.to(verb, *own.get(verb, pinned)): _CAPTIONS[verb].format(version=version) for verb in verbs
         }
 
 

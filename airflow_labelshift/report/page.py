@@ -48,7 +48,8 @@ def render_report(
 ) -> str:
     """Return the HTML of a run's report, or without a `gate` that of a check.
 
-    `links` are addresses by the keys of `LINK_NAMES`. `about` names a check's model and data.
+    `links` are addresses by the keys of `LINK_NAMES`, which only a page that is made on request has. `about`
+    names a check's model and data.
     """
     top = top_of(record, gate)
     named = {text: links[key] for key, text in LINK_NAMES.items() if links and key in links}
@@ -71,6 +72,7 @@ def render_report(
         **head,
         about=about or {"Data": source_name(target.source) if target else None},
         points=_points(record, mix, top, None if top.instead else gate),
+        check=gate.status_command if gate and not (links or top.instead) else None,
         notes=[
             note for note in (known.notes if known else ()) if not (audit and note.startswith(_NO_LABELS))
         ],
@@ -112,6 +114,7 @@ def describe_run(record: Documents | Failure, gate: GateStatus) -> str:
         parts.append(f"[Latest report](<{plain(gate.links['report'])}>)")
     if isinstance(record, Documents):
         parts.append(markdown_text(mix_of(record).sentence))
+    parts += [f"{top.STORED}\n\n    {gate.status_command}"] * (not top.instead)
     return "\n\n".join(parts)
 
 

@@ -14,10 +14,11 @@ from airflow_labelshift.report.formats import (
     counted,
     moment,
     number,
-    percent,
     plain,
 )
+from airflow_labelshift.report.headline import lasting_reason
 from airflow_labelshift.report.outlook import outlook_note, outlook_table
+from airflow_labelshift.report.tables import comparison_table
 from airflow_labelshift.report.templating import Banner, render
 
 
@@ -130,7 +131,7 @@ def _evidence(change: Change, documents: Documents) -> list[Section]:
     assert provenance is not None
     found = [
         f"Batch {batch_name(provenance.batch_id)}, dated {provenance.batch_time[:10]}, had "
-        f"{counted(verdict.figures['rows'] or 0)}. {verdict.reason}",
+        f"{counted(verdict.figures['rows'] or 0)}. {lasting_reason(verdict)}",
         *([check.reason] if check else []),
         *[f"The labels were those of the batches {', '.join(map(batch_name, change.labelled))}."]
         * bool(change.labelled),
@@ -160,17 +161,12 @@ def _effect(documents: Documents) -> Section:
     if outlook and outlook.candidate:
         return Section(title, [outlook_note(documents)], outlook_table(outlook, ("Before", "After")))
     check = documents.outcome.comparison if documents.outcome else None
-    figures = check.figures if check else {}
-    table = [("", "Before", "After")] + [
-        (name, *(show(figures.get(f"{model}_{key}")) for model in ("serving", "candidate")))
-        for name, key, show in (
-            ("Share of rows flagged", "alert_rate", percent),
-            ("Precision", "precision", percent),
-            ("Recall", "recall", percent),
-            (f"Mean {METRIC_NAMES[documents.verdict.metric]}", "loss", number),
-        )
-    ]
-    return Section(title, ["These are on the rows of the promotion check."], table)
+    if check is None:
+        return Section(title, ["No comparison was recorded."])
+    compared = comparison_table(check)
+    return Section(
+        title, [compared.source], [("", "Before", "After"), *(row[:3] for row in compared.table[1:])]
+    )
 
 
 def _approval(change: Change) -> Section:

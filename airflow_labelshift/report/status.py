@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from airflow_labelshift.decision.cutoffs import ServingCorrection
 from airflow_labelshift.gate.snapshot import Measured
 from airflow_labelshift.reasons import METRIC_NAMES
 from airflow_labelshift.report.charts import BatchShare
 from airflow_labelshift.report.formats import (
-    MISSING,
     batch_name,
     capitalised,
     counted,
@@ -21,9 +20,11 @@ from airflow_labelshift.report.formats import (
     performance,
     plain,
 )
+from airflow_labelshift.report.mix import UNKNOWN
 from airflow_labelshift.report.needs import TITLES, Need
 from airflow_labelshift.report.templating import Banner
 
+BARS = "".join(map(chr, range(0x2581, 0x2589)))
 LINK_NAMES = {
     "approval": "Approval",
     "overview": "All gates",
@@ -44,6 +45,9 @@ class Top:
     """
 
     NOT_LATEST = "This is not the gate's latest report. To see what to do now:"
+    STORED = (
+        "This copy cannot tell if the alias has since been moved by hand, or the gate has stopped. To check:"
+    )
 
     headline: str
     needs: list[Need]
@@ -103,7 +107,7 @@ class PastRun(BatchShare, frozen=True, kw_only=True):
     def cells(self) -> tuple[str, ...]:
         said = map(in_words, (self.version, self.verdict, self.action))
         share = (
-            ("unknown" * bool(self.verdict), "")
+            (UNKNOWN * bool(self.verdict), "")
             if self.best_share is None
             else (percent(self.best_share), plain(self.basis))
         )
@@ -138,7 +142,8 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     `is_running` says that a task is at work, or that the last run has yet to assess its batch.
 
     `mix` is the best estimate and `serving_mix` what the serving model is tuned to, for up to ten classes.
-    `trend` has the recent shares of the `followed` class, and `attention` each `Need`.
+    `trend` has the recent shares of the `followed` class, `expected` those of batches with labels still to
+    come, and `attention` each `Need`.
     """
 
     gate_id: str
@@ -170,6 +175,7 @@ class GateStatus(Struct, frozen=True, kw_only=True):
     moved_segments: tuple[str, ...] = ()
     measured: Measured | None = None
     arriving: str | None = None
+    expected: dict[str, float] = {}
     headline: str = ""
     estimate: str = ""
     basis: str | None = None
@@ -195,6 +201,12 @@ class GateStatus(Struct, frozen=True, kw_only=True):
         """The runs whose reports speak for the gate: the newest batch's, a failed one, a challenger's."""
         waiting = (need.run_id for need in self.attention if need.kind in ("challenger", "failed"))
         return set(filter(None, (self.batch_run_id, *waiting)))
+
+    def with_projection(self, run: PastRun) -> PastRun:
+        """Return the run with the newest projection of its labels. Its audit has the one of its own time."""
+        if run.batch_id not in self.expected:
+            return run
+        return structs.replace(run, best_share=self.expected[run.batch_id], basis="labels so far")
 
     @property
     def changes(self) -> list[Change]:
@@ -237,23 +249,22 @@ class GateStatus(Struct, frozen=True, kw_only=True):
             "Measured": self.measured_text,
             "Caution": self.caution,
             "Still coming": self.arriving,
+            "Recent batches": self.trend_text,
         }
         return {name: plain(text) for name, text in facts.items() if text}
 
     @property
-    def trend_text(self) -> str:
+    def trend_text(self) -> str | None:
+        """A bar for each recent batch's best estimate, and the first and the last in words."""
         known = [share for share in self.trend if share is not None]
-        return f"{percent(known[0])} to {percent(known[-1])}" if known[1:] else MISSING
-
-    @property
-    def trend_heights(self) -> list[float | None]:
-        """The trend's shares over the largest of them. Empty unless two or more are known."""
-        top = max(filter(None, self.trend), default=0)
-        return [
-            None if share is None else share / top
-            for share in self.trend
-            if top and self.trend_text != MISSING
-        ]
+        if len(known) < 2 or not max(known):
+            return None
+        steps = (len(BARS) - 1) / max(known)
+        bars = "".join("?" if share is None else BARS[round(share * steps)] for share in self.trend)
+        first, last = (
+            UNKNOWN if share is None else percent(share) for share in (self.trend[0], self.trend[-1])
+        )
+        return f"{bars} class {self.followed} went from {first} to {last} over {len(bars)} batches"
 
     @property
     def run_table(self) -> list[tuple[str, ...]]:

@@ -1,13 +1,13 @@
 """The gates' status and histories, as plain text for a terminal and as HTML pages."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from airflow_labelshift.report.charts import Chart, history_chart
 from airflow_labelshift.report.formats import aligned, capitalised, moment, plain
-from airflow_labelshift.report.status import LINK_NAMES, GateStatus, summary
+from airflow_labelshift.report.status import BARS, LINK_NAMES, GateStatus, summary
 from airflow_labelshift.report.templating import Banner, render
 
-_BARS = "".join(map(chr, range(0x2581, 0x2589)))
 _SHOWN_RUNS = 30
 FIRST_STEP = (
     "To get one, add a LabelShiftTaskGroup to a DAG, unpause that DAG, and let it run. Its gate shows here "
@@ -15,25 +15,27 @@ FIRST_STEP = (
 )
 
 
-def overview_lines(gates: list[GateStatus], *, can_draw: bool) -> Iterator[str]:
-    """Yield the overview of all gates. `can_draw` says that the terminal can show a trend's bars."""
+def overview_lines(gates: list[GateStatus]) -> Iterator[str]:
+    """Yield the overview of all gates."""
     real = [gate for gate in gates if not gate.dry_run]
     yield f"{summary(real)}." + f" {FIRST_STEP} If one has run, check MLFLOW_TRACKING_URI." * (not gates)
     for gate in real:
-        yield from ("", *_card(gate, {"Trend": _trend(gate, can_draw)}))
+        yield from ("", *_card(gate, {}))
     if dry := [plain(gate.gate_id) for gate in gates if gate.dry_run]:
         yield from ("", f"Left out, unless you name one: {', '.join(dry)}")
 
 
-def gate_lines(gate: GateStatus, *, can_draw: bool) -> Iterator[str]:
-    """Yield one gate's status and history. `can_draw` is as for `overview_lines`."""
+def gate_lines(gate: GateStatus) -> Iterator[str]:
+    """Yield one gate's status and history."""
+    is_new = gate.reason and all(need.reason != gate.reason for need in gate.top.needs)
+    caveat = " Any shares in this reason are from the scores alone." * ("labels" in (gate.basis or ""))
     more = {
-        "Why": gate.reason,
+        "Why": f"{gate.reason}{caveat}" if is_new else None,
         "Data": gate.data,
         "Experiment": gate.experiment,
         "Report": gate.links.get("report"),
     }
-    yield from _card(gate, {"Trend": _trend(gate, can_draw), **more})
+    yield from _card(gate, more)
     changes = [(moment(each.at), plain(each.what), plain(each.by), plain(each.why)) for each in gate.changes]
     if changes:
         yield from ("", *aligned([("When", "What", "Who", "Why"), *changes], left=range(4)))
@@ -41,6 +43,11 @@ def gate_lines(gate: GateStatus, *, can_draw: bool) -> Iterator[str]:
     yield from ("", *aligned([heading, *runs[:_SHOWN_RUNS]], left=(0, 2, 3, 5, 6)))
     if len(runs) > _SHOWN_RUNS:
         yield f"... and {len(runs) - _SHOWN_RUNS} earlier runs, which --json and --report have."
+
+
+def without_bars(text: str) -> str:
+    """Leave out the bars of the recent batches, for a terminal that cannot draw them."""
+    return re.sub(rf"\?*[{BARS}][{BARS}?]* ", "", text)
 
 
 def _card(gate: GateStatus, more: dict[str, str | None]) -> Iterator[str]:
@@ -56,12 +63,6 @@ def _card(gate: GateStatus, more: dict[str, str | None]) -> Iterator[str]:
         yield f"    {since}{plain(need.reason)}"
     facts = {**gate.facts, "Last run": moment(gate.last_run.at), **more}
     yield from aligned([(f"  {name}", plain(text)) for name, text in facts.items() if text], left=(0, 1))
-
-
-def _trend(gate: GateStatus, can_draw: bool) -> str | None:
-    heights = gate.trend_heights
-    bars = "".join("?" if height is None else _BARS[round(height * (len(_BARS) - 1))] for height in heights)
-    return f"{bars * can_draw} {gate.trend_text}".strip() if heights else None
 
 
 def render_overview(gates: list[GateStatus], *, problems: Sequence[str] = ()) -> str:

@@ -43,6 +43,7 @@ def _environment() -> Environment:
         in_words=formats.in_words,
         batch_name=formats.batch_name,
         source_name=formats.source_name,
+        tested=formats.tested,
         moment=formats.moment,
         tick=lambda share: f"{100 * share:g}%",
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from heapq import nlargest
 from itertools import pairwise
-from typing import Any
 
 from msgspec import structs
 
@@ -27,7 +26,7 @@ from airflow_labelshift.report.documents import Documents, Failure
 from airflow_labelshift.report.formats import batch_name, is_reliable, moment, percent, plain
 from airflow_labelshift.report.headline import compared_cautions, headline, lasting_reason, measured_caution
 from airflow_labelshift.report.mix import Mix, mix_of
-from airflow_labelshift.report.needs import ANY_TASK, Commands, Kind, Need, task_for
+from airflow_labelshift.report.needs import ANY_TASK, Commands, Need, task_for
 from airflow_labelshift.report.status import GateStatus, Top
 from airflow_labelshift.report.tables import arriving_sentence, moved_names
 
@@ -36,6 +35,11 @@ _TREND_BATCHES, _KEPT_CLASSES, _KEPT_SEGMENTS = 14, 10, 5
 # is not. Runs that a person starts can be seconds apart, and after a single batch a month may be usual.
 _MISSED = 2
 _LEAST_SILENCE, _UNKNOWN_SILENCE = timedelta(hours=6), timedelta(days=32)
+# It quotes no projection, since every later run makes a new one.
+_MISSED_SO_FAR = (
+    "Its labels so far rule out the estimate from its scores, even allowing for those still to come. Review "
+    "any correction made from that estimate."
+)
 _FROM_LATEST = set(LatestBatch.__struct_fields__) & set(GateStatus.__struct_fields__)
 
 
@@ -76,15 +80,20 @@ def after_audit(
     """Add what a batch's labels measured, and whether they contradict the gate."""
     if audit.true_prevalence and audit.measured:
         caution = measured_caution(audit, batch_id, known.latest.metric) if known.latest else None
-        figures: dict[str, Any] = {
-            "version": audit.serving_version,
-            "figures": audit.measured,
-            "caution": caution,
-        }
-        known = known.with_measured(Measured(batch_id=batch_id, batch_time=batch_time, **figures))
+        measured = Measured(
+            batch_id=batch_id,
+            batch_time=batch_time,
+            version=audit.serving_version,
+            figures=audit.measured,
+            caution=caution,
+        )
+        known = known.with_measured(measured)
+    if known.latest and batch_id in known.latest.expected:  # These labels outdate that projection.
+        known = structs.replace(known, latest=structs.replace(known.latest, arriving=None, expected={}))
     if known.latest and known.latest.base not in ("", base):
         return known
-    reason = plain(f"Batch {batch_name(batch_id)}: {audit.reason}", REASON_LENGTH)
+    said = _MISSED_SO_FAR if audit.is_expected else audit.reason
+    reason = plain(f"Batch {batch_name(batch_id)}: {said}", REASON_LENGTH)
     found = Contradiction(batch_id=batch_id, since=datetime.now(UTC), run_id=run_id, reason=reason)
     return known.with_audit(audit.outcome, found, batch_time)
 
@@ -124,7 +133,10 @@ def _latest(documents: Documents, base: str, earlier: LatestBatch | None) -> Lat
     if earlier and earlier.followed == followed.name:
         said = zip(earlier.trend_batches, earlier.trend, strict=False)
         trend |= {name: share for name, share in said if name in trend and share is not None}
-    trend[batches[-1].batch_id] = followed.share
+    coming = documents.history.arriving.batches if documents.history.arriving else []
+    expected = {each.batch_id: each.expected[followed.index] for each in coming if each.expected}
+    trend |= {name: share for name, share in expected.items() if name in trend}
+    trend[batches[-1].batch_id], outcome = followed.share, documents.outcome
     return LatestBatch(
         batch_id=known.batch_id,
         batch_time=datetime.fromisoformat(known.batch_time),
@@ -146,6 +158,8 @@ def _latest(documents: Documents, base: str, earlier: LatestBatch | None) -> Lat
         longest_gap=max((later - sooner for sooner, later in pairwise(times)), default=None),
         moved_segments=moved_names(documents, _KEPT_SEGMENTS),
         arriving=arriving_sentence(documents, followed),
+        expected=expected,
+        left_serving=outcome.version if outcome and outcome.outcome == "promoted" else known.model_version,
         cautions=compared_cautions(documents),
         data=plain(target.source, 300) if target else None,
     )
@@ -181,12 +195,9 @@ def view_of(
     cautions = dict(latest.cautions) if latest else {}
     if measured and measured.caution:
         cautions[str(measured.version)] = measured.caution
-    needs = _needs(gate, snapshot, registry, challenger, failed)
     gate = structs.replace(
         gate,
-        headline=f"Version {challenger.version} waits for labels"
-        if challenger and challenger.awaits_labels and gate.action != "investigate"
-        else gate.headline or ("A batch was assessed" if latest else "No batch has been assessed yet"),
+        headline=_headline(latest, challenger, serving),
         estimate=gate.estimate
         or "".join(
             f"Class {name} is {percent(share)}." for name, share in gate.mix.items() if name == gate.followed
@@ -200,9 +211,24 @@ def view_of(
         measured=measured,
         caution=cautions.get(str(serving)) or cautions.get(challenger.version if challenger else ""),
         status_command=commands.to("status"),
-        attention=[_answered(need, verbs, version, commands, snapshot) for need, verbs, version in needs],
+        attention=[
+            structs.replace(need, acknowledged=snapshot.acknowledgement_of(need.kind, need.episode))
+            for need in _needs(gate, snapshot, registry, challenger, failed, commands)
+        ],
     )
     return structs.replace(gate, needs_attention=bool(gate.open_needs))
+
+
+def _headline(latest: LatestBatch | None, challenger: Challenger | None, serving: str | None) -> str:
+    """Return what happened last. A move of the alias outdates the latest batch, unless that needs a look."""
+    if latest is None:
+        return "No batch has been assessed yet"
+    if latest.action != "investigate":
+        if challenger and challenger.awaits_labels:
+            return f"Version {challenger.version} waits for labels"
+        if serving and latest.left_serving not in (None, serving):
+            return f"The alias has moved to version {serving} since the last batch"
+    return latest.headline or "A batch was assessed"
 
 
 def _challenger(gate: GateStatus, snapshot: Snapshot, registry: Registry) -> Challenger | None:
@@ -214,74 +240,48 @@ def _challenger(gate: GateStatus, snapshot: Snapshot, registry: Registry) -> Cha
     return Challenger(version=version, since=None, run_id="", reason="", awaits_labels=False)
 
 
-def _answered(
-    need: Need, verbs: tuple[str, ...], version: str | None, commands: Commands, snapshot: Snapshot
-) -> Need:
-    offered = commands.offered(*verbs, kind=need.kind, version=version)
-    seen = snapshot.acknowledgement_of(need.kind, need.episode)
-    return structs.replace(need, commands=tuple(offered), captions=tuple(offered.values()), acknowledged=seen)
-
-
-Asked = tuple[Need, tuple[str, ...], str | None]
-"""A need, the verbs that answer it with the recommended one first, and the version that they act on."""
-
-
-def _asked(kind: Kind, task: str, *verbs: str, version: str | None = None, **fields: Any) -> Asked:
-    return Need(kind, task, **fields), verbs or ("acknowledge",), version
-
-
 def _needs(
     gate: GateStatus,
     snapshot: Snapshot,
     registry: Registry,
     challenger: Challenger | None,
     failed: FailedRun | None,
-) -> Iterator[Asked]:
+    commands: Commands,
+) -> Iterator[Need]:
     """Yield all that the gate asks of a person, the most pressing first."""
-    last, latest = gate.last_run, snapshot.latest
+    last, latest, ask = gate.last_run, snapshot.latest, commands.need
     if registry.serving is None:
         task = "restore it, or correct the gate's model_uri"
-        yield _asked("damaged", task, reason=registry.lost, episode=last.run_id)
+        yield ask("damaged", task, reason=registry.lost, episode=last.run_id)
     if failed:
         where = f"the task {plain(failed.task_id, 200)}" if failed.task_id else "its last task"
-        task, reason = (
-            f"mend what made {where} fail, and clear it in Airflow",
-            failed.error or "The task's log in Airflow says why.",
-        )
-        yield _asked(
+        task = f"mend what made {where} fail, and clear it in Airflow"
+        reason = failed.error or "The task's log in Airflow says why."
+        yield ask(
             "failed", task, reason=reason, episode=str(failed.at), since=failed.at, run_id=failed.run_id
         )
     if (owner := registry.owner) not in (None, gate.gate_id):
         task = f"reset this gate, if it should take the model over from the gate {plain(owner, 200)}"
-        reason = f"The gate {owner!r} owns the alias, so this one only reports."
-        yield _asked(
-            "not_owner",
-            task,
-            "reset",
-            "acknowledge",
-            reason=reason,
-            episode=owner,
-            since=snapshot.owned_since,
+        reason, verbs = (
+            f"The gate {owner!r} owns the alias, so this one only reports.",
+            ("reset", "acknowledge"),
         )
+        yield ask("not_owner", task, *verbs, reason=reason, episode=owner, since=snapshot.owned_since)
     if call := snapshot.call:
         episode = f"{call.batch_id} {call.level}"
-        yield _asked(
-            "investigate", call.task or ANY_TASK, reason=call.reason, episode=episode, since=call.since
-        )
+        yield ask("investigate", call.task or ANY_TASK, reason=call.reason, episode=episode, since=call.since)
     if challenger and not challenger.awaits_labels:
-        yield _decision(challenger, registry)
+        yield _decision(challenger, registry, commands)
     if found := snapshot.contradiction:
-        yield _review(found, gate, snapshot, registry)
+        yield _review(found, snapshot.learnt, registry, commands)
     gap = latest and latest.longest_gap
     due = last.at + (max(timedelta(seconds=_MISSED * gap), _LEAST_SILENCE) if gap else _UNKNOWN_SILENCE)
     if datetime.now(UTC) > due:
-        reason = f"The next run was due by {moment(due)}."
-        yield _asked(
-            "silent", "find out why its DAG no longer runs", reason=reason, episode=last.run_id, since=last.at
-        )
+        task, reason = "find out why its DAG no longer runs", f"The next run was due by {moment(due)}."
+        yield ask("silent", task, reason=reason, episode=last.run_id, since=last.at)
 
 
-def _decision(challenger: Challenger, registry: Registry) -> Asked:
+def _decision(challenger: Challenger, registry: Registry, commands: Commands) -> Need:
     version = challenger.version
     task = f"promote version {version}, or decline it"
     if challenger.approval:
@@ -290,21 +290,21 @@ def _decision(challenger: Challenger, registry: Registry) -> Asked:
         task = f"serve version {version} and name it in model_uri, or decline it"
     known = {name: getattr(challenger, name) or None for name in ("since", "run_id", "approval")}
     verbs = *["promote"] * registry.can_promote, "decline"
-    return _asked(
+    return commands.need(
         "challenger", task, *verbs, version=version, reason=challenger.reason, episode=version, **known
     )
 
 
-def _review(found: Contradiction, gate: GateStatus, snapshot: Snapshot, registry: Registry) -> Asked:
+def _review(found: Contradiction, learnt: str | None, registry: Registry, commands: Commands) -> Need:
     """The gate learns from labels by itself, so a rollback is never recommended, nor offered against them."""
     serving, verbs = registry.serving, ["acknowledge"]
     task = "check that the labels are right, and if they are, review the serving model"
-    if serving and serving == snapshot.learnt:
+    if serving and serving == learnt:
         task = f"check that the labels are right, since version {serving} rests on them"
-    elif serving not in (None, registry.base) and registry.owner == gate.gate_id:
+    elif serving not in (None, registry.base) and registry.owner == commands.gate_id:
         verbs.append("roll-back")
     known = {name: getattr(found, name) for name in ("reason", "since", "run_id")}
-    return _asked("contradicted", task, *verbs, version=serving, episode=found.batch_id, **known)
+    return commands.need("contradicted", task, *verbs, version=serving, episode=found.batch_id, **known)
 
 
 def top_of(record: Documents | Failure, gate: GateStatus | None) -> Top:

@@ -197,7 +197,7 @@ def conclude(
     elif awaits_labels:
         then = because("awaits_labels", **names)
     elif outcome == "challenger":
-        promote, decline = commands_for(session, run.gate_id).any_of("promote", "decline", version=version)
+        promote, decline = commands_for(session, run.gate_id).offered("promote", "decline", version=version)
         code = "fixed_version" if watch.kind == "version" else "decide"
         why = held_back or because("expired" if progress.approval else "waits")
         how = because(code, **vars(watch), promote=promote, decline=decline)

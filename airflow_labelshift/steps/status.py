@@ -203,6 +203,7 @@ def with_history(session: Session, gate: GateStatus) -> GateStatus:
     """Add the gate's recent runs, people's answers, and the moves of its alias, whichever gate made them."""
     runs = recent_runs(session, gate.experiment_id, gate.key)[::-1]
     history, own = [_row(run, gate.followed) for run in runs], alias_events(session, gate, runs)
+    history = [gate.with_projection(row) for row in history]
     with suppress(ConfigurationError):
         watch = parse_model_uri(gate.model_uri)
         history = [

@@ -36,7 +36,7 @@ def test_a_promotion_names_its_versions_and_is_no_longer_due(fraud):
     text = words(gate.report())
 
     assert gate.record.data.tags["mlflow.note.content"].startswith("Version 2 was promoted. Nothing to do.\n")
-    assert "Serving is fraud version 1, and the candidate is version 2." in text
+    assert "At the time, fraud version 1 served, and the candidate was version 2." in text
     assert "Confusion matrix of fraud version 1" in text
     assert " due" not in text
 

@@ -208,8 +208,8 @@ def differences(history):
     said = {
         "report": read(words(page)),
         "description": read(describe_run(latest, gate), gives=("tasks", "commands", "share")),
-        "status": read("\n".join(overview_lines([gate], can_draw=True))),
-        "status GATE": read("\n".join(gate_lines(gate, can_draw=True))),
+        "status": read("\n".join(overview_lines([gate]))),
+        "status GATE": read("\n".join(gate_lines(gate))),
         "card": read(words(render_overview([gate]))),
         "todo": read(top_of(latest, gate).todo, gives=("tasks", "commands")),
         "trend": Said(share="unknown" if gate.trend[-1] is None else percent(gate.trend[-1])),
