@@ -49,6 +49,11 @@ def is_pipeline(model: Any) -> bool:
     return is_a(model, "Pipeline") and hasattr(model, "steps")
 
 
+def is_network(model: Any) -> bool:
+    """Whether it is a PyTorch module. A user's is of the user's class, so only its ancestry shows that."""
+    return is_a(model, "Module") and hasattr(model, "state_dict")
+
+
 def parts_of(model: Any) -> list[Any]:
     """The model and every object inside it.
 

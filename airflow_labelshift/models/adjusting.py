@@ -25,14 +25,8 @@ from airflow_labelshift.models import wrapper
 from airflow_labelshift.models.inputs import cause_of
 from airflow_labelshift.models.intercepts import move_checkpoint, move_graph, move_intercepts
 from airflow_labelshift.models.loading import LoadedModel
-from airflow_labelshift.models.saving import (
-    MARK,
-    copy_model,
-    mark,
-    save_like,
-    write_metadata,
-    write_skops,
-)
+from airflow_labelshift.models.marks import MARK, mark
+from airflow_labelshift.models.saving import copy_model, save_like, write_metadata, write_skops
 from airflow_labelshift.models.versions import ADVICE, find_mismatches, read_description
 from airflow_labelshift.models.wire import Adjustment
 
@@ -254,9 +248,10 @@ def _margin_scale(base: LoadedModel, asked: Adjustment) -> dict[str, float]:
     """How far `decision_function` moves for each unit of log odds. It is not 1 for an SVM or AdaBoost."""
     rows = np.flatnonzero(asked.scores.min(axis=1, initial=1) > 1e-3)[:_SPREAD_ROWS]
     odds = np.log(asked.scores[rows, -1] / asked.scores[rows, 0])
-    if len(asked.labels) > 2 or not hasattr(base.raw, "decision_function") or len(set(odds)) < 2:
+    if not hasattr(base.raw, "decision_function") or len(set(odds)) < 2:
         return {}
     margins = base.raw.decision_function(base.features(asked.sample.iloc[rows]))
+    margins = margins[:, -1] - margins[:, 0] if margins.ndim == 2 else margins
     return {"margin_scale": float(np.polyfit(odds, margins, 1)[0])}
 
 

@@ -16,14 +16,9 @@ from airflow_labelshift.correction.training import Rows, lost_settings
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.models.adjusting import check_outputs, save_adjusted, takes_any_transform
 from airflow_labelshift.models.loading import LoadedModel, ask_estimator
+from airflow_labelshift.models.marks import holds_correction, mark
 from airflow_labelshift.models.outputs import Answer
-from airflow_labelshift.models.saving import (
-    check_drop_in,
-    embedding_local_code,
-    holds_correction,
-    mark,
-    save_like,
-)
+from airflow_labelshift.models.saving import check_drop_in, embedding_local_code, save_like
 from airflow_labelshift.models.versions import (
     ADVICE,
     HERE,

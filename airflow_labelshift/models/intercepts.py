@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from airflow_labelshift.correction.structure import booster_in, is_a, layers, library_of
+from airflow_labelshift.models.marks import MARK
 
 Floats = NDArray[np.float64]
 
@@ -65,10 +66,9 @@ def move_graph(graph: Any, factors: Floats, *, scores: str, label: str | None, l
             graph.node.insert(place, helper.make_node(kind, inputs, [output], **attributes))
 
     scores = next((node.input[0] for node in graph.node if node.op_type == "ZipMap"), scores)
-    graph.initializer.append(numpy_helper.from_array(factors.astype(np.float32), "odds_factors"))
-    replace(
-        scores, ("Mul", [f"{scores}_0", "odds_factors"], {}), ("LpNormalization", [f"{scores}_1"], {"p": 1})
-    )
+    weights = f"{MARK}_odds"  # A tool that rebuilds the graph drops its notes, but keeps this name.
+    graph.initializer.append(numpy_helper.from_array(factors.astype(np.float32), weights))
+    replace(scores, ("Mul", [f"{scores}_0", weights], {}), ("LpNormalization", [f"{scores}_1"], {"p": 1}))
     if label is not None:
         names = np.array(labels, dtype=object if isinstance(labels[0], str) else np.int64)
         graph.initializer.append(numpy_helper.from_array(names, "class_names"))

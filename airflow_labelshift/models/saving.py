@@ -1,19 +1,15 @@
-"""Saving a corrected model as a drop-in for its parent, with a mark by which it is known again.
+"""Saving a corrected model as a drop-in for its parent.
 
 A child starts as a copy of the parent's folder with the model file replaced. So it keeps the signature,
-input example, code, metadata and requirements exactly, and no requirements are ever inferred. The mark
-is inside the model, since the file that records a correction is lost when it is saved again or wrapped.
+input example, code, metadata and requirements exactly, and no requirements are ever inferred.
 """
 
 from __future__ import annotations
 
-import mmap
 import os
-import pickle
 import shutil
 import sys
 import uuid
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
@@ -24,12 +20,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import pandas as pd
 from mlflow.pyfunc.model import PythonModel
 
 from airflow_labelshift import internals
-from airflow_labelshift.correction.structure import booster_in, is_a, layers, library_of, parts_of
+from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import LabelShiftError, ModelError
 from airflow_labelshift.internals import embeds_code
 from airflow_labelshift.models.inputs import cause_of
@@ -37,8 +32,6 @@ from airflow_labelshift.models.loading import LoadedModel
 from airflow_labelshift.models.versions import read_description, write_description
 from airflow_labelshift.models.wrapper import columns_of
 
-# Every release's wrapper has a module name that starts with this, so its pickles hold the mark too.
-MARK = "labelshift_adjusted"
 BOOSTER_FLAVORS = ("lightgbm", "xgboost", "catboost")
 _MODEL_FILE_KEYS = {"sklearn": "pickled_model", "python_function": "python_model", "pytorch": "model_data"}
 # What describes the parent's place in the registry, and not the model.
@@ -266,60 +259,3 @@ def _form(output: Any) -> str:
         return f"{name + ': ' if name else ''}{' x '.join(['n', *map(str, values.shape[1:])])} {kind}"
 
     return f"{type(output).__name__}({', '.join(describe(*column) for column in columns_of(output).items())})"
-
-
-def mark(model: Any) -> None:
-    """Put the mark where the model's own format keeps it. It counts until the model is fitted again."""
-    *_, last = layers(model)
-    booster = booster_in(last)
-    if library_of(booster) == "lightgbm":  # Its file has no place for notes, but keeps this unused setting.
-        text = booster.model_to_string(num_iteration=-1)
-        booster.model_from_string(text.replace("\n[data: ]\n", f"\n[data: {MARK}]\n"))
-    elif library_of(booster) == "xgboost":
-        booster.set_attr(**{MARK: "yes"})
-    elif library_of(booster) == "catboost":
-        booster.get_metadata()[MARK] = _fit_id(booster)
-    else:
-        with suppress(TypeError):  # A train_fn may return a path.
-            vars(last)[MARK] = _fit_id(last)
-
-
-def holds_correction(pyfunc: Any, directory: Path) -> bool:
-    """Whether a corrected model is anywhere in this loaded model or in its files."""
-    if found := [each for each in map(_mark_counts, parts_of(pyfunc)) if each is not None]:
-        return any(found)
-    # A wrapper's code that was passed on to a new model is no sign of a correction.
-    files = (path for path in directory.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc"))
-    return any(path.match("labelshift/correction.json") or _has_mark(path) for path in files)
-
-
-def _mark_counts(part: Any) -> bool | None:
-    """None for an object without a mark, and False for one that was fitted again since."""
-    if is_a(part, "PriorAdjustedClassifier") or (
-        is_a(part, "Booster") and MARK.encode() in pickle.dumps(part)
-    ):
-        return True
-    notes = dict(part.get_metadata()) if is_a(part, "CatBoost") and part.is_fitted() else vars(part)
-    return notes[MARK] in ("yes", _fit_id(part)) if MARK in notes else None
-
-
-def _fit_id(model: Any) -> str:
-    """Text that another fit of an estimator changes, and that saving and loading it does not."""
-    if is_a(model, "CatBoost"):
-        return str(model.get_metadata()["model_guid"])
-    sums = set()
-    for part in parts_of(model) if hasattr(model, "get_params") else ():
-        for field in vars(part).values():
-            for each in (
-                field if isinstance(field, list) else [field.threshold if is_a(field, "Tree") else field]
-            ):
-                if isinstance(each, np.ndarray) and each.dtype.kind == "f":
-                    sums.add(zlib.crc32(each.tobytes()))
-    return str(sum(sums))
-
-
-def _has_mark(path: Path) -> bool:
-    if not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(MARK.encode()) >= 0

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from airflow_labelshift.correction.structure import is_a, library_of, parts_of
+from airflow_labelshift.correction.structure import is_network, library_of, parts_of
 
 HERE = "this worker"
 ADVICE = (
@@ -132,11 +132,7 @@ def _pin(library: str) -> re.Pattern[str]:
 
 def _libraries_in(model: Any) -> set[str]:
     """The packages behind a model and all that it holds."""
-    # A user's network is of the user's class, so only its ancestry shows PyTorch.
-    return {
-        "torch" if is_a(part, "Module") and hasattr(part, "state_dict") else library_of(part)
-        for part in parts_of(model)
-    }
+    return {"torch" if is_network(part) else library_of(part) for part in parts_of(model)}
 
 
 def read_description(directory: Path) -> dict[str, Any]:

@@ -217,9 +217,9 @@ class PriorAdjustedClassifier:
             with np.errstate(divide="ignore"):
                 return correct(scores) if method == "predict_proba" else np.log(correct(scores))
         scores, margins = np.clip(np.asarray(scores, dtype=np.float64), 1e-100, 1), own()
-        moves = np.log(correct(scores) / scores)
+        moves = self._settings.get("margin_scale", 1) * np.log(correct(scores) / scores)
         if margins.size == len(moves):
-            moves = self._settings.get("margin_scale", 1) * (moves[:, 1] - moves[:, 0])
+            moves = moves[:, 1] - moves[:, 0]
         return margins + moves.reshape(margins.shape)
 
     def _part(self, value: Any) -> Any:
@@ -236,6 +236,8 @@ class PriorAdjustedClassifier:
             settings = {**settings, "segment": None}  # A later step is not given the segment's column.
         elif "Threshold" in kind:  # The estimator inside predicts the likeliest class.
             inner, settings = fields.get("estimator_", base.estimator), {**settings, "cut": None}
+        elif kind in ("RFE", "RFECV", "SelfTrainingClassifier"):
+            inner, settings = base.estimator_, {**settings, "segment": None} if "RFE" in kind else settings
         is_inner = value is inner or (bool(getattr(value, "steps", None)) and value.steps[-1][1] is inner)
         return self if value is base else type(self)(value, settings) if is_inner else value
 

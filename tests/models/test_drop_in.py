@@ -6,9 +6,15 @@ import pandas as pd
 import pytest
 import skops.io
 from mlflow.models import infer_signature
-from scipy.special import logit
+from scipy.special import logit, softmax
 from sklearn.base import clone
-from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier, StackingClassifier
+from sklearn.ensemble import (
+    AdaBoostClassifier,
+    GradientBoostingClassifier,
+    HistGradientBoostingClassifier,
+    StackingClassifier,
+)
+from sklearn.feature_selection import RFE
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
@@ -86,8 +92,9 @@ def test_every_way_into_a_search_over_a_pipeline_is_corrected(kind, last, serial
             StackingClassifier([("linear", LogisticRegression())], GaussianNB(), cv=2),
             lambda model: model.final_estimator_.predict_proba(model.transform(X)),
         ),
+        (RFE(LogisticRegression()), lambda model: model.estimator_.predict_proba(model.transform(X))),
     ],
-    ids=["frozen", "threshold", "stack"],
+    ids=["frozen", "threshold", "stack", "elimination"],
 )
 def test_the_part_that_gives_a_wrappers_answers_is_corrected(outer, ask_inner, tmp_path):
     base = outer.fit(X, y)
@@ -108,6 +115,16 @@ def test_stages_and_margins_on_another_scale_agree_with_the_probabilities(tmp_pa
         for before, after in zip(*stages, strict=True):
             assert_moved(before.squeeze(), after.squeeze(), move)
     np.testing.assert_array_equal(list(model.staged_predict(X))[-1], model.decision_function(X) > 0)
+
+
+def test_the_margins_of_three_classes_move_on_their_own_scale(tmp_path):
+    base = AdaBoostClassifier(n_estimators=10).fit(X, y + (X["a"] > 1))
+    saved, path = save_sklearn(base, tmp_path / "base", X), tmp_path / "adjusted"
+
+    saved.adjust(path, ClassWeights((1.0, 3.0, 0.5)), Measurement((0, 1, 2)), X)
+
+    model = mlflow.sklearn.load_model(str(path))
+    np.testing.assert_allclose(softmax(model.decision_function(X) / 2, axis=1), model.predict_proba(X))
 
 
 @pytest.mark.parametrize("kind", MOVES)
