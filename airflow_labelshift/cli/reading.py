@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timezone
 from pathlib import Path
@@ -22,9 +22,10 @@ from airflow_labelshift.cli.options import Inputs, Say, parse_reader_options, pa
 from airflow_labelshift.data import Readable, open_files
 from airflow_labelshift.data.source import Chunk, Selection, Shard
 from airflow_labelshift.data.tables import DeltaSource
-from airflow_labelshift.data.values import ZONED_TIME, only_format
+from airflow_labelshift.data.values import only_format
 from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
 from airflow_labelshift.models.remote import open_scorer
+from airflow_labelshift.models.zones import clocks_and_offsets
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.sources import DeltaTable, LoggedPredictions
 from airflow_labelshift.stats.arrays import Floats, Indices
@@ -192,7 +193,7 @@ class Calendar:
 
     def _grouped(self, values: pd.Series) -> pd.Series:
         """The start of each row's period on its own clock, with the offset if that tells two hours apart."""
-        clocks, offsets = _clocks_and_offsets(values)
+        clocks, offsets = clocks_and_offsets(values)
         if self.every is not None:
             if not pd.api.types.is_datetime64_any_dtype(clocks):
                 raise DataError(
@@ -233,18 +234,6 @@ class Calendar:
                 f"--start is {self.start!r}, which is not one of the periods: {show(names)}. Name one."
             )
         return periods[names.index(self.start) :]
-
-
-def _clocks_and_offsets(values: pd.Series) -> tuple[pd.Series, pd.Series | None]:
-    """Split zoned times, typed or ISO text, into local times and offsets. Other values have no offsets."""
-    if isinstance(values.dtype, pd.DatetimeTZDtype):
-        return values.dt.tz_localize(None), values.dt.tz_localize(None) - values.dt.tz_convert(None)
-    if pd.api.types.infer_dtype(values) == "string" and values.str.contains(ZONED_TIME).all():
-        local = values.str.replace(r" ?(Z|[-+][\d:]+)$", "", regex=True)
-        with suppress(ValueError):
-            clocks, instants = (pd.to_datetime(each, format="ISO8601", utc=True) for each in (local, values))
-            return clocks.dt.tz_localize(None), clocks - instants
-    return values, None
 
 
 def _name(value: Any) -> str:

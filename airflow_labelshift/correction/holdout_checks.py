@@ -16,6 +16,7 @@ from airflow_labelshift.stats.holdout import Holdout
 _STANDARD_ERRORS = 4
 # Shared rows count if chance gives as many this rarely, and if they are this share of some class.
 _BY_CHANCE, _LEAST_SHARED = 1e-6, 0.01
+_ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d"
 
 
 class HashedRows(NamedTuple):
@@ -103,8 +104,12 @@ def hash_features(frame: pd.DataFrame, labels: Indices, columns: list[str]) -> H
         column = frame[name]
         if column.dtype == "category":
             column = pd.Series(np.asarray(column), index=column.index)
-        if column.dtype.kind == "M":
-            column = pd.to_datetime(column, utc=True).dt.strftime("%Y%m%d%H%M%S%f")
+        # A text file's times stay text if they have offsets.
+        if column.dtype.kind == "M" or column.dropna()[:1].astype(str).str.match(_ISO_TIME).any():
+            times = pd.to_datetime(column, utc=True, format="ISO8601", errors="coerce")
+            column = times.dt.strftime("%Y%m%d%H%M%S%f").mask(
+                times.isna() & column.notna(), column.astype(str)
+            )
         plain[name] = column
     return HashedRows(hash_rows(pd.DataFrame(plain, index=frame.index)), labels)
 

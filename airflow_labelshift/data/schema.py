@@ -146,6 +146,9 @@ def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return second if first == pa.null() else first
     if pa.bool_() in pair and pa.float64() in pair:
         return pa.float64()
+    if all(pa.types.is_timestamp(kind) and kind.tz for kind in pair):
+        # A driver may give each chunk the offset of its first row.
+        pair[1] = pa.timestamp(pair[1].unit, pair[0].tz)
     try:
         schemas = [pa.schema([("column", kind)]) for kind in pair]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

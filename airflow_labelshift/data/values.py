@@ -18,7 +18,7 @@ _TRUE, _FALSE = pa.array([*YES, "1", "1.0"]), pa.array([*NO, "0", "0.0"])
 _OTHER_MARK = {".": ",", ",": "."}
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
 _LARGEST_EXACT_FLOAT = 2**53
-ZONED_TIME = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
+_ZONED_TIME = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 _EPOCH_UNITS = {"%s": 1, "%Q": 1000}
 _NUMERIC_DAYS = [f"{mark.join(order)}{mark}%Y" for mark in "/.-" for order in (("%d", "%m"), ("%m", "%d"))]
 _NAMED_DAYS = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"]
@@ -137,7 +137,7 @@ def _booleans(values: pa.ChunkedArray, name: str, chunk: Chunk) -> pa.ChunkedArr
 
 
 def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool) -> pa.ChunkedArray:
-    """In UTC. ``as_written`` leaves times with offsets as ISO text, so that their local hour is kept."""
+    """In UTC. With ``as_written``, times keep a zone that they have: offsets as ISO text, for the hour."""
     text = values.to_pandas()
     given, learned = chunk.notation.options.dateformat, chunk.notation.learned_dateformats
     if not given and name not in learned and text.notna().any():
@@ -164,11 +164,12 @@ def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool
     elif as_written and "%z" in dateformat:
         as_iso = text.map(lambda time: str(datetime.strptime(time, dateformat)), na_action="ignore")
         return pa.chunked_array([pa.array(as_iso, pa.string(), from_pandas=True)])
-    return pa.chunked_array([pa.array(times.dt.tz_localize(None).dt.as_unit("us"))])
+    is_utc = as_written and (dateformat in _EPOCH_UNITS or _any(values, _ZONED_TIME))
+    return pa.chunked_array([pa.array((times if is_utc else times.dt.tz_localize(None)).dt.as_unit("us"))])
 
 
 def _refuse_mixed_zones(values: pa.ChunkedArray, name: str, chunk: Chunk) -> None:
-    zoned = pc.match_substring_regex(values, ZONED_TIME)
+    zoned = pc.match_substring_regex(values, _ZONED_TIME)
     if zoned.null_count < len(zoned):
         has_zone = chunk.notation.learned_zones.setdefault(name, zoned.drop_null()[0].as_py())
         if (row := _first(pc.not_equal(zoned, has_zone))) is not None:

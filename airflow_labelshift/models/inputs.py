@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from datetime import timezone
-from functools import lru_cache
+import re
+from contextlib import suppress
 from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -16,6 +15,7 @@ from mlflow.types import DataType, Schema
 from airflow_labelshift.correction.structure import first_readers, is_a, library_of
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.internals import apply_signature
+from airflow_labelshift.segment_keys import segment_key
 
 _TYPE_NAMES = {
     DataType.string: "text",
@@ -26,9 +26,8 @@ _TYPE_NAMES = {
     DataType.boolean: "boolean",
     DataType.datetime: "clock",
 }
-_NUMBERS = ("integer", "floating", "mixed-integer-float")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _GRAPH_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
-_OFFSET = r"(?<=\d) ?[-+]\d\d(?::?\d\d)?$"
 
 
 def input_columns(schema: Schema | None, raw: Any) -> list[str] | None:
@@ -146,7 +145,7 @@ def with_known_gaps(data: pd.DataFrame, gaps: list[Any]) -> pd.DataFrame:
     texts = [
         name
         for name, column in data.items()
-        if pd.api.types.infer_dtype(column) == "string" and column.hasnans
+        if pd.api.types.infer_dtype(column) in ("string", "boolean") and column.hasnans
     ]
     data = data.copy(deep=False)
     for name in texts:
@@ -158,27 +157,51 @@ def as_known_categories(frame: pd.DataFrame, categories: dict[str, list[Any]]) -
     """Give each column the type of the categories that the model knows, for which 7 is not "7"."""
     changed = {}
     for name in categories.keys() & set(frame.columns):
-        known, column = pd.Series(categories[name]).dropna(), frame[name]
-        kinds = [pd.api.types.infer_dtype(np.asarray(each.dropna().unique())) for each in (known, column)]
-        if kinds[0] in _NUMBERS and kinds[1] == "string":
-            changed[name] = pd.to_numeric(column.astype(object), errors="coerce")
-            is_clear = changed[name].isna().equals(column.isna())
-        elif kinds[0] == "string" and kinds[1] in _NUMBERS and column.notna().any():
-            known = known.set_axis(pd.to_numeric(known, errors="coerce"))
-            texts = {value: f"{value:.15g}" for value in column.dropna().unique()} | known.to_dict()
-            changed[name] = column.astype(object).map(texts)
-            is_clear = not column.isin(known.index[known.index.duplicated()].dropna()).any()
-        else:
-            continue
-        if not is_clear:
-            found, needed = (
-                ("text that is no number", "numbers") if kinds[1] == "string" else ("numbers", "text")
-            )
+        known = [each for each in categories[name] if not pd.isna(each)]
+        try:
+            codes, found = pd.factorize(frame[name])
+        except (TypeError, NotImplementedError):
             raise DataError(
-                f"Column {name!r} holds {found}, but the model knows its categories as {needed}, and they "
-                "cannot be matched. Store the column as it was in training."
-            )
+                f"Column {name!r} holds lists or objects, but the model takes categories."
+            ) from None
+        if len(found) and known and _kind(found) != _kind(known):
+            gap = None if any(each is None for each in categories[name]) else np.nan
+            values = np.array([*_matched(list(found), known, name), gap], dtype=object)
+            column = pd.Series(values[codes], index=frame.index, dtype=object)
+            changed[name] = column if (codes < 0).any() else column.infer_objects()
     return frame.assign(**changed) if changed else frame
+
+
+def _kind(values: Any) -> str:
+    return str(pd.api.types.infer_dtype(list(values)))
+
+
+def _matched(found: list[Any], known: list[Any], name: str) -> list[Any]:
+    """The known category that each value spells, or else the value as a new one of their type."""
+    by_key: dict[Any, list[Any]] = {}
+    for each in known:
+        by_key.setdefault(_category_key(each), []).append(each)
+    are_text, matched = any(isinstance(each, str) for each in known), []
+    for value, key in zip(found, map(_category_key, found)):
+        same = [value] if value in by_key.get(key, ()) and isinstance(value, str) else by_key.get(key, [])
+        if len(same) > 1 or (not same and isinstance(key, str) and not are_text):
+            held = "text that is no number" if isinstance(value, str) else "numbers"
+            raise DataError(
+                f"Column {name!r} holds {held}, but the model knows its categories as {_kind(known)} values, "
+                "and they cannot be matched. Store the column as it was in training."
+            )
+        matched.append(same[0] if same else str(key) if are_text else key)
+    return matched
+
+
+def _category_key(value: Any) -> Any:
+    """The number, time or else text that a value stands for, so that 1.0, "01" and True have one key."""
+    text = segment_key(value)
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    with suppress(ValueError):
+        return pd.Timestamp(text) if re.match(r"\d{4}-\d\d-\d\d", text) else text
+    return text
 
 
 def may_be_documents(data: Any, raw: Any) -> bool:
@@ -266,7 +289,8 @@ def _cast_column(values: pd.Series, kind: Any) -> pd.Series:
             f"{kind.name}, so serving refuses such rows too. Fill the gaps, or declare it as double."
         )
     if name == "boolean" and values.isna().any():
-        return values.astype(object)
+        flags = _convert(values.fillna(False if values.dtype == object else 0), kind, exact=True)
+        return flags.astype(object).where(values.notna(), None)
     return _convert(values, kind, exact=name in ("integer", "boolean"))
 
 
@@ -284,42 +308,3 @@ def _convert(values: pd.Series, kind: DataType, *, exact: bool) -> pd.Series:
         f"Column {values.name!r} holds {values.dtype} values that are not all of the type {kind.name}, "
         "which the model's signature declares. Convert the column, or correct the signature."
     )
-
-
-def with_zones(frame: pd.DataFrame, types: dict[str, str]) -> pd.DataFrame:
-    """Turn times that a text file gives with offsets into times with a zone."""
-    texts = [
-        name
-        for name in frame
-        if types.get(str(name)) == "clock" and pd.api.types.infer_dtype(frame[name]) == "string"
-    ]
-    return frame.assign(**{name: _zoned(frame[name]) for name in texts}) if texts else frame
-
-
-def _zoned(texts: pd.Series) -> pd.Series:
-    """Any zone that has those offsets gives the same instants and the same hours. With none, it is UTC."""
-    if not texts.str.contains(r":\d\d(?:\.\d+)?" + _OFFSET, na=False).any():
-        return texts
-    clocks = texts.str.replace(_OFFSET + "|Z$", "", regex=True)
-    instants, local = (
-        pd.to_datetime(each, format="ISO8601", utc=True, errors="coerce") for each in (texts, clocks)
-    )
-    if (local.isna() != texts.isna()).any():
-        return texts
-    offsets = (local - instants).dropna()
-    if offsets.nunique() == 1:
-        return instants.dt.tz_convert(timezone(offsets.iloc[0].to_pytimedelta()))
-    # The first and the last time of each offset in each month pin the changes of the clocks down.
-    ends = instants.dropna().groupby([offsets, instants.dropna().dt.strftime("%Y-%m")]).agg(["min", "max"])
-    seen = tuple((time, offset) for (offset, _), times in ends.iterrows() for time in times)
-    return instants.dt.tz_convert(_zone_with(seen))
-
-
-@lru_cache(maxsize=8)
-def _zone_with(seen: tuple[tuple[Any, Any], ...]) -> str:
-    for name in sorted(available_timezones()):
-        if "/" in name and all(
-            time.astimezone(ZoneInfo(name)).utcoffset() == offset for time, offset in seen
-        ):
-            return name
-    return "UTC"

@@ -17,7 +17,7 @@ from airflow_labelshift.correction import structure
 from airflow_labelshift.correction.structure import is_a, library_of
 from airflow_labelshift.errors import DataError, LabelShiftError, ModelError
 from airflow_labelshift.models import inputs
-from airflow_labelshift.models.outputs import Answer, class_scores, in_class_order, read_output
+from airflow_labelshift.models.outputs import Answer, are_many, differences, read_output
 from airflow_labelshift.models.versions import version_advice
 from airflow_labelshift.models.wrapper import choose, default_params
 
@@ -27,8 +27,6 @@ _TEXT_ADVICE = (
     ". If that column holds yes and no, declare it as boolean in the model's signature or, for files, in the "
     "reader option types."
 )
-# Single precision sends the odd row down another branch of a tree.
-_TOLERANCE, _MOST_DIFFERENT = 0.01, 0.02
 
 
 class LoadedModel:
@@ -134,7 +132,7 @@ class LoadedModel:
 
     def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:
         frame = inputs.select(frame, self._names, self.optional_columns)
-        return inputs.with_zones(inputs.as_known_categories(frame, self._categories), self.types)
+        return inputs.as_known_categories(frame, self._categories)
 
     def _forms(self, frame: pd.DataFrame) -> Iterator[Any]:
         """What the estimator may have been trained on, the likeliest first.
@@ -194,13 +192,17 @@ class LoadedModel:
         inner: Any = self.text_classifier
         is_adjusted = is_a(inner, "_AdjustedTextClassifier")  # As earlier releases saved it.
         pipeline = inner.pipeline if is_adjusted else inner
-        config = {**(self.pyfunc.model_config or {}), **self.default_params}
+        # MLflow asks only for the likeliest class.
+        config = {**(self.pyfunc.model_config or {}), **self.default_params, "top_k": None}
         if is_adjusted:
-            ranked = inner.predict(data, {**config, "top_k": None}).to_numpy()
-            scores = in_class_order(ranked, pipeline.model.config.id2label)
+            ranked = inner.predict(data, config).to_numpy()
+        elif isinstance(data, pd.DataFrame) and data.shape[1] > 1:
+            ranked = pipeline(data.to_dict("records"), **config)
         else:
-            scores = class_scores(pipeline, data, config)
-        classes = tuple(pipeline.model.config.id2label[index] for index in range(scores.shape[1]))
+            ranked = pipeline(np.asarray(data, dtype=object).ravel().tolist(), **config)
+        classes = tuple(name for _, name in sorted(pipeline.model.config.id2label.items()))
+        found = [{each["label"]: each["score"] for each in row} for row in ranked]
+        scores = np.array([[row[name] for name in classes] for row in found])
         if len(classes) == 1:
             return Answer(None, scores[:, 0])
         return Answer(np.array(classes)[scores.argmax(axis=1)], None if scored is False else scores, classes)
@@ -343,13 +345,13 @@ def _check_agreement(ours: Callable[[], Answer], references: Iterable[Callable[[
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                differs = _differences(found, reference())
+                differs = differences(found, reference())
         except Exception:
             continue
         if differs is None:
             continue
         # A model that answers at random agrees with nothing, not even with itself.
-        if differs.sum() > max(1, _MOST_DIFFERENT * len(differs)) and not np.any(_differences(found, ours())):
+        if are_many(differs) and not np.any(differences(found, ours())):
             raise ModelError(
                 f"As the gate would feed it, the model predicts otherwise for {differs.sum()} of "
                 f"{len(differs)} rows than it does when given those rows directly, so any measurement would "
@@ -359,19 +361,9 @@ def _check_agreement(ours: Callable[[], Answer], references: Iterable[Callable[[
         return
 
 
-def _differences(ours: Answer, other: Answer) -> Any:
-    """Whether each row differs, or None if the two have nothing to compare."""
-    if ours.scores is not None and other.scores is not None and len(ours.scores) == len(other.scores):
-        theirs = other.scores.reshape(len(other.scores), -1)
-        return (np.abs(ours.scores[:, -theirs.shape[1] :] - theirs) > _TOLERANCE).any(axis=1)
-    if ours.labels is not None and other.labels is not None and len(ours.labels) == len(other.labels):
-        return np.array([mine != theirs for mine, theirs in zip(ours.labels.tolist(), other.labels.tolist())])
-    return None
-
-
 def _differ(first: Callable[[], Answer], second: Callable[[], Answer]) -> bool:
     """Whether two answers differ in any row. False if either fails."""
     try:
-        return bool(np.any(_differences(first(), second())))
+        return bool(np.any(differences(first(), second())))
     except ModelError:
         return False

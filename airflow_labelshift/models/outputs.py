@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from airflow_labelshift.errors import ModelError
@@ -15,6 +14,8 @@ from airflow_labelshift.models.wrapper import UNNAMED, columns_of, keys_of
 
 _LABEL_NAME = re.compile(r"(y[_ ]?)?(pred(iction|icted|ict)?s?|hat)?[_ ]?(label|class)?s?", re.IGNORECASE)
 _SCORE_NAME = re.compile(r"prob|score|^p(_|\d|$)", re.IGNORECASE)
+# Single precision sends the odd row down another branch of a tree.
+_TOLERANCE, _MOST_DIFFERENT = 0.01, 0.02
 
 
 @dataclass(frozen=True)
@@ -79,19 +80,19 @@ def read_output(output: Any, *, scored: bool | None) -> Answer:
     )
 
 
-def class_scores(pipeline: Any, data: Any, config: dict[str, Any]) -> Any:
-    """A transformers text classifier's probability of every class. MLflow asks only for the likeliest."""
-    if isinstance(data, pd.DataFrame) and data.shape[1] > 1:
-        texts = data.to_dict("records")
-    else:
-        texts = np.asarray(data, dtype=object).ravel().tolist()
-    return in_class_order(pipeline(texts, **{**config, "top_k": None}), pipeline.model.config.id2label)
+def differences(ours: Answer, other: Answer) -> Any:
+    """Whether each row differs, or None if the two have nothing to compare."""
+    if ours.scores is not None and other.scores is not None and len(ours.scores) == len(other.scores):
+        mine, theirs = (each.reshape(len(each), -1) for each in (ours.scores, other.scores))
+        return (np.abs(mine[:, -theirs.shape[1] :] - theirs) > _TOLERANCE).any(axis=1)
+    if ours.labels is not None and other.labels is not None and len(ours.labels) == len(other.labels):
+        return np.array([mine != theirs for mine, theirs in zip(ours.labels.tolist(), other.labels.tolist())])
+    return None
 
 
-def in_class_order(ranked: Any, names: dict[int, str]) -> Any:
-    """The n x k probabilities in a text classifier's lists of labels with their scores."""
-    found = [{each["label"]: each["score"] for each in row} for row in ranked]
-    return np.array([[row[names[index]] for index in range(len(names))] for row in found])
+def are_many(differs: Any) -> bool:
+    """Whether more rows differ than rounding explains."""
+    return differs is not None and bool(differs.sum() > max(1, _MOST_DIFFERENT * len(differs)))
 
 
 def _is_wide(values: NDArray[Any]) -> bool:

@@ -17,8 +17,9 @@ from airflow_labelshift.correction.build import Build, weighted_rows
 from airflow_labelshift.correction.training import effective_size
 from airflow_labelshift.correction.transforms import Transform
 from airflow_labelshift.errors import ConfigurationError, DataError, ModelError
-from airflow_labelshift.models.outputs import Answer
+from airflow_labelshift.models.outputs import Answer, are_many, differences
 from airflow_labelshift.models.wire import Adjustment, Refitting
+from airflow_labelshift.models.zones import readings, zone_of
 from airflow_labelshift.reasons import because
 from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import Label, encode_labels, match_labels
@@ -30,7 +31,7 @@ ONLY_LABELS = (
     "register a model that has predict_proba or returns probabilities."
 )
 _FEW_EFFECTIVE_ROWS = 0.1
-_HAS_OFFSET = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d(?::?\d\d)?)$"
+_COMPARED_ROWS = 500
 _SCORE_PREFIX = re.compile(r"^(probability|proba|prob|score|p)[_ ]?(class[_ ]?)?", re.IGNORECASE)
 
 
@@ -129,7 +130,7 @@ class Scorer(ABC):
     """If not, `adjust` refuses a transform that has no `odds_factors`."""
     environment: str | None = None
     zones: Mapping[str, str] = MappingProxyType({})
-    """By column, the zone in which `predict` gives the model its times: the first that it met, unless set."""
+    """By column, the zone in which the model gets its times: the first that it met, unless set."""
 
     @abstractmethod
     def _ask(self, task: str, method: str, *arguments: Any) -> Any:
@@ -156,8 +157,30 @@ class Scorer(ABC):
 
     def predict(self, frame: pd.DataFrame, *, scored: bool | None = None) -> ModelOutput:
         """Score the rows. ``scored`` says whether the model is already known to give probabilities."""
-        self.zones = {**_zones_in(frame), **self.zones}
-        return ModelOutput(**vars(self.answer(_in_zones(frame, self.zones), scored)))
+        return ModelOutput(**vars(self.answer(self.in_zones(frame, scored=scored), scored)))
+
+    def in_zones(self, frame: pd.DataFrame, *, scored: bool | None = None) -> pd.DataFrame:
+        """Return the rows with their times in `zones`. Refuse doubtful times on which the answers depend."""
+        for name, kind in frame.dtypes.items():
+            is_time = kind.kind == "M" or self.types.get(name) == "clock"
+            if is_time and name not in self.zones and frame[name].notna().any():
+                self.zones = {**self.zones, name: zone_of(frame[name])}
+        found = {name: readings(frame[name], zone) for name, zone in self.zones.items() if name in frame}
+        frame = frame.assign(**{name: each[0] for name, each in found.items()}) if found else frame
+        some = slice(None, None, 1 + len(frame) // _COMPARED_ROWS)
+        for name, times in ((name, times) for name, each in found.items() for times in each[1:]):
+            both = frame.iloc[some].copy(), frame.iloc[some].assign(**{name: times.iloc[some].array})
+            try:
+                differs = differences(*(self.answer(each, scored, check=False) for each in both))
+            except (DataError, ModelError):  # A reading that the model cannot take is not the right one.
+                continue
+            if are_many(differs):
+                raise DataError(
+                    f"The model's answers depend on the zone of {name!r}, but these times or the holdout's "
+                    "do not name theirs, so the two cannot be put on one clock. Store both in the same way, "
+                    "or in Parquet with a zone such as Europe/Paris."
+                )
+        return frame
 
     def adjust(
         self,
@@ -287,24 +310,6 @@ class LocalScorer(Scorer):
 
     def _ask(self, task: str, method: str, *arguments: Any) -> Any:
         return getattr(self._model, method)(*arguments)
-
-
-def _zones_in(frame: pd.DataFrame) -> dict[str, str]:
-    """Return the zone of each column that has one. A bare offset is none, as it changes with the season."""
-    zones = {str(name): str(kind.tz) for name, kind in frame.dtypes.items() if hasattr(kind, "tz")}
-    return {name: zone for name, zone in zones.items() if re.fullmatch(r"[A-Za-z_/-]+", zone)}
-
-
-def _in_zones(frame: pd.DataFrame, zones: Mapping[str, str]) -> pd.DataFrame:
-    """Convert times that have a zone or an offset, so that a model which reads the hour sees one clock."""
-    moved = {}
-    for name in zones.keys() & set(frame.columns):
-        times = frame[name]
-        if times.dtype.kind == "O" and times.dropna().astype(str).str.contains(_HAS_OFFSET).all():
-            times = pd.to_datetime(times, utc=True, format="ISO8601")
-        if hasattr(times.dtype, "tz"):
-            moved[name] = times.dt.tz_convert(zones[name])
-    return frame.assign(**moved) if moved else frame
 
 
 def are_codes(own: Sequence[Label]) -> bool:

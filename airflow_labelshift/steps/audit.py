@@ -313,6 +313,7 @@ class Auditor:
             self._other = uri, self._unload.enter_context(loaded(self.session, uri, self.run.environment))
         model = self._other[1] if self._other and uri != self.run.base_uri else self._base
         assert model is not None
+        model.zones = self._base.zones if self._base else {}
         return score_frame(model, features_of(frame, model, self.selection), self.holdout.measurement)
 
 

@@ -130,7 +130,7 @@ def refit_with_labels(
         # Rows of `train` may have been sampled or weighted by class, and the new ones must be too.
         sampling = np.bincount(training.labels, own, len(source)) / len(own) / source
         weights = [frame.weights / frame.weights.mean() * sampling[frame.labels] for frame in frames]
-        later = (frame.features.reindex(columns=training.features.columns) for frame in frames)
+        later = (base.in_zones(frame.features.reindex(columns=training.features.columns)) for frame in frames)
         return replace(
             training,
             features=join_frames([training.features, *later]),

@@ -206,6 +206,7 @@ class ShippedModel:
     archive: bytes
     digest: str
     environment: str | None
+    zones: dict[str, str]
 
     @classmethod
     def of(cls, model: Scorer) -> Self:
@@ -213,7 +214,8 @@ class ShippedModel:
         with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
             for path in sorted(model.directory.rglob("*")):
                 archive.write(path, path.relative_to(model.directory))
-        return cls(buffer.getvalue(), hashlib.sha256(buffer.getbuffer()).hexdigest(), model.environment)
+        digest = hashlib.sha256(buffer.getbuffer()).hexdigest()
+        return cls(buffer.getvalue(), digest, model.environment, dict(model.zones))
 
     def load(self) -> Scorer:
         key = f"{self.digest} {self.environment}"
@@ -229,6 +231,7 @@ class ShippedModel:
                     stack.enter_context(open_scorer(Path(folder), self.environment)),
                     stack.pop_all(),
                 )
+        _loaded[key][0].zones = self.zones
         return _loaded[key][0]
 
 

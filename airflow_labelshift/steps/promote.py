@@ -54,6 +54,7 @@ from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking import corrections
 from airflow_labelshift.tracking.batch_run import BatchRun
 from airflow_labelshift.tracking.documents import read_document, write_documents
+from airflow_labelshift.tracking.holdouts import HoldoutFile
 from airflow_labelshift.tracking.label_book import read_book
 from airflow_labelshift.tracking.runs import log_values
 from airflow_labelshift.tracking.session import Session
@@ -259,6 +260,7 @@ def _check_candidate(
                 names = _without_shared(serving, holdout, rows, labels, names, trained, survey)
                 judged = [batch for batch in judged if batch.key in names.values()]
         if labels and has_features:
+            built.zones = serving.zones = read_document(session, run.run_id, "holdout", HoldoutFile).zones
             if not (batches := score_trial(built, serving, holdout, labels, names, survey)):
                 return gone
             evidence = evidence_for(

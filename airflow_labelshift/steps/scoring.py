@@ -170,7 +170,7 @@ def read_features(
         labels, segments = _labels_in(frame, measurement, may_be_pending), segments_in(frame, measurement)
     aside = [*[label] * (label not in (model.columns or ())), *wider.columns[len(selection.columns) :]]
     return Features(
-        frame.drop(columns=aside, errors="ignore"),
+        model.in_zones(frame.drop(columns=aside, errors="ignore")),
         labels,
         segments,
         frame[list(measurement.cost_columns) * needs_costs],

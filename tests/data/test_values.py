@@ -39,7 +39,7 @@ def test_times_since_1970_need_their_unit(tmp_path, suffix, number, dateformat, 
 
     times = read(tmp_path, values, "clock", suffix, dateformat=dateformat)
 
-    assert times == [pd.Timestamp("2026-01-01"), pd.Timestamp("2026-01-01 00:01:01")]
+    assert times == [pd.Timestamp("2026-01-01 00:00Z"), pd.Timestamp("2026-01-01 00:01:01Z")]
     for options in ({}, {"dateformat": other}):
         with pytest.raises(DataError, match=f"column 'x' holds .* dateformat, .*{dateformat}"):
             read(tmp_path, values, "clock", suffix, **options)

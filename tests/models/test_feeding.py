@@ -19,7 +19,6 @@ from airflow_labelshift import estimate_shift, fit_weighted
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models import inputs
 from airflow_labelshift.models.scorer import LocalScorer
-from airflow_labelshift.steps.scoring import score_labelled
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, draw, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
 
@@ -265,17 +264,31 @@ def test_a_number_that_could_be_either_of_two_categories_is_refused(tmp_path):
         model.predict(frame.assign(merchant=7))
 
 
+FLAG, DAYS = [False, None, True], list(pd.date_range("2026-01-01", periods=3))
+
+
 @pytest.mark.parametrize("suffix", [".parquet", ".csv"])
-def test_times_in_another_zone_than_the_holdouts_are_scored_in_that(suffix, tmp_path):
-    frame = timed()
-    fitted = make_pipeline(FunctionTransformer(at_night), LogisticRegression()).fit(frame, y)
-    bench = Bench(save_sklearn(fitted, tmp_path / "base", frame), tmp_path, (frame, y))
-    bench.suffix = suffix
+@pytest.mark.parametrize(
+    ("reader", "values", "has_signature"),
+    [
+        ("encoder", FLAG, False),
+        ("encoder", FLAG, True),
+        ("lightgbm", FLAG, True),
+        ("encoder", [1, None, 4], False),
+        ("xgboost", [1, None, 4], False),
+        ("encoder", DAYS, False),
+        ("histogram", DAYS, False),
+    ],
+)
+def test_categories_of_any_type_are_matched_in_any_format(reader, values, has_signature, suffix, tmp_path):
+    column = pd.Series([values[code] for code in np.digitize(X["b"], [0, 1])], dtype=object)
+    frame = X[["a"]].assign(kind=column if reader == "encoder" else column.astype("category"))
+    fitted = CATEGORY_READERS[reader]("kind").fit(frame, y)
+    model = save_sklearn(fitted, tmp_path / "base", frame, **({} if has_signature else {"signature": False}))
 
-    in_utc = bench.write(frame.assign(at=frame["at"].dt.tz_convert("UTC")), y)
+    bench = Bench(model, tmp_path, (frame, y), suffix=suffix)
 
-    _, predictions = score_labelled(in_utc, bench.base, bench.holdout.measurement)
-    np.testing.assert_allclose(predictions.scores, fitted.predict_proba(frame))
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame), atol=1e-6)
 
 
 def coded_beside_a_category(frame):
