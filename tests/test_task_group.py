@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from airflow_labelshift import LabelShiftError, LabelShiftTaskGroup, Policy, operators
 from airflow_labelshift.compat import AIRFLOW_VERSION
+from airflow_labelshift.steps import status
 from tests.support.dag_runs import new_dag, task
 from tests.support.fraud import LABEL, SHIFTED, SOURCE, Fraud
 from tests.support.gate_dags import MEASURING, failure_of, gate_dag, retrying_dag
@@ -42,9 +43,13 @@ def test_a_shift_is_corrected_and_promoted(registry, run_dag, estimator):
 
 
 @pytest.mark.versions
-def test_a_quiet_batch_keeps_the_model_and_is_recorded_in_full(fraud, run_dag):
+def test_a_quiet_batch_keeps_the_model_and_is_recorded_in_full(fraud, run_dag, monkeypatch):
+    reads, view_of = [], status.view_of
+    monkeypatch.setattr(status, "view_of", lambda *given: reads.append(given) or view_of(*given))
+
     result = run_dag(gate_dag(fraud, fraud.batch(SOURCE)))
 
+    assert len(reads) == 1  # The report, the output and the notifiers share it.
     assert result.succeeded() == MEASURING | {"keep", "done", "next"}
     assert fraud.versions == ["1"]
     assert result.asset_events() == {}

@@ -71,12 +71,14 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
         from airflow_labelshift.steps.record import publish_report
         from airflow_labelshift.steps.snapshot import note_approval
 
-        with self.step(context) as (session, run):
-            progress = self.challenge(session, run, context)
-            note_approval(session, run, _approval_link(context) if awaits_decision(run, progress) else None)
-            publish_report(session, run.run_id)
-            push_links(session, run, context, version=progress.version)
-            self.tell(session, run, context, self.gate)
+        with self.step(context) as run:
+            progress = self.challenge(run, context)
+            note_approval(
+                run.session, run, _approval_link(context) if awaits_decision(run, progress) else None
+            )
+            status = publish_report(run.session, run.run_id)
+            push_links(run.session, run, context, version=progress.version)
+            self.tell(run, status, context, self.gate)
         if not awaits_decision(run, progress):
             self.log.info("There is nothing to decide. %s", progress.reason)
             return self.gate
@@ -110,9 +112,9 @@ class ApproveModelOperator(ChallengeOperator, HITLOperator):
             decision = Approval(
                 "approved" if is_approved else "rejected", at, user.get("name"), user.get("id")
             )
-        with self.step(context) as (session, run):
-            progress = answer_approval(session, run, decision)
-            push_links(session, run, context, version=progress.version)
+        with self.step(context) as run:
+            progress = answer_approval(run, decision)
+            push_links(run.session, run, context, version=progress.version)
         return {**self.gate, "approval": asdict(decision)}
 
     def _names(self) -> set[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from os import PathLike, fspath
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ from airflow_labelshift.sources import LateLabels, Source, for_rendering
 if TYPE_CHECKING:
     from airflow_labelshift.data import Readable
     from airflow_labelshift.data.late import LateSource
+    from airflow_labelshift.steps.open_run import OpenRun
     from airflow_labelshift.tracking.batch_run import BatchRun
     from airflow_labelshift.tracking.session import Session
 
@@ -94,11 +96,11 @@ class GateOperator(MlflowOperator):
         self.on_failure_callback = [*(given if isinstance(given, list) else [given]), record_failure(gate)]
 
     def execute(self, context: Context) -> Any:
-        with self.step(context) as (session, run):
-            self.added = self.run_step(session, run, context)
+        with self.step(context) as run:
+            self.added = self.run_step(run, context)
         return {**self.gate, **self.added}
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         """Do the task's work, and return what to add to the gate's XCom value."""
         raise NotImplementedError
 
@@ -119,18 +121,23 @@ class GateOperator(MlflowOperator):
         return run
 
     @contextmanager
-    def step(self, context: Context) -> Iterator[tuple[Session, BatchRun]]:
-        """Enter the gate and yield its session and run, which is RUNNING for as long as the block."""
+    def opened(self, context: Context) -> Iterator[OpenRun]:
+        """Enter the gate and yield its run, whose status is left as it is."""
         run = self.enter(context)
-        from airflow_labelshift.tracking.runs import log_inputs, running
+        with _keeping_the_error(context), gate_session(self.gate) as session:
+            from airflow_labelshift.steps.open_run import OpenRun
 
-        with (
-            _keeping_the_error(context),
-            gate_session(self.gate) as session,
-            running(session, run.run_id, task_id=self.task_id),
-        ):
-            yield session, run
-            log_inputs(session, run.run_id, _origins(context))
+            yield OpenRun.of(session, run)
+
+    @contextmanager
+    def step(self, context: Context) -> Iterator[OpenRun]:
+        """The same, but the run is RUNNING for as long as the block."""
+        with self.opened(context) as run:
+            from airflow_labelshift.tracking.runs import log_inputs, running
+
+            with running(run.session, run.run_id, task_id=self.task_id):
+                yield run
+                log_inputs(run.session, run.run_id, _origins(context))
 
     def chosen_action(self) -> Action:
         if "action" not in self.gate:
@@ -175,6 +182,7 @@ def open_session(conn_id: str, earlier: Callable[[], Any] = dict) -> Iterator[Se
     from airflow_labelshift.tracking.endpoint import address_of
 
     with importing_mlflow():
+        import_module("airflow_labelshift.steps.open_run")  # Every task needs it, and all that it imports.
         from airflow_labelshift.tracking.session import configured_tracking_uri, connect
 
     with without_retries():

@@ -23,8 +23,7 @@ from airflow_labelshift.sources import LateLabels, LoggedPredictions, Source, ch
 
 if TYPE_CHECKING:
     from airflow_labelshift.report.documents import Progress
-    from airflow_labelshift.tracking.batch_run import BatchRun
-    from airflow_labelshift.tracking.session import Session
+    from airflow_labelshift.steps.open_run import OpenRun
 
 
 class ReweightedRetrainOperator(GateOperator):
@@ -63,7 +62,7 @@ class ReweightedRetrainOperator(GateOperator):
         self.labels = checked_labels(labels)
         self.allow_version_mismatch = allow_version_mismatch
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.steps.candidates import Refit
         from airflow_labelshift.steps.correct import correct_model
 
@@ -74,7 +73,6 @@ class ReweightedRetrainOperator(GateOperator):
             allow_version_mismatch=self.allow_version_mismatch,
         )
         progress = correct_model(
-            session,
             run,
             holdout=open_data(self.holdout, "holdout", context),
             refit=refit,
@@ -99,10 +97,10 @@ class PriorAdjustOperator(GateOperator):
         super().__init__(**kwargs)
         self.holdout = for_rendering(holdout)
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.steps.correct import correct_model
 
-        progress = correct_model(session, run, holdout=open_data(self.holdout, "holdout", context))
+        progress = correct_model(run, holdout=open_data(self.holdout, "holdout", context))
         return {"candidate_uri": progress.candidate_uri}
 
 
@@ -139,7 +137,7 @@ class ChallengeOperator(GateOperator, NotifyingOperator):
         self.trained_until = trained_until
         self.arm_of = None if renew else Action.RETRAIN
 
-    def challenge(self, session: Session, run: BatchRun, context: Context) -> Progress:
+    def challenge(self, run: OpenRun, context: Context) -> Progress:
         from airflow_labelshift.steps.correct import adopt_model, offer_renewal
         from airflow_labelshift.steps.promote import challenge
 
@@ -149,15 +147,14 @@ class ChallengeOperator(GateOperator, NotifyingOperator):
             self.chosen_action()
             until = None if self.trained_until is None else str(self.trained_until)
             offer_renewal(
-                session,
                 run,
                 candidate_uri=required_text("candidate", uri),
                 labels=labels,
                 trained_until=until,
             )
         elif self.candidate is not None:
-            adopt_model(session, run, candidate_uri=required_text("candidate", uri))
-        return challenge(session, run, holdout=open_data(self.holdout, "holdout", context), labels=labels)
+            adopt_model(run, candidate_uri=required_text("candidate", uri))
+        return challenge(run, holdout=open_data(self.holdout, "holdout", context), labels=labels)
 
 
 class PromoteModelOperator(ChallengeOperator):
@@ -190,24 +187,14 @@ class PromoteModelOperator(ChallengeOperator):
         self.promote = promote
         declare_asset(self, "promoted")
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.steps.promote import promote_model
-        from airflow_labelshift.steps.record import read_todo
-        from airflow_labelshift.steps.serving import serving_values
-        from airflow_labelshift.tracking.registry import resolve
 
-        self.challenge(session, run, context)
-        progress = promote_model(session, run, promote=self.promote)
-        result = {
-            "outcome": str(progress.outcome),
-            "new_version": progress.version,
-            "reason": progress.reason,
-            "todo": read_todo(session, run),
-            "links": push_links(session, run, context, version=progress.version),
-            **serving_values(session, run),
-        }
-        self.tell(session, run, context, {**self.gate, **result})
+        self.challenge(run, context)
+        result, status = promote_model(run, promote=self.promote)
+        result["links"] = push_links(run.session, run, context, version=result["new_version"])
+        self.tell(run, status, context, {**self.gate, **result})
         # A rerun must not announce a version that has since stopped serving.
-        if progress.outcome == "promoted" and resolve(session, run.watch) == progress.version:
+        if result["outcome"] == "promoted" and status[0].serving_version == result["new_version"]:
             emit_asset(context, "promoted", {**self.gate, **result})
         return result

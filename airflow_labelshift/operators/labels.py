@@ -11,7 +11,6 @@ from airflow_labelshift.compat import AirflowFailException, BaseBranchOperator, 
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.base import (
     GateOperator,
-    gate_session,
     is_mapped,
     open_data,
     open_session,
@@ -95,8 +94,6 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
         return XComArg(self, key=AUDIT_KEY)
 
     def execute(self, context: Context) -> Any:
-        from airflow_labelshift.steps.audit import audit_batch, find_batch
-
         if_holds, if_not, if_inconclusive = (
             full_ids(self, self.follow_task_ids_if_holds),
             full_ids(self, self.follow_task_ids_if_not),
@@ -109,15 +106,17 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
                 "have the next task read this one's output."
             )
         with open_session(self.mlflow_conn_id) as session:
+            from airflow_labelshift.steps.audit import audit_batch, find_batch
+            from airflow_labelshift.steps.status import read_gate
+
             experiment, batch_id = required_text("experiment", self.experiment), batch_id_text(self.batch_id)
             run = find_batch(session, experiment=experiment, batch_id=batch_id, gate_id=self.gate_id)
             run = replace(run, environment=self.own_environment() or run.environment)
-            push_links(session, run, context)
+            push_links(run.session, run, context)
             labelled = open_data(self.labelled, "labelled", context)
             result = {
                 **run.to_xcom(),
                 **audit_batch(
-                    session,
                     run,
                     labelled=labelled,
                     label=self.label_column,
@@ -125,7 +124,7 @@ class LabelAuditOperator(NotifyingOperator, BaseBranchOperator):
                     chance=self.sampling_probability,
                 ),
             }
-            self.tell(session, run, context, result)
+            self.tell(run, read_gate(session, run.experiment_id, run.gate_key), context, result)
         context["ti"].xcom_push(key=AUDIT_KEY, value=result)
         if branches:
             outcome = AuditOutcome(result["audit"])
@@ -171,15 +170,13 @@ class LabelRequestOperator(GateOperator):
         self.batch_column = batch_column
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_labelshift.data.writing import Destination
-        from airflow_labelshift.hooks.sources import open_destination
-        from airflow_labelshift.steps.audit import request_for_run
+        with self.opened(context) as run:
+            from airflow_labelshift.data.writing import Destination
+            from airflow_labelshift.hooks.sources import open_destination
+            from airflow_labelshift.steps.audit import request_for_run
 
-        run = self.enter(context)
-        self.chosen_action()  # Refuses a task from before the batch was assessed.
-        with gate_session(self.gate) as session:
+            self.chosen_action()  # Refuses a task from before the batch was assessed.
             request = request_for_run(
-                session,
                 run,
                 target=open_data(self.target, "target", context),
                 destination=Destination(*open_destination(self.destination, role="destination")),

@@ -9,7 +9,6 @@ from airflow_labelshift.compat import Context
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.operators.base import (
     GateOperator,
-    gate_session,
     open_data,
     open_late,
     output_of,
@@ -20,8 +19,7 @@ from airflow_labelshift.policy import Policy
 from airflow_labelshift.sources import LateLabels, Source, checked_labels, for_rendering
 
 if TYPE_CHECKING:
-    from airflow_labelshift.tracking.batch_run import BatchRun
-    from airflow_labelshift.tracking.session import Session
+    from airflow_labelshift.steps.open_run import OpenRun
 
 
 class ConfusionMatrixOperator(GateOperator):
@@ -85,7 +83,7 @@ class ConfusionMatrixOperator(GateOperator):
         self.check_columns = _checked_columns(check_columns)
         self.policy = _checked_policy(policy)
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.stats.classes import resolve_classes
         from airflow_labelshift.stats.predictions import Measurement
         from airflow_labelshift.steps.measure import measure_model
@@ -104,7 +102,7 @@ class ConfusionMatrixOperator(GateOperator):
         )
         holdout = open_data(self.holdout, "holdout", context)
         train = None if self.train is None else open_data(self.train, "train", context)
-        confusion = measure_model(session, run, holdout=holdout, measurement=measurement, train=train)
+        confusion = measure_model(run, holdout=holdout, measurement=measurement, train=train)
         return {"sigma_min": confusion.sigma_min}
 
 
@@ -128,17 +126,14 @@ class ScoreShardOperator(GateOperator):
         self.shards = shards
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_labelshift.steps.measure import score_shard
-        from airflow_labelshift.tracking.runs import failing
+        with self.opened(context) as run:
+            from airflow_labelshift.steps.measure import score_shard
+            from airflow_labelshift.tracking.runs import failing
 
-        run = self.enter(context)
-        # Shards run side by side, so one that ends well must not close a run that another has failed.
-        with (
-            gate_session(self.gate) as session,
-            failing(session, run.run_id, task_id=self.task_id),
-        ):
-            target = open_data(self.target, "target", context)
-            return score_shard(session, run, target=target, index=self.shard, count=self.shards)
+            # Shards run side by side, so one that ends well must not close a run that another has failed.
+            with failing(run.session, run.run_id, task_id=self.task_id):
+                target = open_data(self.target, "target", context)
+                return score_shard(run, target=target, index=self.shard, count=self.shards)
 
 
 class ShiftTestOperator(GateOperator, NotifyingOperator):
@@ -175,14 +170,11 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
         self.labels = checked_labels(labels, renew=renew)
         self.renew = renew
 
-    def run_step(self, session: Session, run: BatchRun, context: Context) -> Mapping[str, Any]:
+    def run_step(self, run: OpenRun, context: Context) -> Mapping[str, Any]:
         from airflow_labelshift.steps.assess import assess_batch
-        from airflow_labelshift.steps.record import read_todo
-        from airflow_labelshift.steps.serving import serving_values
 
         target = open_data(self.target, "target", context)
-        documents = assess_batch(
-            session,
+        result, status = assess_batch(
             run,
             target=target,
             policy=self.policy,
@@ -190,10 +182,7 @@ class ShiftTestOperator(GateOperator, NotifyingOperator):
             labels=open_late(self.labels, context),
             renew=self.renew,
         )
-        todo = read_todo(session, run, documents)
-        self.log.info("%s", todo)
-        result = {**documents.to_xcom(), **serving_values(session, run), "todo": todo}
-        self.tell(session, run, context, {**self.gate, **result})
+        self.tell(run, status, context, {**self.gate, **result})
         return result
 
 

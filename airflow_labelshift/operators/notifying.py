@@ -15,8 +15,8 @@ from airflow_labelshift.operators.base import MlflowOperator
 
 if TYPE_CHECKING:
     from airflow_labelshift.report.messages import Notice
-    from airflow_labelshift.tracking.batch_run import BatchRun
-    from airflow_labelshift.tracking.session import Session
+    from airflow_labelshift.steps.open_run import OpenRun
+    from airflow_labelshift.steps.record import StatusAndSnapshot
 
 Notifier: TypeAlias = Callable[[Any], object]
 Notifiers: TypeAlias = Mapping[str, Notifier | Sequence[Notifier]]
@@ -62,16 +62,16 @@ class NotifyingOperator(MlflowOperator):
         for event in self.emits:
             declare_asset(self, event)
 
-    def tell(self, session: Session, run: BatchRun, context: Context, gate: Mapping[str, Any]) -> None:
+    def tell(
+        self, run: OpenRun, status: StatusAndSnapshot, context: Context, gate: Mapping[str, Any]
+    ) -> None:
         """Notify and emit what is new. `gate` is the task's result."""
         from airflow_labelshift.steps.snapshot import tell
 
-        tell(
-            session,
-            run,
-            lambda notice: dict(self._listeners(notice, context, gate)),
-            with_news="promoted" in self.tells,
-        )
+        def listeners(notice: Notice) -> dict[str, Callable[[], None]]:
+            return dict(self._listeners(notice, context, gate))
+
+        tell(run.session, run, status, listeners, with_news="promoted" in self.tells)
 
     def _listeners(
         self, notice: Notice, context: Context, gate: Mapping[str, Any]

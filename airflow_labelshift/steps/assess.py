@@ -21,38 +21,26 @@ from airflow_labelshift.policy import Action, Policy
 from airflow_labelshift.reasons import Reason, because
 from airflow_labelshift.report.documents import Documents, Origin, Progress, Provenance, describe
 from airflow_labelshift.report.messages import summary_lines
-from airflow_labelshift.stats.holdout import Holdout
+from airflow_labelshift.steps.audit import LATE_ROWS
 from airflow_labelshift.steps.label_batches import Entry
 from airflow_labelshift.steps.labels import take_in_labels
 from airflow_labelshift.steps.loading import check_before_promising, check_log, scorer_for
 from airflow_labelshift.steps.measure import merge_shards
-from airflow_labelshift.steps.record import (
-    Plan,
-    is_sealed,
-    open_gate,
-    publish_report,
-    read_documents,
-    under_source,
-    viewpoint,
-)
+from airflow_labelshift.steps.open_run import OpenRun, Plan
+from airflow_labelshift.steps.predictors import columns_by_class
+from airflow_labelshift.steps.record import Result, finish, read_documents
 from airflow_labelshift.steps.scoring import summarize_batch
-from airflow_labelshift.steps.serving import note_serving
+from airflow_labelshift.steps.serving import note_serving, serving_in, serving_now
 from airflow_labelshift.steps.snapshot import note_batch
 from airflow_labelshift.tracking import runs
-from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, class_keys
-from airflow_labelshift.tracking.corrections import read_renewal
-from airflow_labelshift.tracking.documents import write_documents
-from airflow_labelshift.tracking.event_store import MlflowStore
+from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, Tag, class_keys
 from airflow_labelshift.tracking.holdouts import HoldoutFile, load_holdout
 from airflow_labelshift.tracking.recovery import RecordFile
-from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
 
 # Sampling alone seldom moves a share of the holdout by this factor.
 _ANOTHER_MIX = 1.5
-# The share of a batch's rows that may have reached its source after it was assessed.
-_LATE_ROWS = 0.2
 _PACKAGES = (
     "airflow-labelshift",
     "apache-airflow",
@@ -65,55 +53,52 @@ _PACKAGES = (
 
 
 def assess_batch(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     *,
     target: Readable,
     policy: Policy,
     shards: Iterable[Mapping[str, Any]] | None = None,
     labels: LateSource | None = None,
     renew: bool = False,
-) -> Documents:
-    if is_sealed(session, run.run_id):
-        documents = read_documents(session, run.run_id)
+) -> Result:
+    """Assess the batch, unless the run has changed the registry, and publish its result."""
+    if run.is_sealed():
+        documents = read_documents(run.session, run.run_id)
+        serving = serving_now(run, serving_in(run.session, run), store=True)
     else:
-        gate = open_gate(session, run)
-        holdout, file = load_holdout(session, run.run_id, with_columns=True)
-        holdout = under_source(session, run, gate, holdout, fix=True)
+        holdout, file = load_holdout(run.session, run.run_id, with_columns=True)
+        gate, holdout = run.gate, run.under_source(holdout, fix=True)
         if shards is not None:
-            summary = merge_shards(session, run, shards, target=target, file=file)
+            summary = merge_shards(run, shards, target=target, file=file)
         else:
-            with scorer_for(session, run, target, zones=file.zones) as base:
+            with scorer_for(run, target, zones=file.zones) as base:
                 summary = summarize_batch(target, base, holdout.measurement, columns=holdout.columns)
-        of_log = check_log(session, run, target, holdout, summary)
-        entries, notes = take_in_labels(gate, holdout, labels, policy)
-        notes += of_log
-        renewable = (
-            Renewable({each.key: each.place for each in entries}, read_renewal(session, run))
-            if renew
-            else None
+        of_log = check_log(run, target, holdout, summary)
+        entries, notes = take_in_labels(run, holdout, labels, policy)
+        renewable = Renewable({each.key: each.place for each in entries}, run.renewal) if renew else None
+        assessment = gate.assess(holdout, summary, policy, run.viewpoint(policy), renewable=renewable)
+        documents = structs.replace(
+            describe(assessment),
+            outcome=Progress(challenger_before=gate.alias.version("challenger")),
+            provenance=_provenance(run, assessment, file, target, notes + of_log),
         )
-        assessment = gate.assess(
-            holdout, summary, policy, viewpoint(session, run, policy), renewable=renewable
-        )
-        outcome = Progress(challenger_before=gate.alias.version("challenger"))
-        provenance = _provenance(run, policy, file, target, _notes(gate, assessment, file, holdout, notes))
-        provenance = structs.replace(
-            provenance, owner=assessment.memory.owner, waiting=_waiting(gate, assessment)
-        )
-        documents = structs.replace(describe(assessment), outcome=outcome, provenance=provenance)
         plan = _plan(assessment, entries)
         if assessment.action == Action.RETRAIN:
-            check_before_promising(session, run, plan.candidate, holdout)
-        _store(session, run, assessment, documents, plan)
-        note_serving(session, run, gate, holdout, target.logged)
+            check_before_promising(run, plan.candidate, holdout)
+        _store(run, assessment, documents, plan)
+        logged = target.logged
+        serving = note_serving(
+            run,
+            holdout,
+            score_columns=columns_by_class(logged, holdout.measurement) if logged else (),
+            are_logged_raw=logged is None or logged.model_version is None,
+        )
         # After the files, since this is what makes later runs count the batch.
         gate.enter(assessment)
-        note_batch(session, run, gate, assessment, documents)
-        publish_report(session, run.run_id, documents)
+        note_batch(run.session, run, gate, assessment, documents)
     for line in summary_lines(documents):
         log.info("%s", line)
-    return documents
+    return finish(run, documents, serving, documents.to_xcom())
 
 
 def _waiting(gate: Gate, assessment: Assessment) -> str | None:
@@ -140,19 +125,18 @@ def _plan(assessment: Assessment, entries: Sequence[Entry]) -> Plan:
     )
 
 
-def _notes(
-    gate: Gate, assessment: Assessment, file: HoldoutFile, holdout: Holdout, notes: list[Reason]
-) -> list[str]:
-    memory, source = assessment.memory, holdout.source_prevalence
+def _notes(run: OpenRun, assessment: Assessment, file: HoldoutFile, notes: list[Reason]) -> list[str]:
+    memory, holdout = assessment.memory, assessment.case.holdout
+    source = holdout.source_prevalence
     at = int(np.abs(np.log(source / holdout.shares)).argmax())
     if holdout.is_source_inherited and not 1 / _ANOTHER_MIX < source[at] / holdout.shares[at] < _ANOTHER_MIX:
         notes.append(
             because("note_source", label=holdout.classes[at], held=holdout.shares[at], source=source[at])
         )
-    if isinstance(gate.store, MlflowStore) and (deleted := gate.store.deleted):
+    if deleted := run.store.deleted:
         notes.append(because("note_deleted", runs=len(deleted), run_id=deleted[0]))
     for batch in [
-        each for each in memory.history.labelled if each.count > (1 + _LATE_ROWS) * each.record.rows
+        each for each in memory.history.labelled if each.count > (1 + LATE_ROWS) * each.record.rows
     ][-1:]:
         notes.append(
             because(
@@ -171,22 +155,24 @@ def _notes(
 
 
 def _provenance(
-    run: BatchRun, policy: Policy, file: HoldoutFile, target: Readable, notes: list[str]
+    run: OpenRun, assessment: Assessment, file: HoldoutFile, target: Readable, notes: list[Reason]
 ) -> Provenance:
     return Provenance(
         **{name: value for name, value in run.to_xcom().items() if name in Provenance.__struct_fields__},
-        policy=policy,
+        policy=assessment.policy,
         packages={"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         data={
             "holdout": Origin(file.source, file.fingerprint or file.sha256),
             "target": Origin(target.description, target.fingerprint()),
             "train": None,
         },
-        notes=notes,
+        notes=_notes(run, assessment, file, notes),
+        owner=assessment.memory.owner,
+        waiting=_waiting(run.gate, assessment),
     )
 
 
-def _store(session: Session, run: BatchRun, assessment: Assessment, documents: Documents, plan: Plan) -> None:
+def _store(run: OpenRun, assessment: Assessment, documents: Documents, plan: Plan) -> None:
     weights = documents.weights
     metrics = {**documents.verdict.figures, BATCH_TIMESTAMP: run.time.timestamp()}
     for prefix, values in (
@@ -197,14 +183,12 @@ def _store(session: Session, run: BatchRun, assessment: Assessment, documents: D
         metrics.update(
             zip((f"{prefix}/{key}" for key in class_keys(weights.classes)), values or (), strict=False)
         )
-    runs.forget_attempt(session, run.run_id, keep=metrics)
-    write_documents(
-        session,
-        run.run_id,
+    runs.forget_outcome(run.session, run.run_id)
+    run.write(
         **{name: document for name, document in structs.asdict(documents).items() if document},
         record=RecordFile(assessment.record, assessment.memory.version),
         summary=assessment.diagnosis.summary.moments,
         anchor=plan,
     )
     tags = {Tag.VERDICT: assessment.verdict, Tag.ACTION: assessment.action, Tag.REASON: assessment.reason}
-    runs.log_values(session, run.run_id, metrics=metrics, tags=tags)
+    run.log(metrics=runs.replacing(run.session, run.run_id, metrics, of_audit=False), tags=tags)

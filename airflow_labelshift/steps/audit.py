@@ -32,7 +32,8 @@ from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import Outcomes
 from airflow_labelshift.stats.predictions import Predictions
 from airflow_labelshift.steps.label_batches import Entry, entry_of, latest_place
-from airflow_labelshift.steps.loading import loaded, scorer_for
+from airflow_labelshift.steps.loading import load, scorer_for
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.predictors import (
     features_of,
     logged_predictions,
@@ -40,18 +41,16 @@ from airflow_labelshift.steps.predictors import (
     select_inputs,
     with_row_columns,
 )
-from airflow_labelshift.steps.record import open_gate, publish_report, read_provenance, under_source, upgraded
+from airflow_labelshift.steps.record import publish_report
 from airflow_labelshift.steps.request import LabelRequest, Order, request_labels
 from airflow_labelshift.steps.scoring import score_frame
 from airflow_labelshift.steps.snapshot import note_audit
 from airflow_labelshift.tracking import runs
 from airflow_labelshift.tracking.batch_run import DRY_RUN, BatchRun, Tag, class_keys, digest, tag_filter
 from airflow_labelshift.tracking.corrections import read_correction
-from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import latest_holdout, load_holdout
 from airflow_labelshift.tracking.label_book import StoredScores, write_audited
 from airflow_labelshift.tracking.recovery import RecordFile
-from airflow_labelshift.tracking.runs import get_run, log_values
 from airflow_labelshift.tracking.session import Session, if_exists
 
 log = logging.getLogger(__name__)
@@ -59,10 +58,10 @@ log = logging.getLogger(__name__)
 # A batch's labelled rows are all scored up to these bounds. Past them, sampling error is under half a point.
 _MOST_ROWS, _MOST_CELLS = 50_000, 2_500_000
 # The share by which a batch may have grown since it was assessed, through rows that came late.
-_LATE_ROWS = 0.2
+LATE_ROWS = 0.2
 
 
-def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str | None) -> BatchRun:
+def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str | None) -> OpenRun:
     """Return the run that assessed a batch. `gate_id` is needed only where several gates did."""
     experiment_id = runs.require_experiment(session, experiment)
     found = [
@@ -89,7 +88,7 @@ def find_batch(session: Session, *, experiment: str, batch_id: str, gate_id: str
             f"{experiment!r}. Spell batch_id and gate_id as the gate does. "
             f"The newest there is {hint or 'none'}."
         )
-    return BatchRun.from_tags(found[0])
+    return OpenRun.of(session, BatchRun.from_tags(found[0]))
 
 
 def _spellings(batch_id: str) -> list[str]:
@@ -101,8 +100,7 @@ def _spellings(batch_id: str) -> list[str]:
 
 
 def audit_batch(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     *,
     labelled: Readable,
     label: str | None,
@@ -113,38 +111,35 @@ def audit_batch(
 
     Return the outcome under `audit`, whether label shift `holds`, and the `reason`.
     """
-    run = upgraded(session, run)
-    holdout = _holdout_of(session, run, read_document(session, run.run_id, "weights", Weights))
+    holdout = _holdout_of(run, run.read("weights", Weights))
     measurement = replace(holdout.measurement, label=label or holdout.measurement.label)
-    gate, policy = open_gate(session, run), read_provenance(session, run).policy
-    holdout = under_source(session, run, gate, replace(holdout, measurement=measurement))
+    holdout = run.under_source(replace(holdout, measurement=measurement))
     late = LateSource(labelled, chance=chance)
-    intake = Intake(holdout, policy, gate.store.labelled(), latest_place(session, run), alpha)
+    intake = Intake(holdout, run.policy, run.store.labelled(), latest_place(run), alpha)
     with ExitStack() as stack:
-        auditor = Auditor(session, run, late, intake, stack)
+        auditor = Auditor(run, late, intake, stack)
         frames = late.read_all(auditor.selection, measurement, {"": ""}, limit=row_limit(holdout))
         if not frames or not frames[""].count:
             reason = str(because("too_few_labels", rows=0, least=MIN_LABELS))
             return {"audit": str(AuditOutcome.INCONCLUSIVE), "holds": False, "reason": reason}
         event, audit = auditor.learn(entry_of(run, is_audited=True), frames[""], is_whole_batch=True)
-    write_audited(session, run, event)
+    write_audited(run.session, run, event)
     return {"audit": str(audit.outcome), "holds": audit.holds, "reason": audit.reason}
 
 
-def _holdout_of(session: Session, run: BatchRun, weights: Weights) -> Holdout:
+def _holdout_of(run: OpenRun, weights: Weights) -> Holdout:
     """Load the run's holdout. Format 1 kept it in an earlier run: if that is gone, use the gate's latest."""
     try:
-        return load_holdout(session, run.run_id)[0]
+        return load_holdout(run.session, run.run_id)[0]
     except TrackingError:
-        holdout, _ = latest_holdout(session, run) or (None, None)
+        holdout, _ = latest_holdout(run.session, run) or (None, None)
         if holdout is None or holdout.classes != weights.classes:
             raise
         return holdout
 
 
 def request_for_run(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     *,
     target: Readable,
     destination: Destination,
@@ -152,13 +147,13 @@ def request_for_run(
     batch_column: str,
 ) -> LabelRequest:
     """Write `rows` rows of the batch that `run` assessed to `destination`, for a person to label."""
-    holdout, file = load_holdout(session, run.run_id)
-    batch = read_document(session, run.run_id, "record", RecordFile).record
-    mix = read_document(session, run.run_id, "weights", Weights)
+    holdout, file = load_holdout(run.session, run.run_id)
+    batch = run.read("record", RecordFile).record
+    mix = run.read("weights", Weights)
     order = Order(
         destination=destination, rows=rows, batch_id=run.batch_id, batch_column=batch_column, label=file.label
     )
-    with scorer_for(session, run, target) as base:
+    with scorer_for(run, target) as base:
         request = request_labels(target, base, order, holdout=holdout, batch=batch, mix=mix)
     log.info("%s", request.reason)
     return request
@@ -183,15 +178,14 @@ def select_labelled(late: LateSource, model: Scorer | None, holdout: Holdout) ->
 class Auditor:
     """Scores labelled batches for `run`, whose holdout the `intake` has, and records their audits."""
 
-    session: Session
-    run: BatchRun
+    run: OpenRun
     late: LateSource
     intake: Intake
     stack: ExitStack
 
     def __post_init__(self) -> None:
-        self.holdout = self.intake.holdout
-        self._base = self.stack.enter_context(scorer_for(self.session, self.run, self.late.readable))
+        self.session, self.holdout = self.run.session, self.intake.holdout
+        self._base = self.stack.enter_context(scorer_for(self.run, self.late.readable))
         self.selection = select_labelled(self.late, self._base, self.holdout)
         self._other: tuple[str, Scorer] | None = None
         self._unload = self.stack.enter_context(ExitStack())
@@ -203,8 +197,8 @@ class Auditor:
 
         `is_whole_batch` refuses more labels than the batch had rows. A gate's source may have late ones.
         """
-        own, frame = entry.run and upgraded(self.session, entry.run), found.features
-        file = own and read_document(self.session, own.run_id, "record", RecordFile)
+        own, frame = OpenRun.of(self.session, entry.run) if entry.run else None, found.features
+        file = own and own.read("record", RecordFile)
         inputs = (self._base and self._base.columns) or ()
         aside = [name for name in self.late.own_columns(self.holdout.measurement.label) if name not in inputs]
         hashes = hash_rows(frame.drop(columns=aside))
@@ -230,7 +224,7 @@ class Auditor:
                 event, audit = intake.take_in(assessed, file.record, place=entry.place, served=as_served)
                 audit = structs.replace(audit, source=self.late.description, serving_version=version)
                 scores.save()
-                _record(self.session, own, audit)
+                _record(own, audit)
         if event is None or audit is None or not is_ours:
             record = stand_in(
                 self.holdout, rows, self.intake.policy, batch_id=entry.batch_id, batch_time=entry.time
@@ -270,7 +264,7 @@ class Auditor:
         if batch_rows is None:
             is_repeated = distinct < 0.6 * len(hashes) and disputed > by_chance
         else:
-            most = (1 + _LATE_ROWS) * batch_rows
+            most = (1 + LATE_ROWS) * batch_rows
             is_repeated = frame.count > most or (frame.rows > batch_rows and disputed > by_chance)
         if is_repeated:
             expected = f"only {distinct:,} differ" if batch_rows is None else f"it had {batch_rows:,}"
@@ -310,25 +304,24 @@ class Auditor:
     def _predict(self, uri: str, frame: Any) -> Predictions:
         if uri != self.run.base_uri and (self._other is None or self._other[0] != uri):
             self._unload.close()  # Batches come in order, and so do the versions that served them.
-            self._other = uri, self._unload.enter_context(loaded(self.session, uri, self.run.environment))
+            self._other = uri, self._unload.enter_context(load(self.run, uri))
         model = self._other[1] if self._other and uri != self.run.base_uri else self._base
         assert model is not None
         model.zones = self._base.zones if self._base else {}
         return score_frame(model, features_of(frame, model, self.selection), self.holdout.measurement)
 
 
-def _record(session: Session, run: BatchRun, audit: Audit) -> None:
+def _record(run: OpenRun, audit: Audit) -> None:
     """Write the audit to the batch's own run, under the batch's date."""
     metrics = {f"audit/{name}": value for name, value in audit.figures.items()}
     metrics |= {f"measured_{name}": value for name, value in audit.measured.items()}
     for key, share in zip(class_keys(audit.classes), audit.true_prevalence or (), strict=False):
         metrics[f"audit/prevalence/{key}"] = share
-    stale = [
-        key for key in get_run(session, run.run_id).data.metrics if key.startswith(("audit/", "measured_"))
-    ]
-    metrics |= {key: np.nan for key in stale if metrics.get(key) is None}
-    write_documents(session, run.run_id, audit=audit)
-    log_values(session, run.run_id, metrics=metrics, tags={Tag.AUDIT: audit.outcome})
-    note_audit(session, run, audit)
-    publish_report(session, run.run_id)
+    run.write(audit=audit)
+    run.log(
+        metrics=runs.replacing(run.session, run.run_id, metrics, of_audit=True),
+        tags={Tag.AUDIT: audit.outcome},
+    )
+    note_audit(run.session, run, audit)
+    publish_report(run.session, run.run_id)
     log.info("Batch %s, %s: %s", run.batch_id, audit.outcome, audit.reason)

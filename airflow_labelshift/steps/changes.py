@@ -10,7 +10,8 @@ from airflow_labelshift.errors import ConfigurationError, TrackingError
 from airflow_labelshift.gate.events import UNDOING, AliasMoved, CandidateMoved
 from airflow_labelshift.report.record import Change
 from airflow_labelshift.report.status import GateStatus
-from airflow_labelshift.steps.record import open_gate, read_documents, read_plan
+from airflow_labelshift.steps.open_run import OpenRun
+from airflow_labelshift.steps.record import read_documents
 from airflow_labelshift.steps.serving import numbers_of, serving_in, serving_now
 from airflow_labelshift.steps.status import alias_events, commands_for
 from airflow_labelshift.tracking.batch_run import BatchRun
@@ -21,7 +22,10 @@ from airflow_labelshift.tracking.session import Session
 
 def export(session: Session, gate: GateStatus) -> ServingCorrection:
     """Return the correction that serves now, also if the alias has moved since the gate last ran."""
-    return gate.serving_correction or serving_now(session, _latest(session, gate))
+    if gate.serving_correction:
+        return gate.serving_correction
+    run = _latest(session, gate)
+    return serving_now(OpenRun.of(session, run), serving_in(session, run))
 
 
 def read_change(session: Session, gate: GateStatus, version: str | None, *options: str) -> Change:
@@ -49,10 +53,12 @@ def read_change(session: Session, gate: GateStatus, version: str | None, *option
         with suppress(TrackingError):  # The run was deleted, and the events alone are left.
             run = BatchRun.from_tags(get_run(session, run_id))
             documents = read_documents(session, run_id)
-            labelled = list(read_plan(session, run).candidate.trial.batches)
+            labelled = list(OpenRun.of(session, run).plan().candidate.trial.batches)
     known, commands = serving_in(session, run), commands_for(session, gate.gate_id, *options)
     before, after = (
-        numbers_of(open_gate(session, with_base(session, replace(run, model_version=each))), known, each)
+        numbers_of(
+            OpenRun.of(session, with_base(session, replace(run, model_version=each))).gate, known, each
+        )
         for each in (str(move.old), move.new)
     )
     return Change(

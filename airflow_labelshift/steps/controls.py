@@ -18,14 +18,9 @@ from airflow_labelshift.report.documents import Approval, Progress
 from airflow_labelshift.report.formats import in_words
 from airflow_labelshift.report.needs import TITLES, Commands
 from airflow_labelshift.report.status import GateStatus
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.promote import conclude, record_decision
-from airflow_labelshift.steps.record import (
-    open_gate,
-    publish_report,
-    read_progress,
-    refresh_reports,
-    upgraded,
-)
+from airflow_labelshift.steps.record import publish_report, refresh_reports
 from airflow_labelshift.steps.snapshot import change, note_approval, note_challenger
 from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking import registry
@@ -64,13 +59,13 @@ def promote(answer: Answer, *, version: str | None) -> str:
         how = because("fixed_version", **vars(run.watch), decline=answer.commands.to("decline"))
         raise ConfigurationError(str(how))
     if candidate.proposal.over != serving:
-        _withdraw(answer, run, gate, serving)
+        _withdraw(answer, run, serving)
         raise ConfigurationError(
             f"Version {candidate.address} was compared with version {candidate.proposal.over}, but version "
             f"{serving} serves now, so it is withdrawn. If the shift lasts, the next run builds another."
         )
     candidate = gate.promote(candidate.id, answer.because("answered"), over=serving, by=answer.by)
-    _record(answer, run, gate, candidate)
+    _record(answer, run, candidate)
     if candidate.state != State.PROMOTED:
         raise TrackingError(f"Nothing was promoted. {candidate.last and candidate.last.why}")
     return (
@@ -84,7 +79,7 @@ def decline(answer: Answer, *, version: str | None) -> str:
     run, gate, serving = _open_as_owner(answer)
     candidate = _challenger(answer, gate, version)
     why = because("and_then", first=because("declined", by=answer.by), second=answer.because("answered"))
-    _record(answer, run, gate, gate.move(candidate.id, State.DECLINED, why, by=answer.by))
+    _record(answer, run, gate.move(candidate.id, State.DECLINED, why, by=answer.by))
     return (
         f"Version {candidate.address} is declined, and will not be proposed again. Version {serving} stays."
     )
@@ -112,9 +107,9 @@ def roll_back(answer: Answer, *, version: str | None) -> str:
         )
     registry.get_version(answer.session, run.watch.name, target)
     # The gate's next run reads the events of the base that then serves.
-    home = open_gate(answer.session, _run_under(answer, target)[0])
+    home = _run_under(answer, target)[0].gate
     home.roll_back(target, answer.because("undone"), by=answer.by, over=serving)
-    _withdraw(answer, run, gate, target)
+    _withdraw(answer, run, target)
     _refresh(answer)
     is_held = any(each.address == serving for each in home.standing.within(State.ROLLED_BACK))
     held = f" The gate will not promote version {serving} again." * is_held
@@ -130,7 +125,7 @@ def acknowledge(answer: Answer, *, kind: str | None) -> str:
         raise ConfigurationError(f"The gate {status.gate_id!r} has {what} to acknowledge. {status.top.todo}")
     # A gate that has never found its model has no events.
     if run := next(_pinned_runs(answer), None):
-        open_gate(answer.session, run).acknowledge([need.kind], why, by=answer.by)
+        run.gate.acknowledge([need.kind], why, by=answer.by)
     seen = {
         need.kind: Acknowledgement(episode=need.episode, by=answer.by, why=str(why), at=datetime.now(UTC))
     }
@@ -148,14 +143,14 @@ def acknowledge(answer: Answer, *, kind: str | None) -> str:
     )
 
 
-def answer_approval(session: Session, run: BatchRun, approval: Approval) -> Progress:
+def answer_approval(run: OpenRun, approval: Approval) -> Progress:
     """Record the answer that was given in Airflow. Raise if an earlier answer or event has made it void."""
-    note_approval(session, run, None)
-    candidate = open_gate(session, run).standing.candidates.get(run.run_id)
+    note_approval(run.session, run, None)
+    candidate = run.gate.standing.candidates.get(run.run_id)
     if candidate and candidate.last and candidate.state not in WAITING:
         serves = candidate.state == State.PROMOTED
         if approval.decision == ("rejected" if serves else "approved"):
-            undo = commands_for(session, run.gate_id).to("roll-back", "--version", candidate.address)
+            undo = commands_for(run.session, run.gate_id).to("roll-back", "--version", candidate.address)
             way_out = (
                 f"To undo that, run `{undo}`."
                 if serves
@@ -166,14 +161,14 @@ def answer_approval(session: Session, run: BatchRun, approval: Approval) -> Prog
                 f"{candidate.address}, but it had been {in_words(candidate.state)} by {candidate.last.by}: "
                 f"{candidate.last.why} {way_out} Then clear this task, which will not ask again."
             )
-    return record_decision(session, run, approval)
+    return record_decision(run, approval)
 
 
 def reset(answer: Answer) -> str:
     """Forget the gate's batches and candidates. An owner gives up the alias, and any other gate takes it."""
     serving = _serving(answer)
     run, is_current = _run_under(answer, serving)
-    gate = open_gate(answer.session, run)
+    gate = run.gate
     was_owner = gate.alias.owner() == run.gate_id
     if other := gate.other_owner:  # First, since a gate that only reports takes no note of the alias.
         gate.alias.claim(run.gate_id)
@@ -197,15 +192,15 @@ def _serving(answer: Answer) -> str:
     return status.serving_version
 
 
-def _pinned_runs(answer: Answer, *clauses: str) -> Iterator[BatchRun]:
+def _pinned_runs(answer: Answer, *clauses: str) -> Iterator[OpenRun]:
     """Yield the gate's runs that resolved their model and match `clauses`, newest first."""
     status = answer.status
     clauses = (tag_filter(Tag.GATE_KEY, status.key), f"tags.`{Tag.MODEL_VERSION}` != ''", *clauses)
     for run in search_runs(answer.session, status.experiment_id, *clauses, page_size=1):
-        yield upgraded(answer.session, BatchRun.from_tags(run))
+        yield OpenRun.of(answer.session, BatchRun.from_tags(run))
 
 
-def _run_under(answer: Answer, version: str) -> tuple[BatchRun, bool]:
+def _run_under(answer: Answer, version: str) -> tuple[OpenRun, bool]:
     """The gate's newest run under that version's base, and True; or else its newest run, and False."""
     newest = next(_pinned_runs(answer), None)
     if newest is None:
@@ -218,13 +213,13 @@ def _run_under(answer: Answer, version: str) -> tuple[BatchRun, bool]:
     return found or newest, found is not None
 
 
-def _open_as_owner(answer: Answer) -> tuple[BatchRun, Gate, str]:
+def _open_as_owner(answer: Answer) -> tuple[OpenRun, Gate, str]:
     """Return the gate's run, the gate and the serving version. Refuse a gate that only reports."""
     if answer.status.dry_run:
         raise ConfigurationError(f"{answer.status.gate_id!r} changes no model. Name the real gate.")
     serving = _serving(answer)
     run, is_current = _run_under(answer, serving)
-    gate = open_gate(answer.session, run)
+    gate = run.gate
     if owner := gate.other_owner:
         raise ConfigurationError(
             f"The gate {owner!r} owns {run.model_uri}, so this one only reports. Answer that gate, or take "
@@ -251,22 +246,22 @@ def _challenger(answer: Answer, gate: Gate, version: str | None) -> Status:
     return waiting[-1]
 
 
-def _withdraw(answer: Answer, run: BatchRun, gate: Gate, serving: str) -> None:
+def _withdraw(answer: Answer, run: OpenRun, serving: str) -> None:
     """Withdraw the challengers that were compared with another version than `serving`."""
-    for waiting in gate.standing.within(*WAITING):
+    for waiting in run.gate.standing.within(*WAITING):
         if (over := waiting.proposal.over) != serving:
             why = because("outdated", old=over, new=serving)
-            _record(answer, run, gate, gate.move(waiting.id, State.WITHDRAWN, why, by=answer.by))
+            _record(answer, run, run.gate.move(waiting.id, State.WITHDRAWN, why, by=answer.by))
 
 
-def _record(answer: Answer, run: BatchRun, gate: Gate, candidate: Status) -> None:
+def _record(answer: Answer, run: OpenRun, candidate: Status) -> None:
     """Bring the snapshot up to date, and the reports that asked for this answer."""
-    session = answer.session
+    session, gate = run.session, run.gate
     note_challenger(session, run, gate)
     for made in _pinned_runs(answer, tag_filter(Tag.NEW_VERSION, candidate.address)):
         if made.run_id == candidate.id:
             try:
-                conclude(session, made, gate, read_progress(session, made), candidate)
+                conclude(made, gate, made.progress(), candidate)
                 publish_report(session, made.run_id)
             except (TrackingError, OSError) as error:  # That must not undo the answer.
                 log.warning("A report still shows the gate as it was before this answer. %s", error)

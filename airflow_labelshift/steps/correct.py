@@ -31,68 +31,47 @@ from airflow_labelshift.steps.audit import select_labelled
 from airflow_labelshift.steps.candidates import Refit, build_candidate, check_not_a_copy, refit_with_labels
 from airflow_labelshift.steps.label_batches import Entry
 from airflow_labelshift.steps.labels import as_of, take_in_labels
-from airflow_labelshift.steps.loading import loaded
-from airflow_labelshift.steps.record import (
-    Plan,
-    is_sealed,
-    open_gate,
-    read_plan,
-    read_progress,
-    read_provenance,
-    restart,
-    under_source,
-    upgraded,
-    viewpoint,
-    write_progress,
-)
-from airflow_labelshift.tracking.batch_run import BatchRun
+from airflow_labelshift.steps.loading import load
+from airflow_labelshift.steps.open_run import OpenRun, Plan
 from airflow_labelshift.tracking.corrections import (
     corrections_before,
-    read_renewal,
     write_correction,
     write_renewal,
 )
-from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import HoldoutFile, load_holdout
-from airflow_labelshift.tracking.model_files import download_model, log_model
-from airflow_labelshift.tracking.runs import log_values
-from airflow_labelshift.tracking.session import Session
-from airflow_labelshift.tracking.stand_in import write_stand_in
+from airflow_labelshift.tracking.model_files import downloaded, log_model
+from airflow_labelshift.tracking.stand_in import stand_in_folder
 
 log = logging.getLogger(__name__)
 
 
 def correct_model(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     *,
     holdout: Readable,
     refit: Refit | None = None,
     labels: LateSource | None = None,
 ) -> Progress:
     """Refit the base with importance weights or, without `refit`, reweight its probabilities."""
-    if is_sealed(session, run.run_id):
-        return read_progress(session, run)
-    plan = read_plan(session, run)
+    if run.is_sealed():
+        return run.progress()
+    plan = run.plan()
     if plan.candidate.renewal:
-        return restart(
-            session, run, *_build_renewal(session, run, plan, holdout=holdout, refit=refit, labels=labels)
-        )
-    if (correction := _asked_correction(session, run, plan)) is None:
-        return _propose_version(session, run, plan)
+        return _renew(run, plan, holdout=holdout, refit=refit, labels=labels)
+    if (correction := _asked_correction(run, plan)) is None:
+        return _propose_version(run, plan)
     if not run.has_model:
-        with TemporaryDirectory() as scratch:
-            write_stand_in(folder := Path(scratch, "model"))
-            return _propose(session, run, folder, correction, Build(method="adjust"))
-    measured, file = load_holdout(session, run.run_id)
-    measured = as_renewed(measured, read_renewal(session, run))
-    with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
+        with stand_in_folder() as folder:
+            return _propose(run, folder, correction, Build(method="adjust"))
+    measured, file = load_holdout(run.session, run.run_id)
+    measured = as_renewed(measured, run.renewal)
+    with load(run) as base, TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        for uri in corrections_before(session, run):
+        for uri in corrections_before(run.session, run):
             # One that no longer loads here cannot be compared, and must not stop its successor.
             with ExitStack() as stack:
                 try:
-                    earlier = stack.enter_context(loaded(session, uri, run.environment))
+                    earlier = stack.enter_context(load(run, uri))
                 except LabelShiftError:
                     continue
                 check_not_a_copy(base, earlier, measured, holdout, uri)
@@ -108,37 +87,36 @@ def correct_model(
         for warning in filter(None, (*build.warnings, build.fault)):
             log.warning("%s", warning)
         if refit is not None:
-            provenance = read_provenance(session, run)
+            provenance = run.provenance()
             provenance.data["train"] = Origin(refit.train.description, refit.train.fingerprint())
-            write_documents(session, run.run_id, provenance=provenance)
-        return _propose(session, run, folder, correction, build)
+            run.write(provenance=provenance)
+        return _propose(run, folder, correction, build)
 
 
-def adopt_model(session: Session, run: BatchRun, *, candidate_uri: str) -> Progress:
+def adopt_model(run: OpenRun, *, candidate_uri: str) -> Progress:
     """Take a model that the user's own task trained as the run's candidate."""
-    progress = read_progress(session, run)
-    if is_sealed(session, run.run_id) or progress.candidate_uri == candidate_uri:
+    progress = run.progress()
+    if run.is_sealed() or progress.candidate_uri == candidate_uri:
         return progress
-    plan = read_plan(session, run)
+    plan = run.plan()
     if plan.candidate.renewal:
         raise ConfigurationError(
             "The gate asks for a renewal, which ReweightedRetrainOperator builds. To judge a model that your "
             "own task retrains, pass renew=True to this task, and not to ShiftTestOperator."
         )
-    if (correction := _asked_correction(session, run, plan)) is None:
-        return _propose_version(session, run, plan)
-    with TemporaryDirectory() as scratch:
-        folder = download_model(session, candidate_uri, Path(scratch, "model"))
-        build = Build(method="external", source=session.endpoint.redact(candidate_uri))
-        return _propose(session, run, folder, correction, build)
+    if (correction := _asked_correction(run, plan)) is None:
+        return _propose_version(run, plan)
+    with downloaded(run.session, candidate_uri) as folder:
+        build = Build(method="external", source=run.session.endpoint.redact(candidate_uri))
+        return _propose(run, folder, correction, build)
 
 
-def _asked_correction(session: Session, run: BatchRun, plan: Plan) -> SavedCorrection | None:
+def _asked_correction(run: OpenRun, plan: Plan) -> SavedCorrection | None:
     """Return the new correction that the run asks for, or None if it asks for a version that exists."""
     candidate = plan.candidate
     if candidate.transform is None or candidate.reference is None or candidate.confirms:
         return None
-    found = read_document(session, run.run_id, "weights", Weights)
+    found = run.read("weights", Weights)
     return SavedCorrection(
         classes=found.classes,
         transform=candidate.transform,
@@ -148,40 +126,30 @@ def _asked_correction(session: Session, run: BatchRun, plan: Plan) -> SavedCorre
     )
 
 
-def _propose(
-    session: Session, run: BatchRun, folder: Path, correction: SavedCorrection, build: Build
-) -> Progress:
+def _propose(run: OpenRun, folder: Path, correction: SavedCorrection, build: Build) -> Progress:
     # A refit has searched its training rows for the holdout's. No other candidate has.
-    if build.training_rows is None and (
-        why := read_document(session, run.run_id, "holdout", HoldoutFile).unsearched
-    ):
+    if build.training_rows is None and (why := run.read("holdout", HoldoutFile).unsearched):
         raise DataError(
             f"{why} Rows that the model was trained on would mislead the comparison. Mend train or leave it "
             "out of the task that measures the holdout, and clear that task."
         )
-    write_correction(folder, upgraded(session, run), correction, build)
-    uri = log_model(session, run, folder)
-    log_values(session, run.run_id, metrics={"effective_sample_size": build.effective_sample_size})
+    write_correction(folder, run, correction, build)
+    uri = log_model(run.session, run, folder)
+    run.log(metrics={"effective_sample_size": build.effective_sample_size})
     log.info("The candidate is logged as %s. It is registered only if it beats the serving model.", uri)
-    return restart(session, run, uri, build)
+    return run.restart(uri, build)
 
 
-def _propose_version(session: Session, run: BatchRun, plan: Plan) -> Progress:
+def _propose_version(run: OpenRun, plan: Plan) -> Progress:
     confirms = plan.candidate.confirms
     uri = f"models:/{run.watch.name}/{confirms}" if confirms else run.base_uri
     log.info("The candidate is %s, which exists already.", uri)
-    return restart(session, run, uri, Build(method="challenger" if confirms else "base"))
+    return run.restart(uri, Build(method="challenger" if confirms else "base"))
 
 
-def _build_renewal(
-    session: Session,
-    run: BatchRun,
-    plan: Plan,
-    *,
-    holdout: Readable,
-    refit: Refit | None,
-    labels: LateSource | None,
-) -> tuple[str, Build]:
+def _renew(
+    run: OpenRun, plan: Plan, *, holdout: Readable, refit: Refit | None, labels: LateSource | None
+) -> Progress:
     """Refit the base on its training rows and the labelled ones, and log the result."""
     if refit is None or labels is None or labels.readable.logged:
         raise ConfigurationError(
@@ -189,8 +157,8 @@ def _build_renewal(
             "ShiftTestOperator(renew=True) with ReweightedRetrainOperator(labels=...), whose labels are not "
             "LoggedPredictions."
         )
-    measured, parent = under_source(session, run, open_gate(session, run)), read_renewal(session, run)
-    with loaded(session, run.base_uri, run.environment) as base, TemporaryDirectory() as scratch:
+    measured, parent = run.holdout, run.renewal
+    with load(run) as base, TemporaryDirectory() as scratch:
         names, folder = {each: each for each in plan.training}, Path(scratch, "model")
         selection = select_labelled(labels, base, measured)
         frames = list(as_of(labels, run).read(selection, measured.measurement, names).values())
@@ -204,30 +172,23 @@ def _build_renewal(
         for warning in build.warnings:
             log.warning("%s", warning)
         write_renewal(folder, renewed_base(plan.candidate, measured, parent, parent=run.base_uri))
-        return log_model(session, run, folder), replace(build, weights=None)
+        return run.restart(log_model(run.session, run, folder), replace(build, weights=None))
 
 
 def offer_renewal(
-    session: Session, run: BatchRun, *, candidate_uri: str, labels: LateSource, trained_until: str | None
+    run: OpenRun, *, candidate_uri: str, labels: LateSource, trained_until: str | None
 ) -> Progress:
     """Take the user's retrained model as the run's candidate, or else one that has waited for new labels.
 
     A model that may have seen all the labels waits in its turn.
     """
-    progress = read_progress(session, run)
-    if is_sealed(session, run.run_id):
-        log.info(
-            "This run has a winner already, so %s is not judged.", session.endpoint.redact(candidate_uri)
-        )
+    progress, source = run.progress(), run.session.endpoint.redact(candidate_uri)
+    if run.is_sealed():
+        log.info("This run has a winner already, so %s is not judged.", source)
         return progress
-    gate = open_gate(session, run)
-    measured, build = (
-        under_source(session, run, gate),
-        Build(method="external", source=session.endpoint.redact(candidate_uri)),
-    )
-    policy = read_provenance(session, run).policy
-    entries, _ = take_in_labels(gate, measured, labels, policy)
-    evidence = gate.recall(measured, viewpoint(session, run, policy)).history.labelled
+    gate, measured, policy, view = run.gate, run.holdout, run.policy, run.viewpoint(run.policy)
+    entries, _ = take_in_labels(run, measured, labels, policy)
+    evidence = gate.recall(measured, view).history.labelled
     batches = [batch for batch in fair(evidence) if batch.is_final]
     waiting = [
         each for each in gate.standing.renewals if each.state == State.BUILT and each.id != run.run_id
@@ -242,28 +203,23 @@ def offer_renewal(
     ready = next((each for each in (offered, older) if each and candidate_of(each).trial.batches), None)
     # One that has begun to gather unseen labels keeps its place, or daily retraining would never be judged.
     if ready or older is None or older.until >= offered.until:
-        with TemporaryDirectory() as scratch:
-            folder = download_model(session, candidate_uri, Path(scratch, "model"))
+        with downloaded(run.session, candidate_uri) as folder:
             write_renewal(
-                folder,
-                renewed_base(
-                    candidate_of(offered), measured, read_renewal(session, run), parent=run.base_uri
-                ),
+                folder, renewed_base(candidate_of(offered), measured, run.renewal, parent=run.base_uri)
             )
-            logged = structs.replace(offered, uri=log_model(session, run, folder))
+            logged = structs.replace(offered, uri=log_model(run.session, run, folder))
         if ready is not offered:
-            gate.propose(f"{run.run_id} offered", candidate_of(logged), (), viewpoint(session, run, policy))
+            gate.propose(f"{run.run_id} offered", candidate_of(logged), (), view)
         ready = logged if ready is offered else ready
         for each in waiting:
             if each.id != f"{run.run_id} offered" or ready is logged:
                 gate.move(each.id, State.WITHDRAWN, because("taken_up" if ready is older else "newer"))
     if ready is None or ready.uri is None:
-        return write_progress(
-            session, run, progress, outcome="untried", reason=str(because("untried", least=LEAST_ROWS))
+        return run.note_progress(
+            progress, outcome="untried", reason=str(because("untried", least=LEAST_ROWS))
         )
-    plan = structs.replace(read_plan(session, run), candidate=candidate_of(ready))
-    write_documents(session, run.run_id, anchor=plan)
-    return restart(session, run, ready.uri, build if ready is not older else Build(method="external"))
+    run.write(anchor=structs.replace(run.plan(), candidate=candidate_of(ready)))
+    return run.restart(ready.uri, Build(method="external", source=None if ready is older else source))
 
 
 def _until(entries: list[Entry], trained_until: str | None) -> Place:

@@ -14,7 +14,8 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import Status
 from airflow_labelshift.reasons import because
 from airflow_labelshift.report.formats import plain
-from airflow_labelshift.steps.record import is_sealed, open_gate, publish_report, read_progress
+from airflow_labelshift.steps.open_run import OpenRun
+from airflow_labelshift.steps.record import publish_report
 from airflow_labelshift.tracking import registry, runs
 from airflow_labelshift.tracking.batch_run import PREFIX, Batch, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.corrections import registered_by, with_base
@@ -66,17 +67,13 @@ def fetch_model(
     ):
         hand_over(session, opened, dag_id=caller.dag_id)
         runs.close_abandoned_runs(session, experiment_id, batch)
-        if is_sealed(session, run_id):
+        if runs.is_sealed(opened):
             log.info("MLflow run %s has changed the registry, so its recorded result stands.", run_id)
             return replace(BatchRun.from_tags(opened), environment=batch.environment)
+        ids = {"experiment_id": experiment_id, "run_id": run_id}
+        unpinned = BatchRun(**asdict(batch), **ids, model_version="", base_version="")
         if not has_model:
-            ids = {
-                "experiment_id": experiment_id,
-                "run_id": run_id,
-                "model_version": "1",
-                "base_version": "1",
-            }
-            register_stand_in(session, BatchRun(**asdict(batch), **ids))
+            register_stand_in(session, unpinned)
         # Unlike its name, the time at which a registered model was created never changes.
         model_key = digest(
             registry.registered_model(session, batch.watch.name).creation_timestamp, *batch.scope
@@ -86,15 +83,9 @@ def fetch_model(
         )
         recent = {BatchRun.from_tags(each): each for each in islice(found, _RECENT_RUNS)}
         version = registry.resolve(session, batch.watch)
-        ids = {
-            "experiment_id": experiment_id,
-            "run_id": run_id,
-            "model_version": version,
-            "base_version": version,
-        }
         first_name = next((each.first_name for each in recent), batch.watch.name)
-        run = with_base(session, BatchRun(**asdict(batch), **ids, first_name=first_name))
-        gate = open_gate(session, run)
+        run = with_base(session, replace(unpinned, model_version=version, first_name=first_name))
+        gate = OpenRun.of(session, run).gate
         last = next((each for each in recent if each.watch.handle == run.watch.handle), None)
         is_new_base = last is not None and last.memory_key != run.memory_key
         gate.notice(
@@ -105,11 +96,11 @@ def fetch_model(
             if not is_cut_short or earlier.gate_key != run.gate_key or gate.other_owner:
                 continue
             if earlier.memory_key == run.memory_key:
-                _settle(session, gate, earlier, record.data.tags)
+                _settle(OpenRun.of(session, earlier), gate, record.data.tags)
             elif version in registered_by(session, earlier):  # A renewal's events are its parent's.
-                parent = open_gate(session, earlier)
-                parent.notice(version)
-                _settle(session, parent, earlier, record.data.tags)
+                parent = OpenRun.of(session, earlier)
+                parent.gate.notice(version)
+                _settle(parent, parent.gate, record.data.tags)
         _drop_challenger_of_another_base(session, gate, run)
         pinned = ("batch_time", "model_version", "base_version", "base_name", "base_id", "first_name")
         tags = {Tag.MODEL_KEY: model_key, Tag.DAG_ID: caller.dag_id, Tag.DAG_RUN_ID: caller.dag_run_id}
@@ -136,14 +127,14 @@ def _came_from(gate: Gate, last: Any, version: str) -> str | None:
     return None if left == version else str(left)
 
 
-def _settle(session: Session, gate: Gate, run: BatchRun, tags: Mapping[str, str]) -> None:
+def _settle(run: OpenRun, gate: Gate, tags: Mapping[str, str]) -> None:
     """Set straight the record of a run that failed after its candidate had won. Nothing is promoted here."""
     if (candidate := gate.standing.candidates.get(run.run_id)) is None:
         return
     why = because("text", text="Its task was stopped before it had finished, and a later run decides afresh.")
     if candidate.state == State.WON:
         # Without a version there is nothing to take back, and the task may yet be registering one.
-        version = next(iter(registered_by(session, run)), None)
+        version = next(iter(registered_by(run.session, run)), None)
         if candidate.is_return and gate.alias.version("challenger") == run.base:
             version = run.base
         if version is None:
@@ -161,10 +152,10 @@ def _settle(session: Session, gate: Gate, run: BatchRun, tags: Mapping[str, str]
         from airflow_labelshift.steps.promote import conclude  # It imports what scoring needs.
 
         try:
-            conclude(session, run, gate, read_progress(session, run), candidate)
+            conclude(run, gate, run.progress(), candidate)
             if has_promoted:
-                runs.mark_finished(session, run.run_id)
-            publish_report(session, run.run_id)
+                runs.mark_finished(run.session, run.run_id)
+            publish_report(run.session, run.run_id)
         except (TrackingError, OSError) as error:
             log.warning("MLflow run %s does not show what became of its candidate. %s", run.run_id, error)
 

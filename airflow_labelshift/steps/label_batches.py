@@ -14,9 +14,9 @@ from airflow_labelshift.decision.case import Place
 from airflow_labelshift.errors import DataError
 from airflow_labelshift.gate.pending import BEFORE_ALL_TIMES
 from airflow_labelshift.reasons import Reason, because
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.tracking.batch_run import BATCH_TIMESTAMP, BatchRun, Tag, digest, tag_filter
 from airflow_labelshift.tracking.runs import search_runs
-from airflow_labelshift.tracking.session import Session
 
 # One page of runs. Further pages are read only as far back as the labels go.
 _PAGE = 1000
@@ -51,7 +51,7 @@ def entry_of(run: BatchRun, *, is_audited: bool) -> Entry:
 
 
 def list_batches(
-    session: Session, run: BatchRun, survey: Survey, late: LateSource, *, window: int
+    run: OpenRun, survey: Survey, late: LateSource, *, window: int
 ) -> tuple[list[Entry], list[Reason]]:
     """Return the source's batches, oldest first, and any notes. The gate may use the latest `window`.
 
@@ -63,7 +63,7 @@ def list_batches(
     written = only_format(pd.Series([each for each in tally if not as_instant(each)], dtype=object))
     times = {each: as_instant(each) or _as_written(each, written) for each in tally}
     recent = sorted(each for each in times.values() if each and each < run.time)[-window:]
-    assessed = _assessed(session, run, since=min(recent, default=run.time) - timedelta(days=1))
+    assessed = _assessed(run, since=min(recent, default=run.time) - timedelta(days=1))
     known = {batch_key(entry.time): entry for entry in assessed if not as_instant(entry.batch_id)}
     known |= {entry.key: entry for entry in assessed}
     if all(each.time() == time() for each in times.values() if each):
@@ -87,10 +87,10 @@ def list_batches(
     return ordered, []
 
 
-def latest_place(session: Session, run: BatchRun) -> Place:
+def latest_place(run: OpenRun) -> Place:
     """Return the place of the latest batch that the gate of `run` has reached."""
     clause, order = tag_filter(Tag.GATE_KEY, run.gate_key), f"metrics.{BATCH_TIMESTAMP} DESC"
-    latest = next(search_runs(session, run.experiment_id, clause, order_by=order, page_size=1), None)
+    latest = next(search_runs(run.session, run.experiment_id, clause, order_by=order, page_size=1), None)
     return max(run.time.timestamp(), latest.data.metrics.get(BATCH_TIMESTAMP, 0) if latest else 0), 0
 
 
@@ -106,10 +106,10 @@ def _as_written(spelling: str, written: str | None) -> datetime | None:
     return as_instant(pd.to_datetime(spelling, format=written)) if written else None
 
 
-def _assessed(session: Session, run: BatchRun, *, since: datetime) -> list[Entry]:
+def _assessed(run: OpenRun, *, since: datetime) -> list[Entry]:
     """Return a page of the gate's latest assessed batches, any more from `since` on, and this one."""
     found = search_runs(
-        session,
+        run.session,
         run.experiment_id,
         tag_filter(Tag.GATE_KEY, run.gate_key),
         order_by=f"metrics.{BATCH_TIMESTAMP} DESC",

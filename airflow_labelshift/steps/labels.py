@@ -15,7 +15,6 @@ from airflow_labelshift.data.late import Count, LateSource, Survey, total
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.decision.batch_ids import as_instant, batch_key
 from airflow_labelshift.errors import DataError, NoFilesError
-from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.intake import Intake
 from airflow_labelshift.gate.store import OPEN_BATCHES, merged, window
 from airflow_labelshift.models.scorer import Scorer
@@ -27,14 +26,9 @@ from airflow_labelshift.stats.labelled import Labels
 from airflow_labelshift.stats.predictions import Measurement, Predictions
 from airflow_labelshift.steps.audit import Auditor, row_limit, select_labelled
 from airflow_labelshift.steps.label_batches import Entry, list_batches
-from airflow_labelshift.steps.predictors import (
-    features_of,
-    on_rows,
-)
+from airflow_labelshift.steps.open_run import OpenRun
+from airflow_labelshift.steps.predictors import features_of, on_rows
 from airflow_labelshift.steps.scoring import score_frame
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.corrections import read_renewal
-from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.label_book import LabelBook, read_last_book
 
 log = logging.getLogger(__name__)
@@ -45,40 +39,38 @@ _ROWS_IN_MEMORY = 1_000_000
 _ENOUGH_OUTCOMES, _LEAST_MATCHED = 10, 0.02
 
 
-def as_of(late: LateSource, run: BatchRun) -> LateSource:
+def as_of(late: LateSource, run: OpenRun) -> LateSource:
     """Return the source as it stood at the time of the run's batch."""
     return replace(late, now=run.time.timestamp())
 
 
 def take_in_labels(
-    gate: Gate, holdout: Holdout, late: LateSource | None, policy: Policy
+    run: OpenRun, holdout: Holdout, late: LateSource | None, policy: Policy
 ) -> tuple[list[Entry], list[Reason]]:
     """Bring the store up to date with the source. Return all the batches that it has, and any notes."""
-    store = gate.store
-    assert isinstance(store, MlflowStore)
-    session, run, measurement = store.session, store.run, holdout.measurement
+    store, measurement = run.store, holdout.measurement
     if late is None:
         store.add_labelled([], batches=policy.remembered)
         return [], []
     late, earlier = as_of(late, run), store.labelled()
     # How labels arrived is the same under any model.
-    if is_inherited := not earlier and read_renewal(session, run) is not None:
-        earlier = merged(read_last_book(session, run).events, batches=policy.remembered)
+    if is_inherited := not earlier and run.renewal is not None:
+        earlier = merged(read_last_book(run.session, run).events, batches=policy.remembered)
     # Silence is slow by its nature, so a first run need not wait to see that.
     room = max(
         window(earlier, policy.remembered), 0 if late.default_class(measurement) is None else OPEN_BATCHES
     )
     with ExitStack() as stack:
         intake = Intake(holdout, policy, earlier, (late.now, 0), is_inherited=is_inherited)
-        auditor = Auditor(session, run, late, intake, stack)
+        auditor = Auditor(run, late, intake, stack)
         survey = _survey(late, auditor.selection, measurement, store.book, room)
         if survey is None:
             store.add_labelled([], batches=policy.remembered)
             return [], [because("note_no_labels", place=late.description)]
-        entries, notes = list_batches(session, run, survey, late, window=room)
+        entries, notes = list_batches(run, survey, late, window=room)
         notes += _check_join(late, measurement, survey)
         events = []
-        for group in _groups(_changed(store, entries, intake, room), row_limit(holdout)):
+        for group in _groups(_changed(run, entries, intake, room), row_limit(holdout)):
             names = {spelling: entry.key for entry in group for spelling in entry.spellings}
             frames = late.read_all(
                 auditor.selection, measurement, names, limit=row_limit(holdout), survey=survey
@@ -137,9 +129,9 @@ def _closed(late: LateSource, book: LabelBook, known: Survey, room: int) -> set[
     return closed & total(known).keys()
 
 
-def _changed(store: MlflowStore, entries: Sequence[Entry], intake: Intake, room: int) -> list[Entry]:
+def _changed(run: OpenRun, entries: Sequence[Entry], intake: Intake, room: int) -> list[Entry]:
     """Return the batches from before the run's that memory has room for, and lacks the labels or audit of."""
-    seen, stored = read_renewal(store.session, store.run), store.labelled()
+    seen, stored = run.renewal, run.store.labelled()
     # Labels stored under another spelling may have been taken for history, so they are read again.
     whole = (
         each for each in stored if not (intake.can_audit(each) or each.lacks(intake.policy.cost_columns))

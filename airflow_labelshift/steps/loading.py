@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from functools import cache, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from airflow_labelshift.data import Readable
@@ -19,13 +17,12 @@ from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.fit import MixtureFit, fit_mixture
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.summary import BatchSummary
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.predictors import Adjusted, VersionedLog, as_version, version_column
 from airflow_labelshift.steps.scoring import summarize_batch
 from airflow_labelshift.tracking import corrections, registry
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.documents import read_document
 from airflow_labelshift.tracking.holdouts import HoldoutFile
-from airflow_labelshift.tracking.model_files import download_model
+from airflow_labelshift.tracking.model_files import downloaded
 from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
@@ -38,16 +35,18 @@ _POOR_FIT, _MOST_LEFT = 1e-4, 0.25
 @contextmanager
 def loaded(session: Session, uri: str, environment: str | None) -> Iterator[Scorer]:
     """Download and open a model for the length of a `with` block."""
-    with (
-        TemporaryDirectory() as folder,
-        open_scorer(download_model(session, uri, Path(folder, "model")), environment) as scorer,
-    ):
+    with downloaded(session, uri) as folder, open_scorer(folder, environment) as scorer:
         yield scorer
+
+
+def load(run: OpenRun, uri: str | None = None) -> AbstractContextManager[Scorer]:
+    """The same in the run's environment, and by default for its base."""
+    return loaded(run.session, uri or run.base_uri, run.environment)
 
 
 @contextmanager
 def scorer_for(
-    session: Session, run: BatchRun, source: Readable, *, zones: Mapping[str, str] | None = None
+    run: OpenRun, source: Readable, *, zones: Mapping[str, str] | None = None
 ) -> Iterator[Scorer | None]:
     """Yield the base, or None for logged predictions, which then read as the base's scores.
 
@@ -58,13 +57,11 @@ def scorer_for(
         yield None
         return
     if (logged := source.logged) is None:
-        with loaded(session, run.base_uri, run.environment) as base:
-            base.zones = (
-                read_document(session, run.run_id, "holdout", HoldoutFile).zones if zones is None else zones
-            )
+        with load(run) as base:
+            base.zones = run.read("holdout", HoldoutFile).zones if zones is None else zones
             yield base
         return
-    source.logged = _as_base_log(session, run, logged)
+    source.logged = _as_base_log(run, logged)
     try:
         yield None
     finally:
@@ -82,7 +79,7 @@ def _require_raw_scores(source: Readable) -> None:
         )
 
 
-def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> LoggedPredictions:
+def _as_base_log(run: OpenRun, logged: LoggedPredictions) -> LoggedPredictions:
     """Return a log that reads as the base's scores. Refuse a version whose scores cannot be converted."""
     if logged.model_version is None:
         if run.model_version != run.base:
@@ -93,7 +90,7 @@ def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> 
                 "column with each row's."
             )
         return logged
-    look_up = cache(partial(_adjusted, session, run))
+    look_up = cache(partial(_adjusted, run))
     if version_column(logged) is None and look_up(as_version(logged.model_version)) is None:
         return logged
     return VersionedLog(
@@ -101,14 +98,12 @@ def _as_base_log(session: Session, run: BatchRun, logged: LoggedPredictions) -> 
         look_up=look_up,
         everything=lambda: {
             run.base_version,
-            *(str(each.version) for each in registry.list_versions(session, run.watch.name)),
+            *(str(each.version) for each in registry.list_versions(run.session, run.watch.name)),
         },
     )
 
 
-def check_log(
-    session: Session, run: BatchRun, target: Readable, holdout: Holdout, summary: BatchSummary
-) -> list[Reason]:
+def check_log(run: OpenRun, target: Readable, holdout: Holdout, summary: BatchSummary) -> list[Reason]:
     """Refuse scores that are plainly not of the version that they are declared as. Return any notes."""
     if (logged := target.logged) is None or not run.has_model:
         return []
@@ -118,7 +113,7 @@ def check_log(
     declared = _fit(holdout, summary)
     if declared.pvalue > _POOR_FIT:
         return notes
-    serving = corrections.read_correction(session, run, run.model_version)
+    serving = corrections.read_correction(run.session, run, run.model_version)
     stated = None if version_column(logged) else as_version(logged.model_version)
     suspects: dict[str, Adjusted | None] = {run.base_version: None}
     if serving:
@@ -155,11 +150,11 @@ def _arguments(logged: LoggedPredictions) -> dict[str, Any]:
     return {field.name: getattr(logged, field.name) for field in fields(LoggedPredictions)}
 
 
-def _adjusted(session: Session, run: BatchRun, version: str) -> Adjusted | None:
+def _adjusted(run: OpenRun, version: str) -> Adjusted | None:
     # Unless the base is registered elsewhere, and its number there is a correction's here.
     if version == run.base_version and (run.base == version or version != run.model_version):
         return None
-    is_ours, own = corrections.relation_to_base(session, run, version)
+    is_ours, own = corrections.relation_to_base(run.session, run, version)
     if is_ours and own is None:
         return None
     if is_ours and own is not None and own.method == "adjust":
@@ -176,14 +171,14 @@ def _adjusted(session: Session, run: BatchRun, version: str) -> Adjusted | None:
     )
 
 
-def _why(run: BatchRun) -> str:
+def _why(run: OpenRun) -> str:
     return (
         f"The gate measures with the base, {run.base_uri}: it would take any other version's scores for a "
         "shift, and a correction's own effect would compound on every run."
     )
 
 
-def check_at_the_start(run: BatchRun, base: Scorer, holdout: Holdout) -> None:
+def check_at_the_start(run: OpenRun, base: Scorer, holdout: Holdout) -> None:
     """Refuse a base that cannot be corrected. Without `environment` only warn, so that a gate can watch."""
     try:
         _check(run, base, holdout)
@@ -193,19 +188,19 @@ def check_at_the_start(run: BatchRun, base: Scorer, holdout: Holdout) -> None:
         log.warning("This gate will fail when a batch calls for a correction. %s", error)
 
 
-def check_before_promising(session: Session, run: BatchRun, candidate: Candidate, holdout: Holdout) -> None:
+def check_before_promising(run: OpenRun, candidate: Candidate, holdout: Holdout) -> None:
     """Refuse a new model that cannot be built, before any verdict is recorded."""
     is_new = candidate.renewal or candidate.reference
     if not is_new or run.correction is None or (run.correction == "adjust" and holdout.measurement.scored):
         return
-    with loaded(session, run.base_uri, run.environment) as base:
+    with load(run) as base:
         try:
             _check(run, base, holdout, with_weights=candidate.renewal is None)
         except ModelError as error:
             raise ModelError(f"The batch calls for a correction, but none can be made. {error}") from None
 
 
-def _check(run: BatchRun, base: Scorer, holdout: Holdout, *, with_weights: bool = True) -> None:
+def _check(run: OpenRun, base: Scorer, holdout: Holdout, *, with_weights: bool = True) -> None:
     base.check_uncorrected()
     if run.correction == "retrain":
         base.check_refittable(allow_version_mismatch=run.allow_version_mismatch, with_weights=with_weights)

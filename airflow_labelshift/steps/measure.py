@@ -13,11 +13,11 @@ from airflow_labelshift.report.documents import Confusion, describe_confusion
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.predictions import Measurement
 from airflow_labelshift.stats.summary import BatchSummary, merge_summaries
-from airflow_labelshift.steps.loading import check_at_the_start, loaded, scorer_for
-from airflow_labelshift.steps.record import is_sealed, open_gate, under_source
+from airflow_labelshift.steps.loading import check_at_the_start, load, scorer_for
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.scoring import hash_source, score_holdout, summarize_batch
-from airflow_labelshift.tracking.batch_run import BatchRun, digest
-from airflow_labelshift.tracking.documents import read_document, read_file, write_documents, write_files
+from airflow_labelshift.tracking.batch_run import digest
+from airflow_labelshift.tracking.documents import read_file, write_files
 from airflow_labelshift.tracking.holdouts import (
     HoldoutFile,
     checksum,
@@ -25,8 +25,6 @@ from airflow_labelshift.tracking.holdouts import (
     load_holdout,
     store_holdout,
 )
-from airflow_labelshift.tracking.runs import log_values
-from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -36,43 +34,42 @@ _REDO = "Clear every score_shard task of this run, and the tasks after them."
 
 
 def measure_model(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     *,
     holdout: Readable,
     measurement: Measurement,
     train: Readable | None = None,
 ) -> Confusion:
     """Store the base's scores on a holdout that has no rows of `train`, and its confusion matrix."""
-    if is_sealed(session, run.run_id):
+    if run.is_sealed():
         try:
-            load_holdout(session, run.run_id)
+            load_holdout(run.session, run.run_id)
         except TrackingError:
-            _score_or_reuse(session, run, holdout, measurement)
-        return read_document(session, run.run_id, "confusion", Confusion)
-    measured = _score_or_reuse(session, run, holdout, measurement, train)
-    confusion = describe_confusion(under_source(session, run, open_gate(session, run), measured))
-    write_documents(session, run.run_id, confusion=confusion)
-    log_values(session, run.run_id, metrics={"sigma_min": confusion.sigma_min})
+            _score_or_reuse(run, holdout, measurement)
+        return run.read("confusion", Confusion)
+    measured = _score_or_reuse(run, holdout, measurement, train)
+    confusion = describe_confusion(run.under_source(measured))
+    run.write(confusion=confusion)
+    run.log(metrics={"sigma_min": confusion.sigma_min})
     return confusion
 
 
 def _score_or_reuse(
-    session: Session, run: BatchRun, source: Readable, measurement: Measurement, train: Readable | None = None
+    run: OpenRun, source: Readable, measurement: Measurement, train: Readable | None = None
 ) -> Holdout:
     fingerprint = source.fingerprint()
     settings = [repr(source.logged), repr(measurement), _SCORING_VERSION, run.environment]
     key = fingerprint and digest(fingerprint, *settings, *([run.correction] if measurement.segment else []))
-    holdout, last = latest_holdout(session, run) or (None, None)
+    holdout, last = latest_holdout(run.session, run) or (None, None)
     zones: Mapping[str, str] = {}
     if holdout and last and key and key == last.key:
         zones = last.zones
         log.info("The holdout has not changed, so its scores from MLflow run %s are used.", last.run_id)
     else:
         if measurement.segment and source.logged:
-            can_differ = not run.has_model or _logged_can_differ(session, run, measurement.segment)
+            can_differ = not run.has_model or _logged_can_differ(run, measurement.segment)
             measurement = replace(measurement, weights_by_segment=can_differ)
-        with scorer_for(session, run, source, zones={}) as base:
+        with scorer_for(run, source, zones={}) as base:
             holdout = score_holdout(source, base, measurement)
             if base is not None:
                 zones = base.zones
@@ -82,9 +79,7 @@ def _score_or_reuse(
                     holdout, measurement=replace(holdout.measurement, weights_by_segment=can_differ)
                 )
     known = last.checked_with if last else None
-    checked_with, unsearched = (
-        _search_training(session, run, source, holdout, train, known) if train else (None, None)
-    )
+    checked_with, unsearched = _search_training(run, source, holdout, train, known) if train else (None, None)
     file = HoldoutFile(
         run_id=run.run_id,
         sha256=holdout.checksum,
@@ -103,12 +98,12 @@ def _score_or_reuse(
         checked_with=checked_with,
         unsearched=unsearched,
     )
-    store_holdout(session, run, holdout, file)
+    store_holdout(run.session, run, holdout, file)
     return holdout
 
 
 def _search_training(
-    session: Session, run: BatchRun, source: Readable, holdout: Holdout, train: Readable, known: str | None
+    run: OpenRun, source: Readable, holdout: Holdout, train: Readable, known: str | None
 ) -> tuple[str | None, str | None]:
     """Refuse a holdout that has rows of `train`. Read nothing if the pair's key is `known`.
 
@@ -121,7 +116,7 @@ def _search_training(
         )
         if key == known:
             return key, None
-        with loaded(session, run.base_uri, run.environment) as base:
+        with load(run) as base:
             try:
                 held, columns = hash_source(source, base, holdout.measurement)
             except DataError as error:
@@ -134,41 +129,39 @@ def _search_training(
         # The training data may be within reach of the refit alone, which then searches it.
         if run.correction == "adjust":
             raise
-        cause = session.endpoint.redact(str(error))
+        cause = run.session.endpoint.redact(str(error))
         return None, f"The holdout could not be searched for rows of {train.description}. {cause}"
     check_unseen(held, trained, train.description)
     return key, None
 
 
-def _can_differ_by(column: str | None, base: Scorer, run: BatchRun) -> bool:
+def _can_differ_by(column: str | None, base: Scorer, run: OpenRun) -> bool:
     """Whether a correction of the base can differ by `column`. Intercepts are the same for all rows."""
     return base.position_of(column) is not None and (run.correction != "adjust" or base.takes_any_transform)
 
 
-def _logged_can_differ(session: Session, run: BatchRun, column: str) -> bool:
+def _logged_can_differ(run: OpenRun, column: str) -> bool:
     """The same for logged scores. False if the base cannot be loaded here."""
     try:
-        with loaded(session, run.base_uri, run.environment) as base:
+        with load(run) as base:
             return _can_differ_by(column, base, run)
     except ModelError as error:
         log.warning("The segments will get no weights of their own. %s", error)
         return False
 
 
-def score_shard(
-    session: Session, run: BatchRun, *, target: Readable, index: int, count: int
-) -> dict[str, Any]:
+def score_shard(run: OpenRun, *, target: Readable, index: int, count: int) -> dict[str, Any]:
     """Store one shard's summary in the run, and return the receipt that `merge_shards` needs."""
-    if is_sealed(session, run.run_id):
+    if run.is_sealed():
         return {"index": index, "count": count}
-    holdout, file = load_holdout(session, run.run_id, with_columns=True)
+    holdout, file = load_holdout(run.session, run.run_id, with_columns=True)
     inputs = _inputs_digest(run, target, file)
-    with scorer_for(session, run, target, zones=file.zones) as base:
+    with scorer_for(run, target, zones=file.zones) as base:
         summary = summarize_batch(
             target, base, holdout.measurement, shard=(index, count), columns=holdout.columns
         )
     content = summary.to_bytes()
-    write_files(session, run.run_id, {_shard_file(index): content})
+    write_files(run.session, run.run_id, {_shard_file(index): content})
     return {
         "index": index,
         "count": count,
@@ -179,8 +172,7 @@ def score_shard(
 
 
 def merge_shards(
-    session: Session,
-    run: BatchRun,
+    run: OpenRun,
     receipts: Iterable[Mapping[str, Any]],
     *,
     target: Readable,
@@ -196,17 +188,17 @@ def merge_shards(
             f"{target.description}, the holdout or the model changed while the shards were scored, so rows "
             f"could be missed or counted twice. Wait until the batch is complete. {_REDO}"
         )
-    return merge_summaries(_read_shard(session, run, shard) for shard in shards)
+    return merge_summaries(_read_shard(run, shard) for shard in shards)
 
 
-def _read_shard(session: Session, run: BatchRun, shard: Mapping[str, Any]) -> BatchSummary:
-    content = read_file(session, run.run_id, _shard_file(shard["index"]))
+def _read_shard(run: OpenRun, shard: Mapping[str, Any]) -> BatchSummary:
+    content = read_file(run.session, run.run_id, _shard_file(shard["index"]))
     if content is None or checksum(content) != shard["sha256"]:
         raise TrackingError(f"The summary of shard {shard['index']} is missing or damaged in MLflow. {_REDO}")
     return BatchSummary.from_bytes(content)
 
 
-def _inputs_digest(run: BatchRun, target: Readable, file: HoldoutFile) -> str:
+def _inputs_digest(run: OpenRun, target: Readable, file: HoldoutFile) -> str:
     return digest(run.base_version, file.sha256, target.fingerprint(), *filter(None, [file.columns]))
 
 

@@ -25,6 +25,7 @@ from airflow_labelshift.decision.proposers import Candidate
 from airflow_labelshift.errors import ConfigurationError, DataError, NoFilesError
 from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.lifecycle import Status
+from airflow_labelshift.gate.memory import Viewpoint
 from airflow_labelshift.models.scorer import Scorer
 from airflow_labelshift.policy import Policy
 from airflow_labelshift.reasons import Reason, because
@@ -35,29 +36,15 @@ from airflow_labelshift.stats.predictions import concatenate
 from airflow_labelshift.steps.audit import select_labelled
 from airflow_labelshift.steps.candidates import predict_holdout
 from airflow_labelshift.steps.labels import as_of, score_trial
-from airflow_labelshift.steps.loading import loaded
-from airflow_labelshift.steps.record import (
-    Plan,
-    open_gate,
-    publish_report,
-    read_plan,
-    read_progress,
-    read_provenance,
-    under_source,
-    upgraded,
-    viewpoint,
-    write_progress,
-)
+from airflow_labelshift.steps.loading import load
+from airflow_labelshift.steps.open_run import OpenRun, Plan
+from airflow_labelshift.steps.record import Result, finish, read_documents
 from airflow_labelshift.steps.scoring import hash_source
+from airflow_labelshift.steps.serving import serving_in, serving_now
 from airflow_labelshift.steps.snapshot import note_challenger
 from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking import corrections
-from airflow_labelshift.tracking.batch_run import BatchRun
-from airflow_labelshift.tracking.documents import read_document, write_documents
 from airflow_labelshift.tracking.holdouts import HoldoutFile
-from airflow_labelshift.tracking.label_book import read_book
-from airflow_labelshift.tracking.runs import log_values
-from airflow_labelshift.tracking.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -73,37 +60,25 @@ _OUTCOMES: dict[State, Outcome] = {
 }
 
 
-def challenge(
-    session: Session, run: BatchRun, *, holdout: Readable, labels: LateSource | None = None
-) -> Progress:
+def challenge(run: OpenRun, *, holdout: Readable, labels: LateSource | None = None) -> Progress:
     """Take the run's candidate as far as the challenger's alias. Safe to repeat after any failure."""
-    progress = read_progress(session, run)
+    progress = run.progress()
     if progress.outcome is not None:
-        return write_progress(session, run, progress)
+        return run.note_progress(progress)
     if (uri := progress.candidate_uri) is None:
         raise ConfigurationError(
             "This batch has no candidate to promote. Run this task after a retraining task, and pass "
             "candidate=<its model's URI> if that task is your own."
         )
-    run = upgraded(session, run)
-    gate, policy = open_gate(session, run), read_provenance(session, run).policy
-    measured, plan, view = (
-        under_source(session, run, gate),
-        read_plan(session, run),
-        viewpoint(session, run, policy),
-    )
+    gate, measured, plan, view = run.gate, run.holdout, run.plan(), run.viewpoint(run.policy)
     asked, is_new = plan.candidate, progress.comparison is None
     comparison = progress.comparison or _check_candidate(
-        session, run, gate, progress, plan, holdout=measured, rows=holdout, labels=labels, policy=policy
+        run, progress, plan, view, rows=holdout, labels=labels
     )
     if is_new or run.run_id not in gate.standing.candidates:
         gate.propose(run.run_id, asked, measured.classes, view)
-        log_values(
-            session,
-            run.run_id,
-            metrics={f"comparison/{name}": value for name, value in comparison.figures.items()},
-        )
-        progress = write_progress(session, run, progress, comparison=comparison)
+        run.log(metrics={f"comparison/{name}": value for name, value in comparison.figures.items()})
+        progress = run.note_progress(progress, comparison=comparison)
 
     def register() -> str:
         if asked.confirms or (asked.is_base and run.base == run.base_version):
@@ -116,7 +91,9 @@ def challenge(
             else f"corrected at batch {run.batch_id}"
         )
         description = f"{run.base_uri}, {what}. {comparison.reason}"
-        return corrections.register(session, run, uri, description=description, is_base=bool(asked.renewal))
+        return corrections.register(
+            run.session, run, uri, description=description, is_base=bool(asked.renewal)
+        )
 
     why = because("compared", comparison=comparison.reason)
     if not comparison.wins:
@@ -127,18 +104,18 @@ def challenge(
         candidate = gate.move(run.run_id, State.WITHDRAWN, obstacle)
     else:
         candidate = gate.enlist(run.run_id, why, register=register)
-    return conclude(session, run, gate, progress, candidate)
+    return conclude(run, gate, progress, candidate)
 
 
-def promote_model(session: Session, run: BatchRun, *, promote: bool | str) -> Progress:
+def promote_model(run: OpenRun, *, promote: bool | str) -> Result:
     """Finish the run. `promote` is True, False, "confirmed", or "approval" for the recorded decision."""
-    progress = read_progress(session, run)
+    progress = run.progress()
     if progress.outcome == "challenger" and promote and run.watch.kind != "version":
         if promote == "approval" and progress.approval is None:
             raise ConfigurationError(
                 "promote='approval', but nobody has been asked. Put an ApproveModelOperator before this task."
             )
-        gate, approval = open_gate(session, run), progress.approval if promote == "approval" else None
+        gate, approval = run.gate, progress.approval if promote == "approval" else None
         candidate, held_back = gate.standing.candidates.get(run.run_id), None
         by = (approval.by or "An approver") if approval else None
         why = because("compared", comparison=progress.comparison and progress.comparison.reason)
@@ -151,38 +128,31 @@ def promote_model(session: Session, run: BatchRun, *, promote: bool | str) -> Pr
                 run.run_id,
                 why,
                 over=run.model_version,
-                policy=read_provenance(session, run).policy,
+                policy=run.policy,
                 alert_rates=progress.comparison.alert_rates if progress.comparison else None,
                 waits_for_labels=promote == "confirmed",
             )
-        progress = conclude(session, run, gate, progress, candidate, held_back=held_back)
-    publish_report(session, run.run_id)
+        progress = conclude(run, gate, progress, candidate, held_back=held_back)
     log.info("%s", progress.reason)
-    return progress
+    serving = serving_now(run, serving_in(run.session, run), store=True)
+    values = {"outcome": str(progress.outcome), "new_version": progress.version, "reason": progress.reason}
+    return finish(run, read_documents(run.session, run.run_id), serving, values)
 
 
-def awaits_decision(run: BatchRun, progress: Progress) -> bool:
+def awaits_decision(run: OpenRun, progress: Progress) -> bool:
     """Tell whether there is a challenger that could be served, and on which nobody has decided."""
     undecided = progress.approval is None or progress.approval.decision == "expired"
     return progress.outcome == "challenger" and run.watch.kind != "version" and undecided
 
 
-def record_decision(session: Session, run: BatchRun, approval: Approval) -> Progress:
+def record_decision(run: OpenRun, approval: Approval) -> Progress:
     """Store who approved or rejected the challenger, and when."""
-    write_documents(
-        session, run.run_id, provenance=structs.replace(read_provenance(session, run), approval=approval)
-    )
-    return write_progress(session, run, read_progress(session, run), approval=approval)
+    run.write(provenance=structs.replace(run.provenance(), approval=approval))
+    return run.note_progress(run.progress(), approval=approval)
 
 
 def conclude(
-    session: Session,
-    run: BatchRun,
-    gate: Gate,
-    progress: Progress,
-    candidate: Status | None,
-    *,
-    held_back: Reason | None = None,
+    run: OpenRun, gate: Gate, progress: Progress, candidate: Status | None, *, held_back: Reason | None = None
 ) -> Progress:
     """Write down where the candidate stands. One that memory has let go of was superseded long ago."""
     watch, version = run.watch, candidate.version if candidate else progress.version
@@ -198,37 +168,36 @@ def conclude(
     elif awaits_labels:
         then = because("awaits_labels", **names)
     elif outcome == "challenger":
-        promote, decline = commands_for(session, run.gate_id).offered("promote", "decline", version=version)
+        promote, decline = commands_for(run.session, run.gate_id).offered(
+            "promote", "decline", version=version
+        )
         code = "fixed_version" if watch.kind == "version" else "decide"
         why = held_back or because("expired" if progress.approval else "waits")
         how = because(code, **vars(watch), promote=promote, decline=decline)
         then = because(why.code, **why.figures, **names, how=how)
     comparison = progress.comparison.reason if progress.comparison else None
     reason = comparison if outcome == "lost" else str(because("outcome", comparison=comparison, next=then))
-    note_challenger(session, run, gate, reason=reason if held_back else None)
-    return write_progress(
-        session, run, progress, outcome=outcome, version=version, reason=reason, awaits_labels=awaits_labels
+    note_challenger(run.session, run, gate, reason=reason if held_back else None)
+    return run.note_progress(
+        progress, outcome=outcome, version=version, reason=reason, awaits_labels=awaits_labels
     )
 
 
 def _check_candidate(
-    session: Session,
-    run: BatchRun,
-    gate: Gate,
+    run: OpenRun,
     progress: Progress,
     plan: Plan,
+    view: Viewpoint,
     *,
-    holdout: Holdout,
     rows: Readable,
     labels: LateSource | None,
-    policy: Policy,
 ) -> PromotionCheck:
     """Judge the model at `progress.candidate_uri` against the serving one. `rows` are the holdout's."""
+    gate, holdout, policy = run.gate, run.holdout, run.policy
     candidate, fault = plan.candidate, progress.build.fault if progress.build else None
     is_external = progress.build is not None and progress.build.method == "external"
-    segments = read_document(session, run.run_id, "segments", Segmented).results if plan.segment else ()
-    view = viewpoint(session, run, policy) if candidate.trial.batches else None
-    known = gate.recall(holdout, view).history.labelled if view else ()
+    segments = run.read("segments", Segmented).results if plan.segment else ()
+    known = gate.recall(holdout, view).history.labelled if candidate.trial.batches else ()
     judged = [batch for batch in known if batch.key in candidate.trial.batches]
     names = {spelling: batch.key for batch in judged for spelling in batch.spellings}
     # Labels that are still coming mislead as they stand. The gate's own rows allow for the pending ones.
@@ -248,19 +217,17 @@ def _check_candidate(
         return _check_numbers(candidate, over, evidence_for(candidate, holdout, judged, segments), policy)
     uris = [str(progress.candidate_uri), run.serving_uri, *[run.base_uri] * (not has_features)]
     with ExitStack() as stack:
-        models = {
-            uri: stack.enter_context(loaded(session, uri, run.environment)) for uri in dict.fromkeys(uris)
-        }
+        models = {uri: stack.enter_context(load(run, uri)) for uri in dict.fromkeys(uris)}
         built, serving = models[uris[0]], models[run.serving_uri]
         if labels and names and not labels.readable.logged:
-            labels, survey = as_of(labels, run), read_book(session, run).survey
+            labels, survey = as_of(labels, run), run.store.book.survey
             # The base is known to be sound, so any labels may bring it back.
             if not candidate.is_base:
                 trained = _seen_by(candidate, gate, survey) if is_external else []
                 names = _without_shared(serving, holdout, rows, labels, names, trained, survey)
                 judged = [batch for batch in judged if batch.key in names.values()]
         if labels and has_features:
-            built.zones = serving.zones = read_document(session, run.run_id, "holdout", HoldoutFile).zones
+            built.zones = serving.zones = run.read("holdout", HoldoutFile).zones
             if not (batches := score_trial(built, serving, holdout, labels, names, survey)):
                 return gone
             evidence = evidence_for(

@@ -9,28 +9,21 @@ from airflow_labelshift.correction.transforms import identity
 from airflow_labelshift.decision.cutoffs import ServingCorrection, as_numbers, numbers_on
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.gate.gate import Gate
-from airflow_labelshift.sources import LoggedPredictions
 from airflow_labelshift.stats.classes import order_by_name, show
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.steps.predictors import columns_by_class
-from airflow_labelshift.steps.record import open_gate
-from airflow_labelshift.tracking import registry
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.tracking.batch_run import BatchRun, Tag
 from airflow_labelshift.tracking.corrections import CorrectionFile
-from airflow_labelshift.tracking.documents import write_documents
 from airflow_labelshift.tracking.holdouts import load_holdout
-from airflow_labelshift.tracking.runs import as_tags, get_run, log_values, read_tag
+from airflow_labelshift.tracking.registry import RegistryAlias
+from airflow_labelshift.tracking.runs import as_tags, get_run, read_tag
 from airflow_labelshift.tracking.session import Session
 
 
-def note_serving(
-    session: Session, run: BatchRun, gate: Gate, holdout: Holdout, logged: LoggedPredictions | None
-) -> None:
-    """Store what serves as the run began. `logged` says where the batch's scores were."""
-    columns = columns_by_class(logged, holdout.measurement) if logged else ()
-    is_raw = logged is None or logged.model_version is None
-    base = structs.replace(_of_the_base(holdout), score_columns=columns, are_logged_raw=is_raw)
-    _store(session, run, numbers_of(gate, base, run.model_version))
+def note_serving(run: OpenRun, holdout: Holdout, **of_log: Any) -> ServingCorrection:
+    """Store and return what serves. `of_log` are the fields that say where the batch's scores were."""
+    base = structs.replace(_of_the_base(holdout), **of_log)
+    return serving_now(run, base, store=True)
 
 
 def serving_in(session: Session, run: BatchRun) -> ServingCorrection:
@@ -41,19 +34,19 @@ def serving_in(session: Session, run: BatchRun) -> ServingCorrection:
     return _of_the_base(load_holdout(session, run.run_id)[0])
 
 
-def serving_now(session: Session, run: BatchRun, *, store: bool = False) -> ServingCorrection:
-    """Return what serves now. With `store`, the run's own copy follows a move of the alias."""
-    known, version = serving_in(session, run), registry.resolve(session, run.watch)
+def serving_now(run: OpenRun, known: ServingCorrection, *, store: bool = False) -> ServingCorrection:
+    """Return what serves now, given the `known` numbers. With `store`, the run keeps any that are new."""
+    version = RegistryAlias(run.session, run.watch).version("serving") or run.model_version
     if known.version != version:
-        known = numbers_of(open_gate(session, run), known, version)
+        known = numbers_of(run.gate, known, version)
         if store:
-            _store(session, run, known)
+            run.write(serving=known)
+            run.log(tags=as_tags(Tag.SERVING, known))
     return known
 
 
-def serving_values(session: Session, run: BatchRun) -> dict[str, Any]:
+def serving_values(serving: ServingCorrection) -> dict[str, Any]:
     """Return what a task's output says of the serving correction."""
-    serving = serving_now(session, run, store=True)
     values = json.decode(json.encode(serving))
     del values["classes"]  # The output has them already, and an XCom must stay small.
     return {"serving_correction": values, "serving_threshold": serving.threshold}
@@ -87,8 +80,3 @@ def numbers_of(gate: Gate, known: ServingCorrection, version: str) -> ServingCor
 
 def _of_the_base(holdout: Holdout) -> ServingCorrection:
     return numbers_on(holdout, identity(len(holdout.classes)))
-
-
-def _store(session: Session, run: BatchRun, serving: ServingCorrection) -> None:
-    write_documents(session, run.run_id, serving=serving)
-    log_values(session, run.run_id, tags=as_tags(Tag.SERVING, serving))

@@ -11,8 +11,9 @@ from airflow_labelshift.gate.gate import Gate
 from airflow_labelshift.gate.snapshot import Snapshot
 from airflow_labelshift.report.documents import Documents
 from airflow_labelshift.report.messages import Notice, notices
+from airflow_labelshift.report.status import GateStatus
 from airflow_labelshift.report.view import after_audit, after_batch
-from airflow_labelshift.steps.status import commands_for, read_gate
+from airflow_labelshift.steps.status import commands_for
 from airflow_labelshift.tracking.batch_run import BatchRun, digest
 from airflow_labelshift.tracking.runs import links_to
 from airflow_labelshift.tracking.session import Session
@@ -64,11 +65,18 @@ def note_audit(session: Session, run: BatchRun, audit: Audit) -> None:
     change(session, run, lambda known: after_audit(known, audit, batch_time=run.time, **names))
 
 
-def tell(session: Session, run: BatchRun, listeners: Listeners, *, with_news: bool = True) -> None:
+def tell(
+    session: Session,
+    run: BatchRun,
+    status: tuple[GateStatus, Snapshot],
+    listeners: Listeners,
+    *,
+    with_news: bool = True,
+) -> None:
     """Send each listener what it has not been sent. One that fails is tried again on the next run."""
     if run.is_dry:
         return
-    (gate, snapshot), told, failed = read_gate(session, run.experiment_id, run.gate_key), {}, set()
+    (gate, snapshot), told, failed = status, {}, set()
 
     def links(run_id: str, version: str | None) -> dict[str, str]:
         return links_to(session, run.experiment_id, run_id, run.watch, version)

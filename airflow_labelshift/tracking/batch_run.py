@@ -9,10 +9,10 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from airflow_labelshift.errors import ConfigurationError
 
@@ -253,10 +253,11 @@ class BatchRun(Batch):
         return replace(self.watch, name=self.first_name or self.watch.name).uri
 
     def to_xcom(self) -> dict[str, Any]:
-        return {**asdict(self), "model_name": self.watch.name}
+        pinned = {field.name: getattr(self, field.name) for field in fields(BatchRun)}
+        return {**pinned, "model_name": self.watch.name}
 
     @classmethod
-    def from_xcom(cls, values: object) -> BatchRun:
+    def from_xcom(cls, values: object) -> Self:
         needed = [field.name for field in fields(cls) if field.default is MISSING]
         if not isinstance(values, Mapping) or not all(name in values for name in needed):
             raise ConfigurationError(

@@ -19,7 +19,11 @@ from airflow_labelshift.stats.classes import Label, order_by_name
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import BatchRun, Tag
 from airflow_labelshift.tracking.documents import FOLDER, decode, encode, read_file
-from airflow_labelshift.tracking.model_files import is_logged_by, logged_model_id, read_model_files, source_of
+from airflow_labelshift.tracking.model_files import (
+    create_version,
+    is_logged_by,
+    read_model_files,
+)
 from airflow_labelshift.tracking.runs import plain_tags
 from airflow_labelshift.tracking.session import Session, if_exists
 
@@ -117,7 +121,7 @@ def register(
     session: Session, run: BatchRun, candidate_uri: str, *, description: str, is_base: bool = False
 ) -> str:
     """Register the run's candidate, unless an earlier attempt did, and return its version."""
-    name, model_id = run.watch.name, logged_model_id(candidate_uri)
+    name = run.watch.name
     tags = {
         Tag.RUN_KEY: run.run_key,
         Tag.LINEAGE_KEY: run.lineage_key,
@@ -126,21 +130,13 @@ def register(
         Tag.STATE: State.WON.value,
     }
     tags |= {} if is_base else {Tag.MODEL_NAME: name, Tag.BASE_VERSION: run.base_version}
-
-    def create(tags: dict[str, str]) -> str:
-        source = source_of(session, candidate_uri) if model_id else candidate_uri
-        options: dict[str, Any] = {
-            "run_id": run.run_id,
-            "model_id": model_id,
-            "tags": tags,
-            "description": description,
-        }
-        return str(session.client.create_model_version(name, source, **options).version)
-
     versions = registered_by(session, run)
     if not versions:
         # A base that comes over from another registered model is still the user's, and gets no tags.
-        created = registry.with_tags(plain_tags(tags) if is_logged_by(run, candidate_uri) else {}, create)
+        created = registry.with_tags(
+            plain_tags(tags) if is_logged_by(run, candidate_uri) else {},
+            lambda tags: create_version(session, run, candidate_uri, tags=tags, description=description),
+        )
         versions = registered_by(session, run) or [created]
     # Some clients repeat a request whose reply was lost, and so register twice.
     for repeat in versions[1:]:

@@ -1,9 +1,11 @@
 """Model folders, moved between MLflow and the local disk without MLflow's global URIs."""
 
 import re
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from uuid import uuid4
 
 import yaml
@@ -22,24 +24,23 @@ _NO_SUCH_CALL = ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "NOT_FOUND", "FEATURE_
 _IN_RUN = "candidate-"
 
 
-def download_model(session: Session, uri: str, folder: Path) -> Path:
-    """Copy the model at any MLflow model URI, or in a local folder, to `folder`."""
-    location = source_of(session, uri)
-    tracking_uri = session.client.tracking_uri
-    with TemporaryDirectory(dir=folder.parent) as scratch:
+@contextmanager
+def downloaded(session: Session, uri: str) -> Iterator[Path]:
+    """Yield a copy of the model at any MLflow model URI, or in a local folder."""
+    location, tracking_uri = source_of(session, uri), session.client.tracking_uri
+    with TemporaryDirectory() as scratch:
         try:
-            downloaded = Path(download_artifacts(location, dst_path=scratch, tracking_uri=tracking_uri))
+            folder = Path(download_artifacts(location, dst_path=scratch, tracking_uri=tracking_uri))
         except (MlflowException, OSError):
             if list_artifacts(location, tracking_uri=tracking_uri):
                 raise
-            downloaded = Path(scratch)
-        if not (downloaded / "MLmodel").is_file():
+            folder = Path(scratch)
+        if not (folder / "MLmodel").is_file():
             raise ModelError(
                 f"{without_credentials(uri)} holds no MLflow model: there is no MLmodel file at "
                 f"{without_credentials(location)}. Check the URI, and that this worker can read that storage."
             )
-        shutil.move(downloaded, folder)
-    return folder
+        yield folder
 
 
 def read_model_files(session: Session, uri: str, *paths: str) -> list[bytes | None]:
@@ -97,6 +98,16 @@ def _describe(folder: Path, **fields: str | None) -> None:
     description = yaml.safe_load((folder / "MLmodel").read_bytes()) | fields
     known = {name: value for name, value in description.items() if value is not None or name not in fields}
     (folder / "MLmodel").write_text(yaml.safe_dump(known), encoding="utf-8")
+
+
+def create_version(session: Session, run: BatchRun, uri: str, **options: Any) -> str:
+    """Register the model at `uri` as a version of the watched one, made by the run."""
+    model_id = logged_model_id(uri)
+    source = source_of(session, uri) if model_id else uri
+    created = session.client.create_model_version(
+        run.watch.name, source, run.run_id, model_id=model_id, **options
+    )
+    return str(created.version)
 
 
 def is_logged_by(run: BatchRun, uri: str) -> bool:

@@ -126,6 +126,11 @@ def get_run(session: Session, run_id: str) -> Run:
     return run
 
 
+def is_sealed(run: Run) -> bool:
+    """Tell whether the run has begun to change the registry, after which its record may not change."""
+    return not run.data.tags.keys().isdisjoint({Tag.SEALED, Tag.NEW_VERSION})
+
+
 def is_ahead_of_schedule(session: Session, later: Run, run_id: str) -> bool:
     """Tell whether a `later` batch was run, as by hand, before the schedule had reached the run `run_id`.
 
@@ -220,12 +225,11 @@ def _dated(run: Run, values: Mapping[str, float]) -> list[Metric]:
     ]
 
 
-def forget_attempt(session: Session, run_id: str, *, keep: Mapping[str, float | None]) -> None:
-    """Blank what an earlier attempt logged and this one will not. MLflow cannot delete a metric."""
+def replacing(session: Session, run_id: str, metrics: Mapping[str, Any], *, of_audit: bool) -> dict[str, Any]:
+    """Add NaN for what the last assessment, or audit, logged and this one will not. MLflow deletes none."""
     logged = get_run(session, run_id).data.metrics
-    stale = [key for key in logged if keep.get(key) is None and not key.startswith(("audit/", "measured_"))]
-    log_values(session, run_id, metrics=dict.fromkeys(stale, math.nan))
-    forget_outcome(session, run_id)
+    own = (key for key in logged if key.startswith(("audit/", "measured_")) == of_audit)
+    return {**metrics, **{key: math.nan for key in own if metrics.get(key) is None}}
 
 
 def forget_outcome(session: Session, run_id: str) -> None:
@@ -263,8 +267,6 @@ def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, s
     run = get_run(session, run_id)
     earlier = run.inputs.dataset_inputs if run.inputs else []
     logged = {tag.value for each in earlier for tag in each.tags if tag.key == _CONTEXT}
-    # A run that has changed the registry keeps its result, so a repeated task has read nothing.
-    is_sealed = not run.data.tags.keys().isdisjoint({Tag.SEALED, Tag.NEW_VERSION})
     inputs = [
         DatasetInput(
             Dataset(
@@ -276,7 +278,7 @@ def log_inputs(session: Session, run_id: str, sources: Mapping[str, tuple[str, s
             [InputTag(_CONTEXT, role)],
         )
         for role, (description, fingerprint) in sources.items()
-        if not (is_sealed and role in logged)
+        if not (is_sealed(run) and role in logged)  # A repeated task has then read nothing.
     ]
     try:
         if inputs:

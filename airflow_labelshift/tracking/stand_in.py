@@ -4,6 +4,8 @@ Version 1 stands for the raw scores, and each later one holds a correction and n
 promotes, waits, rolls back and reports as any other does.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
@@ -11,16 +13,20 @@ from uuid import uuid4
 from airflow_labelshift.errors import ConfigurationError
 from airflow_labelshift.tracking import registry
 from airflow_labelshift.tracking.batch_run import NO_MODEL, BatchRun, Tag
-from airflow_labelshift.tracking.model_files import log_model, logged_model_id, source_of
+from airflow_labelshift.tracking.model_files import create_version, log_model
 from airflow_labelshift.tracking.session import Session, if_exists
 
 _DESCRIPTION = "Corrections of logged scores, which `labelshift export` prints. No version can be loaded."
 
 
-def write_stand_in(folder: Path, *, is_base: bool = False) -> None:
-    """Make a model folder that holds no model."""
-    folder.mkdir()
-    (folder / "MLmodel").write_text(f"flavors: {{}}\nmodel_uuid: {NO_MODEL if is_base else uuid4().hex}\n")
+@contextmanager
+def stand_in_folder(*, is_base: bool = False) -> Iterator[Path]:
+    """Yield a model folder that holds no model."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "MLmodel").write_text(
+            f"flavors: {{}}\nmodel_uuid: {NO_MODEL if is_base else uuid4().hex}\n"
+        )
+        yield Path(folder)
 
 
 def register_stand_in(session: Session, run: BatchRun) -> None:
@@ -45,13 +51,7 @@ def register_stand_in(session: Session, run: BatchRun) -> None:
     if model.aliases:
         return
     if not registry.list_versions(session, name):
-        with TemporaryDirectory() as scratch:
-            write_stand_in(folder := Path(scratch, "model"), is_base=True)
-            uri = log_model(session, run, folder)
-        model_id = logged_model_id(uri)
-        source = source_of(session, uri) if model_id else uri
-        client.create_model_version(
-            name, source, run.run_id, model_id=model_id, description="The raw scores."
-        )
+        with stand_in_folder(is_base=True) as folder:
+            create_version(session, run, log_model(session, run, folder), description="The raw scores.")
     first = registry.list_versions(session, name)[0]
     registry.RegistryAlias(session, run.watch).point("serving", str(first.version))

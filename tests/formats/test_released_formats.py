@@ -77,7 +77,7 @@ def test_a_batch_is_audited_against_its_stored_holdout(inherited):
     with connect(Endpoint(tracking_uri=inherited.registry.uri)) as session:
         run = find_batch(session, experiment=inherited.registry.experiment, batch_id="day 2", gate_id=None)
 
-        assert audit_batch(session, run, labelled=labelled, label=None, alpha=0.01)["holds"]
+        assert audit_batch(run, labelled=labelled, label=None, alpha=0.01)["holds"]
 
 
 def test_status_shows_it_and_a_person_can_answer_it_before_it_has_run_again(inherited, shell):

@@ -14,7 +14,7 @@ from airflow_labelshift.hooks import MlflowHook
 from airflow_labelshift.hooks.mlflow import find_endpoint
 from airflow_labelshift.tracking.batch_run import Watch
 from airflow_labelshift.tracking.endpoint import Endpoint
-from airflow_labelshift.tracking.model_files import download_model
+from airflow_labelshift.tracking.model_files import downloaded
 from airflow_labelshift.tracking.runs import links_to
 from airflow_labelshift.tracking.session import check_access, connect
 from tests.support.fraud import SHIFTED
@@ -201,12 +201,13 @@ def test_only_what_may_pass_is_an_outage(replying, status, body, is_outage):
         check_access(session)
 
 
-def test_a_check_in_mlflows_client_is_no_outage(registry, tmp_path):
+def test_a_check_in_mlflows_client_is_no_outage(registry):
     with (
         pytest.raises(TrackingError, match="Could not find a registered artifact repository"),
         connect(Endpoint(tracking_uri=registry.uri)) as session,
+        downloaded(session, "nosuch://models/1"),
     ):
-        download_model(session, "nosuch://models/1", tmp_path / "model")
+        pass
 
 
 def test_an_unreachable_server_is_named(connection, monkeypatch):

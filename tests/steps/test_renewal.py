@@ -8,6 +8,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from airflow_labelshift.hooks.sources import open_labels
 from airflow_labelshift.steps.correct import offer_renewal
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.tracking.label_book import read_book
 from airflow_labelshift.tracking.session import connect
 from tests.support.classifiers import save_sklearn
@@ -28,7 +29,7 @@ def offer(days, gate, model, **options):
     save_sklearn(model, folder, days.rows[1].drop(columns=LABEL))
     with connect(gate.endpoint) as session:
         options = {"labels": open_labels(days.labels), "trained_until": None, **options}
-        offer_renewal(session, gate.pinned, candidate_uri=str(folder), **options)
+        offer_renewal(OpenRun.of(session, gate.pinned), candidate_uri=str(folder), **options)
     gate.run_task("promote")
     return gate.result["outcome"]
 

@@ -13,6 +13,7 @@ from airflow_labelshift.steps.candidates import Refit
 from airflow_labelshift.steps.correct import correct_model
 from airflow_labelshift.steps.fetch import Caller, fetch_model
 from airflow_labelshift.steps.measure import measure_model
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.promote import challenge, promote_model
 from airflow_labelshift.tracking.batch_run import Batch
 from airflow_labelshift.tracking.endpoint import Endpoint
@@ -64,7 +65,7 @@ class Gate:
                 self.result = {}
                 return
             with running(session, self.pinned.run_id, task_id=task):
-                self.result |= getattr(self, f"_{task}")(session)
+                self.result |= getattr(self, f"_{task}")(OpenRun.of(session, self.pinned))
 
     @property
     def answer(self):
@@ -87,37 +88,33 @@ class Gate:
             run = find_batch(
                 session, experiment=self.fraud.registry.experiment, batch_id=self.batch.batch_id, gate_id=None
             )
-            return audit_batch(session, run, labelled=open_files(labelled), label=None, alpha=0.01)
+            return audit_batch(run, labelled=open_files(labelled), label=None, alpha=0.01)
 
     def document(self, name):
         return self.fraud.registry.document(self.record, name)
 
-    def _confusion_matrix(self, session):
+    def _confusion_matrix(self, run):
         train = None if self.adjust else open_files(self.fraud.train)
-        measure_model(session, self.pinned, holdout=self.holdout, measurement=self.measurement, train=train)
+        measure_model(run, holdout=self.holdout, measurement=self.measurement, train=train)
         return {}
 
-    def _test_shift(self, session):
+    def _test_shift(self, run):
         return assess_batch(
-            session,
-            self.pinned,
+            run,
             target=self.target,
             policy=self.policy,
             labels=open_labels(self.labels),
             renew=self.renew,
-        ).to_xcom()
+        ).values
 
-    def _retrain(self, session):
+    def _retrain(self, run):
         refit = None if self.adjust else Refit(train=open_files(self.fraud.train), train_fn=self.train_fn)
-        correct_model(
-            session, self.pinned, holdout=self.holdout, refit=refit, labels=open_labels(self.labels)
-        )
+        correct_model(run, holdout=self.holdout, refit=refit, labels=open_labels(self.labels))
         return {}
 
-    def _promote(self, session):
-        challenge(session, self.pinned, holdout=self.holdout, labels=open_labels(self.labels))
-        progress = promote_model(session, self.pinned, promote=self.promote)
-        return {"outcome": progress.outcome, "new_version": progress.version, "reason": progress.reason}
+    def _promote(self, run):
+        challenge(run, holdout=self.holdout, labels=open_labels(self.labels))
+        return promote_model(run, promote=self.promote).values
 
 
 def run_gate(fraud, share, day, *, broken=False, **options):

@@ -26,6 +26,7 @@ from airflow_labelshift.stats.holdout import holdout_from_arrays
 from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import Measurement, parse_predictions
 from airflow_labelshift.stats.summary import summarize
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.steps.promote import promote_model, record_decision
 from airflow_labelshift.tracking.session import connect
 from tests.support import gate_steps
@@ -333,8 +334,9 @@ class MlflowWorld:
             gate.result["outcome"] = "refused"
         if promote == "decline" and gate.result.get("outcome") == "challenger":
             with connect(gate.endpoint) as session:
-                record_decision(session, gate.pinned, Approval("rejected", gate.batch.batch_time, "A person"))
-                gate.result["outcome"] = promote_model(session, gate.pinned, promote="approval").outcome
+                run = OpenRun.of(session, gate.pinned)
+                record_decision(run, Approval("rejected", gate.batch.batch_time, "A person"))
+                gate.result["outcome"] = promote_model(run, promote="approval").values["outcome"]
         self.runs[self.watched, day] = gate
         weights, version = gate.document("weights"), gate.document("verdict")["serving_version"]
         believed = logit(weights["serving_prevalence"][1]) - logit(weights["source_prevalence"][1])

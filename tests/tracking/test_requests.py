@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from airflow_labelshift import Policy
 from airflow_labelshift.gate.events import Assessed
-from airflow_labelshift.steps.record import viewpoint
+from airflow_labelshift.steps.open_run import OpenRun
 from airflow_labelshift.tracking.endpoint import Endpoint
 from airflow_labelshift.tracking.event_store import MlflowStore
 from airflow_labelshift.tracking.session import connect
@@ -31,7 +31,7 @@ def counted(proxy):
 def repeat_run(gate, days):
     """Copy a finished run's event to later days, since a real run takes seconds."""
     with connect(gate.endpoint) as session:
-        events = MlflowStore(session, gate.pinned).read(viewpoint(session, gate.pinned, POLICY))
+        events = MlflowStore(session, gate.pinned).read(OpenRun.of(session, gate.pinned).viewpoint(POLICY))
         event = next(event for event in events if isinstance(event, Assessed))
         for day in days:
             batch = Gate(gate.fraud, gate.target, day=day).batch
