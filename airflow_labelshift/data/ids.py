@@ -44,6 +44,8 @@ def as_ids(values: pa.ChunkedArray, *, is_untyped: bool, what: str) -> pa.Chunke
         texts = _unpadded(values.cast(pa.string()), what)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         raise DataError(f"{what} is of type {values.type}. Store ids as text or as whole numbers.") from None
+    if pc.any(is_blank := pc.equal(pc.binary_length(texts), 0)).as_py():  # Rows without one are no copies.
+        texts = pc.if_else(is_blank, None, texts)
     is_number = is_untyped and _all(texts[:100], _WHOLE) and _all(texts, _WHOLE)
     return texts.cast(pa.int64()) if is_number and _all(texts, r"^-?([1-9]|0$)") else texts
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from airflow_labelshift.data.source import Readable, Selection
 from airflow_labelshift.data.stream import Result, Stream, scan, to_frame
 from airflow_labelshift.decision.batch_ids import batch_key
 from airflow_labelshift.errors import ConfigurationError, DataError
-from airflow_labelshift.stats.arrays import Floats, Indices, Mask
+from airflow_labelshift.stats.arrays import Floats, Indices
 from airflow_labelshift.stats.classes import match_labels, show
 from airflow_labelshift.stats.labelled import PENDING, weights_from_chances
 from airflow_labelshift.stats.predictions import Measurement
@@ -32,6 +33,9 @@ from airflow_labelshift.stats.predictions import Measurement
 _MAX_BATCHES = 50_000
 # The rows that are joined at once: enough to hide the cost of the hash table that each join builds.
 _JOINED_ROWS, _JOINED_BYTES = 2_000_000, 64 << 20
+# A few rows are scored again after a fault, and some of those may happen to have their outcome revised.
+_ENOUGH_REUSED = 10
+_NO_BATCH, _SEVERAL_BATCHES = -1, -2
 
 
 class Count(NamedTuple):
@@ -134,7 +138,7 @@ class LateSource:
         """
         outcomes, found = self.known_outcomes(measurement), Survey()
         earlier = {name.partition("/")[0]: name for name in known}
-        is_matched = np.zeros(len(outcomes or ()), bool)
+        found_in = np.full(len(outcomes or ()), _NO_BATCH)
         for name, part in self._parts(selection):
             version = f"{name}/{outcomes.digest}" if outcomes else name
             before = known.get(earlier.get(name, ""), {})
@@ -145,15 +149,27 @@ class LateSource:
                     found[earlier[name]] = before
                     continue
             needed = self._narrowed(part, lambda spelling: spelling not in closed) if closed else part
-            tally = partial(self._tally, measurement=measurement, is_matched=is_matched)
+            tally = partial(self._tally, measurement=measurement, found_in=found_in)
             # Features do not change once they are scored, so a join needs only its own columns here.
             own = self.own_columns(measurement.label)
-            counts, is_matched = self._scan(
+            counts, found_in = self._scan(
                 needed, Selection(columns=tuple(own), types=own) if self.outcomes else selection, tally
             )
             unread = () if needed is part else before.keys() & set(closed)
             found[version] = {spelling: before[spelling] for spelling in unread} | counts
+        if outcomes:
+            self._refuse_reused_ids(found_in[outcomes.is_revised])
         return found
+
+    def _refuse_reused_ids(self, revised: Indices) -> None:
+        """A customer's id has a row and an outcome in each batch. The latest would label all of its rows."""
+        reused = int((revised == _SEVERAL_BATCHES).sum())
+        if reused >= _ENOUGH_REUSED and 2 * reused > (revised != _NO_BATCH).sum():
+            raise DataError(
+                f"{reused:,} values of {self.id!r} have rows in several batches, and outcomes that differ in "
+                f"{self.description}. If each row has its own outcome, join by an id that includes the "
+                "batch. If the last outcome is true of all those rows, leave out the earlier ones."
+            )
 
     def read(
         self, selection: Selection, measurement: Measurement, batches: Mapping[str, str], **options: Any
@@ -257,9 +273,9 @@ class LateSource:
         positions = pd.DataFrame(index=pd.RangeIndex(size))
         return BatchRows(positions, labels, chances, times, np.ones(size), draws, len(known.at), size)
 
-    def _tally(self, stream: Stream, *, measurement: Measurement, is_matched: Mask) -> tuple[Tally, Mask]:
-        """Count a part's rows. `is_matched` marks the outcomes that have found a row, before it and after."""
-        tally, is_matched = Tally(), is_matched.copy()
+    def _tally(self, stream: Stream, *, measurement: Measurement, found_in: Indices) -> tuple[Tally, Indices]:
+        """Count a part's rows. `found_in` has a hash of each outcome's batch, before this part and after."""
+        tally, found_in = Tally(), found_in.copy()
         for table in self._blocks(stream):
             codes, spellings = self._batch_codes(table, stream.description)
             known = self._labels(table, measurement, stream.description)
@@ -270,9 +286,11 @@ class LateSource:
                     "each its batch's id, or filter them out."
                 )
             is_repeated, checksums = np.zeros(len(labelled), bool), np.zeros(size, np.uint64)
-            if known.outcomes is not None:
-                is_repeated = is_matched[known.outcomes] | pd.Index(known.outcomes).duplicated()
-                is_matched[known.outcomes] = True
+            if (at := known.outcomes) is not None:
+                is_repeated = (found_in[at] != _NO_BATCH) | pd.Index(at).duplicated()
+                batches = np.array([zlib.crc32(each.encode()) for each in spellings], np.intp)[labelled]
+                found_in[at[~is_repeated]] = batches[~is_repeated]
+                found_in[at[found_in[at] != batches]] = _SEVERAL_BATCHES
             if len(labelled):
                 np.add.at(checksums, labelled, self._hashes(table.take(known.at), known))
             kinds = labelled, codes, labelled[is_repeated], codes[known.upcoming]
@@ -282,7 +300,7 @@ class LateSource:
             ):
                 tally[spelling] = tally.get(spelling, Count()).plus(Count(count, checksum, *rest))
             self._require_few(tally, stream.description)
-        return tally, is_matched
+        return tally, found_in
 
     def _hashes(self, labelled: pa.Table, known: _Known) -> NDArray[np.uint64]:
         if self.outcomes:

@@ -84,12 +84,14 @@ class OutcomeTable:
     """The latest outcome of each id, the newest first.
 
     `superseded` counts the other outcomes of those ids, and `disputed` the ids whose latest outcomes differ
-    and have no times to order them. `without_id` counts the outcomes that name no row.
+    and have no times to order them. `without_id` counts the outcomes that name no row. `is_revised` marks
+    those whose id also has an outcome of another class.
     """
 
     ids: pa.ChunkedArray
     labels: Indices
     known_at: Floats
+    is_revised: Mask
     superseded: int
     disputed: int
     without_id: int
@@ -150,12 +152,14 @@ def read_outcomes(
     order = order[(ranks[order] <= now) & ids.is_valid().to_numpy()[order]]
     codes = _codes(ids.take(order))
     latest = order[np.unique(codes, return_index=True)[1]]
-    is_tied = (ranks[order] == ranks[latest][codes]) & (labels[order] != labels[latest][codes])
+    differs = labels[order] != labels[latest][codes]
+    is_tied = differs & (ranks[order] == ranks[latest][codes])
     kept = latest[labels[latest] != PENDING]
     return OutcomeTable(
         ids.take(kept),
         labels[kept],
         times[kept],
+        is_revised=np.isin(kept, latest[codes[differs & (labels[order] != PENDING)]]),
         superseded=len(order) - len(latest),
         disputed=len(np.unique(codes[is_tied])),
         without_id=ids.null_count,

@@ -107,7 +107,9 @@ def _as_kind(name: str, kind: str | None, chunk: Chunk) -> pa.ChunkedArray:
     if kind in _PARSED and _is_text(values.type):
         return parse(name, kind, chunk)
     if kind in ("datetime", "clock") and (
-        pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+        pa.types.is_integer(values.type)
+        or pa.types.is_floating(values.type)
+        or pa.types.is_dictionary(values.type)
     ):
         # A number is a time only as its text would be: pandas would take it for nanoseconds.
         return parse(name, kind, replace(chunk, table=pa.table({name: values.cast(pa.string())})))

@@ -140,15 +140,15 @@ def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool
     """In UTC. With ``as_written``, times keep a zone that they have: offsets as ISO text, for the hour."""
     text = values.to_pandas()
     given, learned = chunk.notation.options.dateformat, chunk.notation.learned_dateformats
-    if not given and name not in learned and text.notna().any():
-        learned[name] = only_format(text)
-    dateformat = given or learned.get(name)
-    if dateformat in _EPOCH_UNITS:
-        seconds = pd.to_numeric(text, errors="coerce") / _EPOCH_UNITS[dateformat]
-        # Beyond these years, 1973 to 2255, the numbers are in another unit.
-        times = pd.to_datetime((seconds.where(seconds.between(1e8, 9e9)) * 1e6).round(), unit="us", utc=True)
-    else:
-        times = pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
+    if name not in learned and len(first := values.drop_null()[:100]):
+        # A format is given for a whole file, in which other columns may need none.
+        is_iso = _instants(_as_iso(first).to_pandas(), None).notna().all()
+        is_other = is_iso and _instants(first.to_pandas(), given).isna().all()
+        learned[name] = None if is_other else given or only_format(text)
+    if not (dateformat := learned.get(name, given)):
+        values = _as_iso(values)
+        text = values.to_pandas()
+    times = _instants(text, dateformat)
     if (row := _first(pa.array(times.isna() & text.notna()))) is not None:
         raise _refusal(
             chunk,
@@ -166,6 +166,24 @@ def _times(values: pa.ChunkedArray, name: str, chunk: Chunk, *, as_written: bool
         return pa.chunked_array([pa.array(as_iso, pa.string(), from_pandas=True)])
     is_utc = as_written and (dateformat in _EPOCH_UNITS or _any(values, _ZONED_TIME))
     return pa.chunked_array([pa.array((times if is_utc else times.dt.tz_localize(None)).dt.as_unit("us"))])
+
+
+def _as_iso(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Rewrite what pandas does not read: BigQuery's UTC, a date that a gap made a float, and a week."""
+    if not _any(first := values.drop_null()[:1], r" UTC$|^\d{8}\.0$|^\d{4}-W\d\d$"):
+        return values
+    if _any(first, "W"):
+        mondays = pd.to_datetime(values.to_pandas() + "-1", format="%G-W%V-%u", errors="coerce")
+        return pc.coalesce(pa.array(mondays).cast(pa.date32()).cast(pa.string()), values)
+    return pc.replace_substring_regex(pc.replace_substring(values, " UTC", "Z"), r"^(\d{8})\.0$", r"\1")
+
+
+def _instants(text: pd.Series, dateformat: str | None) -> pd.Series:
+    if dateformat not in _EPOCH_UNITS:
+        return pd.to_datetime(text, format=dateformat or "ISO8601", errors="coerce", utc=True)
+    seconds = pd.to_numeric(text, errors="coerce") / _EPOCH_UNITS[dateformat]
+    # Beyond these years, 1973 to 2255, the numbers are in another unit.
+    return pd.to_datetime((seconds.where(seconds.between(1e8, 9e9)) * 1e6).round(), unit="us", utc=True)
 
 
 def _refuse_mixed_zones(values: pa.ChunkedArray, name: str, chunk: Chunk) -> None:

@@ -123,6 +123,9 @@ def test_the_latest_outcome_known_by_then_wins(tmp_path, day, labels):
         pd.Timestamp("2026-01-02 09:00", tz="Asia/Tokyo"),
         datetime(2026, 1, 2).date(),
         20260102,
+        "20260102.0",
+        "2026-01-02 00:00:00 UTC",
+        pd.Categorical(["2026-01-02"]),
     ],
 )
 def test_the_time_of_an_outcome_is_read_in_any_type(known_at):
@@ -141,6 +144,21 @@ def test_what_is_amiss_with_the_ids_is_counted():
     assert (len(outcomes), outcomes.superseded, outcomes.disputed, outcomes.without_id) == (3, 2, 1, 1)
     assert (count.rows, count.labelled, count.repeated) == (4, 3, 1)
     assert labels_of(late) == [1, 1, -1]
+
+
+def test_rows_with_a_blank_id_are_no_copies_of_each_other():
+    assert labels_of(joined(rows_with(["a", "", " ", ""]), table(id=["a"], fraud=1))) == [1, -1, -1, -1]
+
+
+def test_an_id_that_has_a_row_and_an_outcome_in_each_batch_is_refused():
+    ids = np.tile(np.arange(20), 2)
+    monthly, twice = (table(id=ids, day=np.repeat(days, 20), x=1.0) for days in (["a", "b"], ["a", "a"]))
+    differing, alike = table(id=ids, fraud=np.repeat([0, 1], 20)), table(id=ids, fraud=1)
+
+    with pytest.raises(DataError, match="20 values of 'id' have rows in several batches"):
+        joined(monthly, differing).survey(SELECTION, MEASUREMENT, {})
+    for late in (joined(monthly, alike), joined(twice, differing)):
+        assert sum(each.repeated for each in total(late.survey(SELECTION, MEASUREMENT, {})).values()) == 20
 
 
 def test_a_sample_of_a_large_batch_keeps_its_totals_and_mostly_its_rows():
