@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from airflow_labelshift.cli.arrivals import arrivals, read_times
 from airflow_labelshift.cli.options import (
     Inputs,
     Replaying,
@@ -25,7 +26,6 @@ from airflow_labelshift.data import Readable
 from airflow_labelshift.data.batch_rows import LabelledFrame
 from airflow_labelshift.data.source import Selection
 from airflow_labelshift.data.stream import read_selection
-from airflow_labelshift.decision.case import FINAL_SHARE
 from airflow_labelshift.errors import ConfigurationError, DataError
 from airflow_labelshift.gate.advice import Advice, Settings, advise
 from airflow_labelshift.gate.backtest import Backtest, replay
@@ -44,10 +44,9 @@ from airflow_labelshift.report.backtest import (
 )
 from airflow_labelshift.report.backtest_page import draw_backtest, render_backtest
 from airflow_labelshift.report.formats import plain
-from airflow_labelshift.stats.arrays import Floats, Indices
+from airflow_labelshift.stats.arrays import Indices
 from airflow_labelshift.stats.classes import as_column, encode_labels
 from airflow_labelshift.stats.holdout import Holdout
-from airflow_labelshift.stats.labelled import PENDING
 from airflow_labelshift.steps.candidates import Refit, refit_with_labels
 from airflow_labelshift.steps.scoring import hash_source, read_features, score_frame, score_labelled
 from airflow_labelshift.tracking.endpoint import without_credentials
@@ -144,11 +143,13 @@ def _replay(inputs: Inputs, replaying: Replaying, policy: Policy) -> tuple[Backt
             raise DataError(f"{later.description} changed while it was read. Run again on a settled copy.")
         entities = None if inputs.entity is None else keys[inputs.entity].to_numpy()
 
-        waits = None
+        waits, is_open = None, np.zeros(len(divisions), bool)
         if known_at and labelling:
             default = None if default_label is None else _position(default_label, holdout)
-            times = _read_times(later, calendar, known_at, keys[calendar.column])
-            labels, waits = _arrivals(labels, *times, [rows for _, rows in divisions], default, known_at)
+            times = read_times(later, calendar.column, known_at, keys[calendar.column])
+            labels, waits, is_open = arrivals(
+                labels, *times, [rows for _, rows in divisions], default, known_at
+            )
             labelling = replace(labelling, default=None if default is None else holdout.classes[default])
 
         def periods() -> Iterator[Period]:
@@ -160,6 +161,7 @@ def _replay(inputs: Inputs, replaying: Replaying, policy: Policy) -> tuple[Backt
                     predictions.take(rows),
                     None if entities is None else entities[rows],
                     None if waits is None else waits[rows],
+                    is_open[number - 1],
                 )
 
         retrain = None
@@ -256,61 +258,3 @@ def _read_keys(source: Readable, calendar: Calendar, inputs: Inputs) -> pd.DataF
 
 def _position(label: str, holdout: Holdout) -> int:
     return int(encode_labels(as_column([label], what=""), holdout.classes, what="--default-label")[0])
-
-
-def _read_times(
-    source: Readable, calendar: Calendar, known_at: str, periods: pd.Series
-) -> tuple[Floats, Floats]:
-    """Return each row's time and that of its label, on one scale: numbers if the periods are, or instants."""
-    are_numbers = calendar.every is None and not pd.api.types.is_datetime64_any_dtype(periods)
-    are_numbers = are_numbers and bool(pd.to_numeric(periods, errors="coerce").notna().all())
-    types = dict.fromkeys((calendar.column, known_at), "float" if are_numbers else "datetime")
-    frame = read_selection(source, Selection(columns=tuple(types), types=types))
-    columns = [frame[calendar.column], frame[known_at]]
-    columns = [pd.to_datetime(each) if pd.api.types.infer_dtype(each) == "date" else each for each in columns]
-    is_right = pd.api.types.is_numeric_dtype if are_numbers else pd.api.types.is_datetime64_any_dtype
-    if not all(map(is_right, columns)):
-        raise DataError(
-            f"Columns {calendar.column!r} and {known_at!r} are of the types {columns[0].dtype} and "
-            f"{columns[1].dtype}. For --known-at, both must hold dates or times, or both numbers of periods."
-        )
-    if not are_numbers:
-        columns = [
-            (pd.to_datetime(each, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-            for each in columns
-        ]
-    return columns[0].to_numpy(float, na_value=np.nan), columns[1].to_numpy(float, na_value=np.nan)
-
-
-def _arrivals(
-    labels: Indices,
-    times: Floats,
-    known: Floats,
-    periods: Sequence[Indices],
-    default: int | None,
-    column: str,
-) -> tuple[Indices, Floats]:
-    """Return the labels as they stand at the history's end, and the periods for which each was awaited.
-
-    Silence is taken for the default only in periods as old as nearly all labels were when they came.
-    """
-    is_silent = (labels == PENDING) | (np.isnan(known) & (labels == default))
-    if (undated := np.isnan(known) & ~is_silent).any():
-        raise DataError(
-            f"{undated.sum():,} labelled row(s) have nothing in column {column!r}. Fill it in, or if their "
-            "label only means that none came, name it with --default-label."
-        )
-    labels, waits = np.where(is_silent, PENDING, labels), np.full(len(labels), np.inf)
-    starts, told = (
-        np.array([times[rows].min() for rows in periods]),
-        [rows[~is_silent[rows]] for rows in periods],
-    )
-    for at, rows in enumerate(told):
-        waits[rows] = np.maximum(np.searchsorted(starts, known[rows], side="right") - 1 - at, 0)
-    # The oldest periods have had the longest to show how late a label can be.
-    delays = np.concatenate([known[rows] - starts[at] for at, rows in enumerate(told[: len(told) // 3 + 1])])
-    if default is not None and len(delays):
-        ages = max(known[~is_silent].max(), times.max()) - starts
-        for at in np.flatnonzero(ages >= np.quantile(delays, FINAL_SHARE)).tolist():
-            labels[periods[at][is_silent[periods[at]]]] = default
-    return labels, waits

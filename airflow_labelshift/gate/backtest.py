@@ -235,7 +235,8 @@ def replay(
 
 def _is_judged(period: Period) -> bool:
     """The labels that come first are no fair sample, so a period that lacks many would misjudge a model."""
-    return bool(len(period.labels) and (period.labels != PENDING).mean() >= FINAL_SHARE)
+    is_known = period.labels != PENDING
+    return bool(len(is_known) and not period.is_open and is_known.mean() >= FINAL_SHARE)
 
 
 def _settling(waits: Floats) -> float:

@@ -53,6 +53,8 @@ class Period:
         Positions in the classes, or `PENDING` where none has come to this day.
     waits
         For each row, how many later periods had begun before its label was known.
+    is_open
+        Whether it is too young to judge a model on, even if nearly every row has a label.
     """
 
     name: str
@@ -60,6 +62,7 @@ class Period:
     predictions: Predictions
     entity: Any = None
     waits: Floats | None = None
+    is_open: bool = False
 
 
 class Renewed(Protocol):
@@ -144,11 +147,12 @@ class Player:
             return
         rows = self.labelled[at] = labelling.drawn(at, size)
         labels = np.where(waits[rows] <= age, period.labels[rows], PENDING)
-        self.known[at] = rows[(labels if labelling.default is None else period.labels[rows]) != PENDING]
         predictions, classes = (
             period.predictions.take(rows),
             np.array([*self.monitor.classes, None], dtype=object),
         )
+        is_implied = (labelling.default is not None) & (classes[period.labels[rows]] == labelling.default)
+        self.known[at] = rows[(labels != PENDING) | is_implied]
         segments = predictions.segments
         segment = None if segments is None else np.array(segments.names, dtype=object)[segments.codes]
         self.monitor.learn(

@@ -207,7 +207,8 @@ def setting(result: Backtest) -> str:
     if count := labelling.per_period:
         which = f"a random sample of up to {counted(count, 'label')}"
     text = f"The gate got {which} of each period, {counted(labelling.delay, 'period')} late"
-    text = "The gate got each label in the period after it became known" if labelling.is_dated else text
+    if labelling.is_dated:
+        text += ", counting from when a label became known"
     return text + (", and a correction waited for labels to bear it out." if labelling.confirms else ".")
 
 

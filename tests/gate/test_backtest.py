@@ -4,7 +4,7 @@ from sklearn.metrics import log_loss
 
 from airflow_labelshift import Monitor, Policy
 from airflow_labelshift.gate.backtest import replay
-from airflow_labelshift.gate.player import Labelling, Period
+from airflow_labelshift.gate.player import Labelling, Period, Player
 from airflow_labelshift.report.backtest import conclusion
 from airflow_labelshift.stats.predictions import Measurement, as_predictions
 from tests.support import reports
@@ -91,3 +91,16 @@ def test_a_confirmed_correction_serves_only_once_labels_bear_it_out():
     is_corrected = [period.loss["gate"] < period.loss["never"] for period in result.periods]
     assert is_corrected == [at > promoted for at in range(7)]
     assert result.corrections["gate"] < sum(period.action == "retrain" for period in result.periods)
+
+
+def test_a_renewal_or_a_trial_is_given_no_label_that_has_yet_to_come():
+    rng = np.random.default_rng(0)
+    scores = rng.beta(1, 4, 2000)
+    labels = (rng.random(2000) < scores).astype(int)
+    waits = np.where(labels == 1, rng.integers(0, 2, 2000), np.inf)
+    player = Player(Monitor(labels, scores), Labelling(default=0, is_dated=True))
+
+    for at in range(2):
+        player.play(at, Period("", labels, as_predictions(Measurement((0, 1)), scores=scores), waits=waits))
+
+    assert player.known[0].tolist() == np.flatnonzero(waits != 1).tolist()
