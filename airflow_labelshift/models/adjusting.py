@@ -224,7 +224,7 @@ class _Call:
 def _save_estimator(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:
     """Make the flavour load the base inside the shipped wrapper. Only skops must write the base again."""
     copy_model(base.directory, directory)
-    metadata, settings = read_description(directory), {**asked.settings, **_margin_scale(base, asked)}
+    metadata, settings = read_description(directory), {**asked.settings, **_margin_settings(base, asked)}
     pyfunc, own = (metadata["flavors"][name] for name in ("python_function", _flavor_of(base)))
     pyfunc["code"] = own["code"] = pyfunc.get("code") or "code"
     kind = _ship_wrapper(directory / own["code"]).PriorAdjustedClassifier
@@ -244,15 +244,26 @@ def _save_estimator(base: LoadedModel, directory: Path, asked: Adjustment) -> bo
     return True
 
 
-def _margin_scale(base: LoadedModel, asked: Adjustment) -> dict[str, float]:
-    """How far `decision_function` moves for each unit of log odds. It is not 1 for an SVM or AdaBoost."""
-    rows = np.flatnonzero(asked.scores.min(axis=1, initial=1) > 1e-3)[:_SPREAD_ROWS]
-    odds = np.log(asked.scores[rows, -1] / asked.scores[rows, 0])
-    if not hasattr(base.raw, "decision_function") or len(set(odds)) < 2:
+def _margin_settings(base: LoadedModel, asked: Adjustment) -> dict[str, Any]:
+    """Whether `decision_function` picks the base's labels, and how far it moves for each unit of log odds.
+
+    That is not 1 for an SVM or AdaBoost.
+    """
+    if not hasattr(base.raw, "decision_function") or asked.chosen is None or asked.sample.empty:
         return {}
-    margins = base.raw.decision_function(base.features(asked.sample.iloc[rows]))
-    margins = margins[:, -1] - margins[:, 0] if margins.ndim == 2 else margins
-    return {"margin_scale": float(np.polyfit(odds, margins, 1)[0])}
+    *_, last = layers(base.raw)
+    margins = np.reshape(base.raw.decision_function(base.features(asked.sample)), (len(asked.sample), -1))
+    count = len(asked.labels)
+    by_pair = count > 2 and getattr(last, "decision_function_shape", None) == "ovo"
+    if by_pair or margins.shape[1] == 1:
+        margins = margins @ wrapper.margin_signs(count, by_pair=True).T / count
+    rows = asked.scores.min(axis=1) > 1e-3
+    odds, gaps = np.log(asked.scores[rows, -1] / asked.scores[rows, 0]), margins[rows, -1] - margins[rows, 0]
+    return {
+        "one_vs_one": by_pair,
+        "margins_decide": by_pair or _agreement(margins.argmax(axis=1), asked.chosen) >= _LEAST_AGREEMENT,
+        "margin_scale": float(np.polyfit(odds, gaps, 1)[0]) if len(set(odds)) > 1 else 1.0,
+    }
 
 
 def _save_pyfunc(base: LoadedModel, directory: Path, asked: Adjustment) -> bool:

@@ -25,6 +25,8 @@ BASE_FOLDER = "base"
 SETTINGS_FILE = "adjustment.json"
 UNNAMED = ""
 _ANSWERS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "predict_joint_log_proba")
+# Too small to pass another row's margin. Multiplied by their probabilities, pushed rows keep their order.
+_LEAST_MARGIN = 1e-12
 _UNCORRECTABLE = ("save_model", "partial_fit", "staged_score")
 # What a booster tells of itself. The rest of it gives or saves the base's answers.
 _DESCRIPTIONS = ("feature_", "num_", "best_", "params", "pandas_categorical", "get_score", "get_fscore")
@@ -63,6 +65,12 @@ def _segments_in(data: Any, column: str, position: int) -> Any:
 def choose(scores: Any, cut: float | None) -> Any:
     """The column to predict: the likeliest, or of two the second wherever it reaches ``cut``."""
     return scores.argmax(axis=1) if cut is None else (scores[:, 1] >= cut).astype(np.intp)
+
+
+def margin_signs(classes: int, by_pair: bool) -> Any:
+    """A row for each class and a column for each margin: 1 if it speaks for the class, and -1 if against."""
+    each, (first, second) = np.eye(classes), np.triu_indices(classes, 1)
+    return (each[first] - each[second]).T * (-1 if classes == 2 else 1) if by_pair else each
 
 
 def default_params(pyfunc: Any) -> dict[str, Any]:
@@ -216,11 +224,20 @@ class PriorAdjustedClassifier:
         if method in ("predict_proba", "predict_log_proba"):
             with np.errstate(divide="ignore"):
                 return correct(scores) if method == "predict_proba" else np.log(correct(scores))
-        scores, margins = np.clip(np.asarray(scores, dtype=np.float64), 1e-100, 1), own()
-        moves = self._settings.get("margin_scale", 1) * np.log(correct(scores) / scores)
-        if margins.size == len(moves):
-            moves = moves[:, 1] - moves[:, 0]
-        return margins + moves.reshape(margins.shape)
+        settings, margins, chosen = self._settings, own(), choose(correct(scores), self.cut)
+        scores = np.clip(np.asarray(scores, dtype=np.float64), 1e-100, 1)
+        signs = margin_signs(scores.shape[1], margins.size == len(scores) or settings.get("one_vs_one"))
+        moves = settings.get("margin_scale", 1) * np.log(correct(scores) / scores) @ signs
+        moved = margins.reshape(moves.shape) + moves
+        # Margins that are no multiple of the log odds may need a further push to the predicted class.
+        if method == "decision_function" and settings.get("margins_decide"):
+            if signs.min() < 0:
+                sides, least = signs[chosen], _LEAST_MARGIN * correct(scores)[np.arange(len(chosen)), chosen]
+                moved = np.where(sides, sides * np.maximum(sides * moved, least[:, None]), moved)
+            else:
+                rows = np.flatnonzero(moved.argmax(axis=1) != chosen)
+                moved[rows, chosen[rows]] = np.nextafter(moved[rows].max(axis=1), np.inf)
+        return moved.reshape(margins.shape)
 
     def _part(self, value: Any) -> Any:
         """An attribute of the base, with the correction around whatever in it gives the base's answers."""
@@ -235,7 +252,8 @@ class PriorAdjustedClassifier:
             inner = base.steps[-1][1] if "steps" in fields else base.final_estimator_
             settings = {**settings, "segment": None}  # A later step is not given the segment's column.
         elif "Threshold" in kind:  # The estimator inside predicts the likeliest class.
-            inner, settings = fields.get("estimator_", base.estimator), {**settings, "cut": None}
+            inner = fields.get("estimator_", base.estimator)
+            settings = {**settings, "cut": None, "margins_decide": True}
         elif kind in ("RFE", "RFECV", "SelfTrainingClassifier"):
             inner, settings = base.estimator_, {**settings, "segment": None} if "RFE" in kind else settings
         is_inner = value is inner or (bool(getattr(value, "steps", None)) and value.steps[-1][1] is inner)

@@ -16,18 +16,19 @@ from sklearn.ensemble import (
 )
 from sklearn.feature_selection import RFE
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
 from airflow_labelshift.correction.transforms import BySegment, ClassWeights
 from airflow_labelshift.errors import ModelError
 from airflow_labelshift.models.scorer import LocalScorer
 from airflow_labelshift.stats.predictions import Measurement
-from tests.support.classifiers import REQUIREMENTS, TRAIN, Bench, save_function, save_sklearn
+from tests.support.classifiers import REQUIREMENTS, TRAIN, Bench, draw, save_function, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, onnx_graph, xgboost_classifier
 
 y = TRAIN[1]
@@ -125,6 +126,40 @@ def test_the_margins_of_three_classes_move_on_their_own_scale(tmp_path):
 
     model = mlflow.sklearn.load_model(str(path))
     np.testing.assert_allclose(softmax(model.decision_function(X) / 2, axis=1), model.predict_proba(X))
+
+
+WITH_MARGINS = {
+    "huber": lambda: SGDClassifier(loss="modified_huber", alpha=0.01, random_state=0),
+    "logistic": lambda: SGDClassifier(loss="log_loss", alpha=0.01, random_state=0),
+    "vectors": lambda: SVC(probability=True, random_state=0),
+    "pairs": lambda: SVC(probability=True, decision_function_shape="ovo", random_state=0),
+    "forest": lambda: lightgbm_classifier(boosting_type="rf", subsample=0.5, subsample_freq=1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*probability.*:FutureWarning")
+@pytest.mark.parametrize("weights", [(1.0, 6.0), (6.0, 1.0), (1.0, 4.0, 0.3)], ids=str)
+@pytest.mark.parametrize("name", WITH_MARGINS)
+def test_the_margins_pick_the_class_that_is_predicted(name, weights, tmp_path):
+    count = len(weights)
+    rows, labels = draw(600, [1 / count] * count, seed=0, distance=1.8)
+    saved = save_sklearn(WITH_MARGINS[name]().fit(rows, labels), tmp_path / "base", rows)
+
+    saved.adjust(tmp_path / "adjusted", ClassWeights(weights), Measurement(tuple(range(count))), rows)
+
+    model = mlflow.sklearn.load_model(str(tmp_path / "adjusted"))
+    margins = model.decision_function(rows)
+    if (name, count) == ("pairs", 3):
+        margins = np.sign(margins) @ [[1, -1, 0], [1, 0, -1], [0, 1, -1]]
+    np.testing.assert_array_equal(margins > 0 if count == 2 else margins.argmax(axis=1), model.predict(rows))
+
+
+def test_margins_that_do_not_decide_only_move(tmp_path):
+    base = FixedThresholdClassifier(HistGradientBoostingClassifier(max_iter=5), threshold=0.3).fit(X, y)
+
+    model = mlflow.sklearn.load_model(adjusted(save_sklearn(base, tmp_path / "base", X), TRIPLE))
+
+    assert_moved(base.decision_function(X), model.decision_function(X), np.log(3))
 
 
 @pytest.mark.parametrize("kind", MOVES)
