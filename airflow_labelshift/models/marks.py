@@ -67,7 +67,9 @@ def _mark_counts(part: Any) -> bool | None:
     if (
         is_a(part, "PriorAdjustedClassifier", "_AdjustedOutput")
         or (is_a(part, "Booster") and MARK.encode() in pickle.dumps(part))
-        or (is_network(part) and any(_is_marked(_first_weights(each)) for each in part.parameters()))
+        or (is_network(part) and any(_is_marked(_first_weights(each)) for each in _plain_weights(part)))
+        # Quantising takes away the weights that would show a later fit.
+        or (is_network(part) and MARK in vars(part) and any(map(_is_quantised, part.modules())))
     ):
         return True
     if is_a(part, "InferenceSession"):
@@ -82,7 +84,7 @@ def _fit_id(model: Any) -> str:
     if is_a(model, "CatBoost"):
         return str(model.get_metadata()["model_guid"])
     if is_network(model):  # The signs, which another precision leaves as they are.
-        return str(sum(zlib.crc32(np.signbit(_first_weights(each))) for each in model.parameters()))
+        return str(sum(zlib.crc32(np.signbit(_first_weights(each))) for each in _plain_weights(model)))
     sums = set()
     for part in parts_of(model) if hasattr(model, "get_params") else ():
         for field in vars(part).values():
@@ -95,14 +97,25 @@ def _fit_id(model: Any) -> str:
 
 
 def _mark_weights(network: Any) -> None:
-    for tensor in reversed(list(network.parameters())):
-        if str(tensor.dtype) == "torch.float32":
+    for tensor in reversed(_plain_weights(network)):
+        # One that is not trained may hold codes or thresholds, which must stay exact.
+        if tensor.requires_grad and str(tensor.dtype) == "torch.float32":
             values = tensor.detach().cpu().numpy()
             marked = (values.view(np.int32) & ~3 | 1).view(np.float32)
             marked = np.where(np.isfinite(values) & (values != 0), marked, values)
             if _is_marked(marked):
                 tensor.data.copy_(tensor.new_tensor(marked))
                 return
+
+
+def _plain_weights(network: Any) -> list[Any]:
+    """Without the quantised and sparse tensors, and those of a subclass, which NumPy cannot read."""
+    tensors = (each for each in network.parameters() if type(each).__name__ in ("Parameter", "Tensor"))
+    return [each for each in tensors if each.is_floating_point() and str(each.layout) == "torch.strided"]
+
+
+def _is_quantised(layer: Any) -> bool:
+    return "quantized" in type(layer).__module__ or len(_plain_weights(layer)) < len(list(layer.parameters()))
 
 
 def _first_weights(tensor: Any) -> Any:

@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 
 from airflow_labelshift.errors import ModelError
+from airflow_labelshift.models.marks import MARK, holds_correction, mark
 from airflow_labelshift.models.scorer import LocalScorer
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, save_function
 from tests.support.model_kinds import (
@@ -172,3 +173,49 @@ def test_a_corrected_network_is_known_by_its_weights_until_it_is_trained_further
         torch.nn.functional.cross_entropy(network.logits(rows), torch.tensor(TRAIN[1])).backward()
         optimizer.step()
     saved(network, "trained further").check_uncorrected()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.parametrize(
+    "kind", ["half", "bfloat", "integer", "codes", "tiny", "quantised", "sparse", "tied"]
+)
+def test_the_mark_changes_only_the_last_bits_of_trainable_single_precision_weights(kind, tmp_path):
+    import torch
+
+    values = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    values = {
+        "half": values.half,
+        "bfloat": values.bfloat16,
+        "integer": lambda: torch.arange(100),
+        "codes": lambda: torch.arange(100.0),
+        "tiny": lambda: values[0],
+        "quantised": lambda: torch.quantize_per_tensor(values, 0.01, 0, torch.qint8),
+        "sparse": values.to_sparse,
+        "tied": values.clone,
+    }[kind]()
+    network = torch.nn.Module()
+    is_trained = kind not in ("integer", "codes", "quantised")
+    network.first = network.second = torch.nn.Parameter(values.clone(), requires_grad=is_trained)
+    assert not holds_correction(network, tmp_path)
+
+    mark(network)
+
+    assert network.first is network.second
+    assert holds_correction(network, tmp_path)
+    torch.testing.assert_close(network.first.data, values, atol=0, rtol=4e-7 * (kind == "tied"))
+    del vars(network)[MARK]
+    assert holds_correction(network, tmp_path) == (kind == "tied")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_corrected_network_is_known_once_it_is_quantised(tmp_path):
+    import torch
+
+    from tests.support.networks import Network
+
+    mark(network := Network())
+
+    assert holds_correction(torch.ao.quantization.quantize_dynamic(network), tmp_path)
+    assert not holds_correction(torch.ao.quantization.quantize_dynamic(Network()), tmp_path)
