@@ -56,7 +56,9 @@ def readings(times: pd.Series, zone: str) -> list[pd.Series]:
     if not zone:
         return [clocks] if clocks.equals(instants) else [clocks, instants]
     seen = _ends(clocks, offsets)
-    by_offsets = {_offsets_in(name, seen): name for name in reversed(zone.split())}
+    # The machine that made the record may list more zones than this one, as a Spark executor may lack some.
+    listed = [name for name in zone.split() if name in _zones()] or zone.split()
+    by_offsets = {_offsets_in(name, seen): name for name in reversed(listed)}
     names = [by_offsets[_own(seen)]] if _own(seen) in by_offsets else by_offsets.values()
     return [instants.dt.tz_localize("UTC").dt.tz_convert(name) for name in names]
 
@@ -78,4 +80,4 @@ def _own(seen: Offsets) -> tuple[object, ...]:
 
 
 def _offsets_in(name: str, seen: Offsets) -> tuple[object, ...]:
-    return tuple(time.to_pydatetime(warn=False).astimezone(_zones()[name]).utcoffset() for time, _ in seen)
+    return tuple(time.to_pydatetime(warn=False).astimezone(ZoneInfo(name)).utcoffset() for time, _ in seen)

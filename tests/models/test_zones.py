@@ -111,6 +111,15 @@ def test_sparks_executors_and_a_refit_use_the_holdouts_zone(saved, tmp_path):
         np.testing.assert_allclose(answer.scores, FITTED.predict_proba(timed(YEAR)))
 
 
+def test_a_recorded_zone_that_this_machine_lacks_is_passed_over(saved):
+    model = LocalScorer(saved)
+    model.zones = {"at": "Atlantic/Unlisted Europe/Berlin"}
+
+    scores = model.predict(timed(YEAR).assign(at=timed(YEAR)["at"].dt.tz_convert("UTC"))).scores
+
+    np.testing.assert_allclose(scores, FITTED.predict_proba(timed(YEAR)))
+
+
 def test_the_parts_of_a_source_may_have_different_zones(saved):
     rows = timed(YEAR).assign(label=y)
     parts = [rows[:200], rows[200:].assign(at=rows["at"].dt.tz_convert("+02:00"))]
