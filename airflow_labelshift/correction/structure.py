@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
@@ -152,6 +152,12 @@ def known_categories(model: Any, names: list[str]) -> dict[str, list[Any]]:
             tables = [each.tolist() for each in getattr(reader, "categories_", ())]
         found |= dict(zip(columns, tables)) if len(columns) == len(tables) else {}
     return found
+
+
+def hashed_categories(parts: Iterable[Any]) -> list[str]:
+    """The columns that any CatBoost among ``parts`` takes as categories, of which it keeps only hashes."""
+    boosters = (part for part in parts if is_a(part, "CatBoost") and part.is_fitted())
+    return [each.feature_names_[at] for each in boosters for at in each.get_cat_feature_indices()]
 
 
 def _column_readers(model: Any) -> list[Any]:

@@ -117,7 +117,8 @@ def _locate(slots: Slots, column: pd.Series) -> tuple[Indices, Floats]:
     if not slots.texts and types.infer_dtype(column) != "string":
         return np.where(column.isna(), MISSING, OTHER), none
     codes, texts = _texts(column)
-    known = {text: slot for slot, text in enumerate(slots.texts, FIRST_VALUE)}
+    spell = str.title if column.dtype == bool else str  # The text true is read from a CSV as True.
+    known = {spell(text): slot for slot, text in enumerate(slots.texts, FIRST_VALUE)}
     # A gap has the code -1, and so takes the last entry.
     by_code = [*(known.get(text, OTHER) if text.strip() else MISSING for text in texts), MISSING]
     return np.array(by_code)[codes], none

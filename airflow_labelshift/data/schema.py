@@ -23,8 +23,9 @@ class Schema:
         self.widened: set[str] = set()
         """Columns whose type differs from the one that earlier chunks were given."""
         self.untyped: set[str] = set()
-        self._declared = set(declared)
-        self._kinds: dict[str, str | None] = dict(declared)
+        self._declared = {name for name, kind in declared.items() if kind != "category"}
+        self._categories = declared.keys() - self._declared
+        self._kinds: dict[str, str | None] = {name: declared[name] for name in self._declared}
         self._with_gaps = with_gaps
         self._types: dict[str, pa.DataType] = {}
         self._names: list[str] = []
@@ -72,7 +73,7 @@ class Schema:
         so_far = self._kinds.get(name)
         if name in self._declared or name not in chunk.untyped or so_far == "text":
             return so_far
-        kind = self._kinds[name] = infer_type(name, chunk, so_far)
+        kind = self._kinds[name] = infer_type(name, chunk, so_far, is_category=name in self._categories)
         if so_far not in (None, kind) or (kind == "text" and self._types.get(name) == pa.int64()):
             self._kinds[name], self._types[name] = "text", pa.string()
             self.widened.add(name)

@@ -40,7 +40,7 @@ class Selection:
     without: tuple[str, ...] = ()
     """Left out of the others."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """``text``, ``integer``, ``float``, ``boolean``, ``datetime``, ``clock``, ``id`` or ``label``."""
+    """Each is text, integer, float, boolean, datetime, clock, id, label or category."""
     complete: tuple[str, ...] = ()
     """Columns in which a gap is an error."""
     escaped: bool = False

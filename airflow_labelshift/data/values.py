@@ -17,6 +17,8 @@ GAPS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "
 _TRUE, _FALSE = pa.array([*YES, "1", "1.0"]), pa.array([*NO, "0", "0.0"])
 _OTHER_MARK = {".": ",", ",": "."}
 _UNTELLING = r"^([^.,]*|[-+]?[1-9]\d{0,2}[.,]\d{3})$"
+# As numbers or booleans, other categories would lose their spelling: +44, 1.50, NA, or true beside TRUE.
+_PLAIN_CATEGORIES = (r"0|-?[1-9]\d{0,17}", "true|false", "True|False", "TRUE|FALSE")
 _LARGEST_EXACT_FLOAT = 2**53
 _ZONED_TIME = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 _EPOCH_UNITS = {"%s": 1, "%Q": 1000}
@@ -27,8 +29,10 @@ _MONTHS = ["%b %Y", "%B %Y", "%m/%Y"]
 _FORMATS = [day + time for day in _NUMERIC_DAYS + _NAMED_DAYS for time in _TIMES] + _MONTHS
 
 
-def infer_type(name: str, chunk: Chunk, so_far: str | None) -> str | None:
+def infer_type(name: str, chunk: Chunk, so_far: str | None, *, is_category: bool) -> str | None:
     """The type of a text column that nobody declared, or None while it has only gaps."""
+    if is_category and not any(_all(chunk.table[name], f"^({each})$") for each in _PLAIN_CATEGORIES):
+        return "text"
     values = _in_ascii(_cleaned(chunk.table[name]))
     if len(filled := values.drop_null()) == 0:
         return so_far

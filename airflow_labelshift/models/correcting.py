@@ -111,7 +111,7 @@ class CorrectableModel(LoadedModel):
             fault = self._lost_settings(rows, asked)
         else:
             model = asked.train_fn(
-                rows.X, pd.Series(rows.y, index=rows.X.index, name=asked.label), rows.weights
+                self.respelled(rows.X), pd.Series(rows.y, index=rows.X.index, name=asked.label), rows.weights
             )
             method, warnings = "train_fn", []
             if hasattr(model, "predict_proba") and not hasattr(model, "classes_"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +28,10 @@ _TYPE_NAMES = {
     DataType.datetime: "clock",
 }
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_FLAG_SPELLINGS = ((False, True), ("false", "true"), ("False", "True"), ("FALSE", "TRUE"))
+_UNSEEN = "a category that no model has seen"
+# A tree may ask for a category in only some rows.
+_ROWS_OF_A_VALUE, _PROBED_ROWS = 100, 2000
 _GRAPH_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(string)": "object"}
 
 
@@ -202,6 +207,49 @@ def _category_key(value: Any) -> Any:
     with suppress(ValueError):
         return pd.Timestamp(text) if re.match(r"\d{4}-\d\d-\d\d", text) else text
     return text
+
+
+def in_known_spelling(frame: pd.DataFrame, name: Any, ask: Callable[[pd.DataFrame], Any]) -> pd.DataFrame:
+    """Respell a column, "true" as True or "07" as 7, if the model knows only the other spelling.
+
+    CatBoost lists no categories, but it knows those that ``ask`` scores otherwise than an unseen one.
+    """
+    column = frame[name]
+    if pd.api.types.infer_dtype(column) not in ("string", "boolean", "categorical"):
+        return frame
+    found = pd.Series(column.dropna().unique(), dtype=object)
+    texts = found.astype(str).str.strip().str.lower().set_axis(found)
+    flags, codes = (texts[texts.str.fullmatch(each)] for each in ("true|false", r"[-+]?\d+(\.0*)?"))
+    spellings: list[dict[Any, Any]] = [
+        {value: each[text == "true"] for value, text in flags.items()} for each in _FLAG_SPELLINGS
+    ]
+    spellings.append({value: int(text.partition(".")[0]) for value, text in codes.items()})
+
+    def with_values(rows: pd.DataFrame, values: Any) -> pd.DataFrame:
+        rows = rows.copy(deep=False)
+        rows[name] = values
+        return rows
+
+    for spelling in spellings:
+        # To CatBoost, 7 is "7", but True is not "True".
+        changed = [old for old, new in spelling.items() if old != (str(new) if type(new) is int else new)]
+        if not changed:
+            continue
+        rows = frame[column.isin(changed)].groupby(name, observed=True).head(_ROWS_OF_A_VALUE)[:_PROBED_ROWS]
+        tried = (_UNSEEN, rows[name], [spelling[value] for value in rows[name]])
+        try:
+            unseen, as_it_is, respelled = (ask(with_values(rows, values)) for values in tried)
+        except Exception:  # The column is not one of its categories.
+            return frame
+        if np.array_equal(as_it_is, unseen) and not np.array_equal(respelled, unseen):
+            if len(set(spelling.values())) < len(spelling):
+                raise DataError(
+                    f"Column {name!r} spells a category in several ways, such as {changed[0]!r}, and "
+                    "CatBoost does not show whether it learnt them as one. Spell them alike, or log the "
+                    "model with a signature."
+                )
+            return with_values(frame, column.astype(object).map(dict(zip(found, found)) | spelling))
+    return frame
 
 
 def may_be_documents(data: Any, raw: Any) -> bool:

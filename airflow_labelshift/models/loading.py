@@ -69,7 +69,10 @@ class LoadedModel:
         self._categories = {name: each for name, each in known.items() if name not in declared}
         # Read as text, "007" keeps its zeros.
         texts = [name for name, each in self._categories.items() if any(isinstance(one, str) for one in each)]
-        self.types = declared | dict.fromkeys(texts if self.columns else (), "text")
+        hashed = structure.hashed_categories(structure.first_readers(self.raw)) if self.columns else ()
+        self.types = dict.fromkeys(hashed, "category") | declared
+        self.types |= dict.fromkeys(texts if self.columns else (), "text")
+        self._has_hashes = schema is None and bool(structure.hashed_categories(structure.parts_of(self.raw)))
         specs = schema.inputs if schema is not None and schema.has_input_names() else ()
         self.optional_columns = [str(spec.name) for spec in specs if inputs.is_optional(spec)]
 
@@ -132,7 +135,19 @@ class LoadedModel:
 
     def _stored(self, frame: pd.DataFrame) -> pd.DataFrame:
         frame = inputs.select(frame, self._names, self.optional_columns)
-        return inputs.as_known_categories(frame, self._categories)
+        return self.respelled(inputs.as_known_categories(frame, self._categories))
+
+    def respelled(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """``frame`` with its flags and codes as a CatBoost in the model learnt them."""
+
+        def ask(rows: pd.DataFrame) -> Any:
+            rows = inputs.as_known_categories(inputs.select(rows, self._names, []), self._categories)
+            return ask_estimator(self.raw, self._as_in_training(rows), True).scores
+
+        for name in frame.columns if self._has_hashes else ():
+            if name not in self._categories:
+                frame = inputs.in_known_spelling(frame, name, ask)
+        return frame
 
     def _forms(self, frame: pd.DataFrame) -> Iterator[Any]:
         """What the estimator may have been trained on, the likeliest first.

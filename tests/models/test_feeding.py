@@ -16,9 +16,11 @@ from sklearn.pipeline import Pipeline, make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from airflow_labelshift import estimate_shift, fit_weighted
+from airflow_labelshift.data import open_files
 from airflow_labelshift.errors import DataError, ModelError
 from airflow_labelshift.models import inputs
 from airflow_labelshift.models.scorer import LocalScorer
+from airflow_labelshift.steps.scoring import summarize_batch
 from tests.support.classifiers import HOLDOUT, REQUIREMENTS, TRAIN, TRIPLE, Bench, draw, save_sklearn
 from tests.support.model_kinds import catboost_classifier, lightgbm_classifier, xgboost_classifier
 
@@ -289,6 +291,76 @@ def test_categories_of_any_type_are_matched_in_any_format(reader, values, has_si
     bench = Bench(model, tmp_path, (frame, y), suffix=suffix)
 
     np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame), atol=1e-6)
+
+
+def catboost_on(values, folder, wrap=lambda booster: booster):
+    kinds = pd.Series(values)[np.digitize(X["b"], [0, 1][: len(values) - 1])]
+    frame = X[["a"]].assign(kind=kinds.to_numpy())
+    fitted = wrap(catboost_classifier(cat_features=["kind"])).fit(frame, y)
+    return frame, fitted, save_sklearn(fitted, folder / "base", frame, signature=False)
+
+
+@pytest.mark.parametrize(
+    ("learnt", "written"),
+    [
+        (["false", "true"], None),
+        (["False", "True"], None),
+        (["FALSE", "TRUE"], None),
+        (["false", "true", "TRUE"], None),
+        (["007", "7", "8"], None),
+        (["1.0", "1.50", "2"], None),
+        (["1", "NA", "2"], None),
+        (["+1", "+44", "+49"], None),
+        ([False, True], None),
+        ([False, True], ["false", "true"]),
+        ([7, 8, 9], ["007", "8.0", "9"]),
+    ],
+    ids=str,
+)
+def test_catboost_gets_the_categories_of_a_csv_as_it_learnt_them(learnt, written, tmp_path):
+    frame, fitted, model = catboost_on(learnt, tmp_path)
+    rows = frame.assign(kind=frame["kind"].map(dict(zip(learnt, written or learnt, strict=True))))
+
+    bench = Bench(model, tmp_path, (rows, y), suffix=".csv")
+
+    np.testing.assert_allclose(bench.holdout.predictions.scores, fitted.predict_proba(frame))
+
+
+@pytest.mark.parametrize("values", [["false", "true"], ["False", "True"], [False, True]], ids=str)
+def test_catboost_behind_other_steps_is_scored_and_trained_on_its_own_flags(values, tmp_path):
+    def train(rows, labels, weights):
+        assert rows["kind"].tolist() == frame["kind"].tolist()
+        return fitted
+
+    frame, fitted, model = catboost_on(
+        values, tmp_path, lambda last: make_pipeline(FunctionTransformer(), last)
+    )
+
+    bench = Bench(model, tmp_path, (frame.assign(a=X["a"] + 0.01), y), suffix=".csv")
+
+    np.testing.assert_allclose(
+        bench.holdout.predictions.scores, fitted.predict_proba(frame.assign(a=X["a"] + 0.01))
+    )
+    bench.refit((frame, y), TRIPLE, train_fn=train)
+
+
+def test_flags_that_are_text_in_parquet_are_the_same_values_in_a_csv(tmp_path):
+    frame, _, model = catboost_on(["false", "true"], tmp_path)
+    holdout = Bench(model, tmp_path, (frame, y)).holdout
+    frame.to_csv(tmp_path / "batch.csv", index=False)
+
+    batch = summarize_batch(
+        open_files(tmp_path / "batch.csv"), model, holdout.measurement, columns=holdout.columns
+    )
+
+    np.testing.assert_array_equal(batch.columns.counts, holdout.columns.counts.sum(axis=1))
+
+
+def test_two_spellings_of_which_catboost_knows_one_are_refused(tmp_path):
+    frame, _, model = catboost_on([7, 8, 9], tmp_path)
+
+    with pytest.raises(DataError, match=r"'kind' spells a category in several ways, such as '0\d'"):
+        model.predict(frame.assign(kind=np.where(X["a"] > 0, "0", "") + frame["kind"].astype(str)))
 
 
 def coded_beside_a_category(frame):
