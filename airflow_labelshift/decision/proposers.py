@@ -204,7 +204,7 @@ def _base(diagnosis: Diagnosis) -> Iterator[Proposal]:
         return
     if diagnosis.finding is None:
         yield _back_to_base(diagnosis, at_todays_mix(diagnosis, Margin()), "scores", causes.MixReturned())
-    at_source = Trial(margin=NOT_SURELY_WORSE, prevalence=np.array(diagnosis.holdout.source_prevalence))
+    at_source = _at_source_mix(diagnosis, NOT_SURELY_WORSE)
     if diagnosis.tells_the_mix and _harms_if_rebalanced(diagnosis):
         yield _back_to_base(diagnosis, at_source, "scores", causes.SourceInDoubt())
     if case.history.serving_basis == "scores" and diagnosis.labels.is_disputed:
@@ -259,8 +259,14 @@ def at_todays_mix(diagnosis: Diagnosis, margin: Margin) -> Trial:
     """Return a trial on the holdout at the estimate, or at the source mix where the estimate says nothing."""
     case, estimate = diagnosis.case, diagnosis.estimate
     if estimate is None or not diagnosis.tells_the_mix:
-        return case.sized(Trial(margin=margin, prevalence=np.array(diagnosis.holdout.source_prevalence)))
+        return _at_source_mix(diagnosis, margin)
     return case.sized(Trial(margin=margin, prevalence=estimate.prevalence, covariance=estimate.covariance))
+
+
+def _at_source_mix(diagnosis: Diagnosis, margin: Margin) -> Trial:
+    return diagnosis.case.sized(
+        Trial(margin=margin, prevalence=np.array(diagnosis.holdout.source_prevalence))
+    )
 
 
 def labels_know_better(diagnosis: Diagnosis) -> bool:

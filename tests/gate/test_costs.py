@@ -62,6 +62,21 @@ def test_a_correction_that_only_lengthens_a_full_queue_is_not_made():
     assert answer.outlook.candidate.missed == answer.outlook.serving.missed
 
 
+def test_a_return_to_the_base_for_disputed_labels_is_judged_at_the_batchs_amounts_and_capacity():
+    def disputed(factor):
+        monitor, rows = watch(capacity=2500), payments(5000, 0.25, seed=1)
+        monitor.adopt(check(monitor, rows))
+        monitor.learn(0, rows["is_fraud"] * (rows.index % 12 == 0), rows["score"], columns=rows)
+        rows = payments(5000, 0.25, seed=2)
+        return check(monitor, rows.assign(amount=factor * rows["amount"]), day=1).decision
+
+    as_ever, smaller = disputed(1), disputed(0.1)
+
+    assert as_ever.cause.code == smaller.cause.code == "disputed"
+    assert as_ever.candidate.trial.capacity == 0.5
+    assert smaller.gain.candidate_loss < as_ever.gain.candidate_loss / 1.5
+
+
 def test_rarer_but_larger_frauds_do_not_raise_the_cut_off():
     rarer = payments(20_000, 0.015, seed=1)
 
