@@ -21,7 +21,7 @@ from airflow_labelshift.decision.rules import Rule
 from airflow_labelshift.decision.source import is_source_in_doubt
 from airflow_labelshift.policy import Verdict
 from airflow_labelshift.stats.covariate import lead_over_covariate_shift
-from airflow_labelshift.stats.gain import Gain, class_means
+from airflow_labelshift.stats.gain import ONE_SIDED_95, Gain, class_means
 
 # The rows that the holdout must be worth once it is reweighted to the new mix (Kish). With fewer, a class is
 # so loosely known that any change fits as more of it.
@@ -257,7 +257,9 @@ def covers(hold: Hold, diagnosis: Diagnosis, transform: Transform, trial: Trial 
 
     case = diagnosis.case
     least = min(_SAME_MIX_OF_GAIN * gain_over(case.serving).share, _SAME_MIX_OF_LOSS)
-    return not Margin(max(least, case.policy.min_gain)).is_met_by(gain_over(hold.transform))
+    # A refused estimate had an error as large as today's, and two unlucky ones must not get round a person.
+    errors = ONE_SIDED_95 * (np.sqrt(2) if hold.state in REFUSED else 1)
+    return not Margin(max(least, case.policy.min_gain), errors).is_met_by(gain_over(hold.transform))
 
 
 def present_move(batches: Sequence[BatchRecord]) -> list[BatchRecord]:

@@ -109,6 +109,12 @@ def test_a_correction_on_a_rebalanced_holdout_goes_when_the_deployed_mix_comes()
     assert tell(72, 0.5, days)["adopt"] == 3
 
 
+def test_a_refusal_holds_although_the_refused_estimate_and_a_later_one_err_in_opposite_ways():
+    holdout_share, days = story(129, 12)
+
+    assert tell(129, holdout_share, days[:8])["roll back"] == 1
+
+
 def test_no_story_leaves_a_worse_model_serving():
     seen = Counter()
     for seed in range(40):
