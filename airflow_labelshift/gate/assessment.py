@@ -159,7 +159,8 @@ def assess(
     renewal = decide_on_renewal(case, result.decision, renewable, attempts) if renewable else None
     decision, diagnosis = renewal or result.decision, result.diagnosis
     grounds, segments = explain(result.decision), parts.results if parts else {}
-    if moved := name_the_moved(segments, case.holdout):
+    # Shares that were read off scores which no mix explains would mislead.
+    if decision.verdict != Verdict.OTHER_SHIFT and (moved := name_the_moved(segments, case.holdout)):
         grounds = because("and_then", first=grounds, second=moved)
     if renewal:
         is_call = result.decision.action == Action.INVESTIGATE

@@ -225,6 +225,7 @@ def test_a_fault_in_one_region_calls_and_names_it():
 
     assert answer(found) == ("other_shift", "investigate")
     assert found.reason.startswith('In the segment "south": No class mix explains')
+    assert '"south" (class' not in found.reason
 
 
 def test_no_segment_is_called_moved_in_a_quiet_year():
