@@ -59,7 +59,6 @@ class Rule(StrEnum):
     # The rules on labels that trickle in, stop, or are wrong.
     DELAY_CURVES = "delay curves"
     YOUNG_LABELS = "young labels"
-    UNEVEN_DELAYS = "uneven delays"
     SEEN_OUTCOMES = "seen outcomes"
     UNSEEN_TAIL = "unseen tail"
     FIRST_LABELS = "first labels"
@@ -70,6 +69,11 @@ class Rule(StrEnum):
     KEEPS_ITS_TURN = "keeps its turn"
     USUAL_LOSS = "usual loss"
     REFUSAL = "refusal"
+    # The rules on delays that change.
+    CHANGE_OF_SPEED = "change of speed"
+    UNUSUAL_DELIVERIES = "unusual deliveries"
+    OWN_PACE = "own pace"
+    DELIVERY_DAYS = "delivery days"
 
     @property
     def is_on(self) -> bool:

@@ -24,7 +24,7 @@ AUDIT_ALPHA = 0.01
 # With enough labels any difference is significant; these say when one matters.
 _MATERIAL_DISTANCE = 0.05
 _MATERIAL_ERROR = 0.05
-_MATERIAL_SKEW = 0.02
+MATERIAL_SKEW = 0.02
 # Log odds that rows were chosen by class: a sample is fair up to the first. One that lacks a class must
 # show itself fair by the second.
 _BENEFIT_OF_DOUBT, _DOUBT_OF_ABSENCE = 1.0, 3.0
@@ -129,7 +129,7 @@ def skew_of(holdout: Holdout, rows: Labels, batch: BatchRecord) -> Skew:
         lacking = np.maximum(np.array(batch.variance) - parts @ residuals**2, 0)
         variance += lacking * noise[is_heavy].sum() / parts[is_heavy].sum()
     error = np.sqrt(variance * design_effect + 1e-300)
-    is_material = np.abs(gap) > _MATERIAL_SKEW * np.sqrt(batch.variance) + 1e-6
+    is_material = np.abs(gap) > MATERIAL_SKEW * np.sqrt(batch.variance) + 1e-6
     return Skew(values, gap, error, gap / error * is_material, design_effect)
 
 

@@ -8,22 +8,26 @@ import numpy as np
 import scipy
 
 from airflow_labelshift.decision import causes
-from airflow_labelshift.decision.case import BatchRecord, Labelled, Place
+from airflow_labelshift.decision.case import BatchRecord, Labelled, Numbers, Place
 from airflow_labelshift.decision.labels import KEPT_BATCHES, skew_limit
 from airflow_labelshift.decision.rules import Rule
-from airflow_labelshift.gate.audit import outcome_of_shares
+from airflow_labelshift.gate.audit import MATERIAL_SKEW, outcome_of_shares
 from airflow_labelshift.gate.unreported import Reported, lacking_outcomes
 from airflow_labelshift.policy import AuditOutcome
 from airflow_labelshift.stats.arrays import Floats, Indices, Mask
+from airflow_labelshift.stats.delay_changes import Changes, find_changes
 from airflow_labelshift.stats.delays import (
     LONGEST_PAUSE,
     SURELY_SOME,
     Delays,
+    Timeline,
     count_rows,
     expected_pending,
     fit_delays,
     information,
     quartiles,
+    silent_class,
+    with_own_pace,
 )
 from airflow_labelshift.stats.holdout import Holdout
 from airflow_labelshift.stats.labelled import KeptRows, own_bias, with_bias
@@ -38,15 +42,12 @@ _LEAST_KNOWN = 0.15
 _ALL_KNOWN = 0.99
 # Batches differ in how fast their labels come: the error of the pending part, in log odds.
 _SPEED_ERROR = 0.1
-# Where batches of one age differ by this share of their rows in how many are labelled, as when a weekend
-# delays some, a late batch would pass for a shift of that size.
-_MOST_UNEVEN = 0.1
 # An unseen tail that leaves the log odds open by more than this makes a bound of the labels, and no measure.
 _WIDEST_RANGE = 0.5
 # With more rows than this never labelled, the others are a sample, and must score like one.
 _MOST_LOST = 0.2
-# A reweighted sample is unfair only if its mean score is off by this many standard deviations of a row's.
-_MATERIAL_SKEW = 0.1
+# The error that the curves give the mean score of a very young sample, in standard deviations of a row's.
+_CURVES_SKEW = 0.03
 # Labels have stopped after this many of their usual intervals, and had such a thing if they came so often.
 _MISSED_DELIVERIES = 3
 # First labels with under this share of the usual rows outside one class look like a column that was filled.
@@ -77,13 +78,19 @@ class Completed:
         The share of a whole batch's information that the labels hold. If 0, they say nothing yet.
     rows, origins
         A pending row is there once for each class. `origins` are the positions of the rows that were given.
+    skew
+        Where many rows will never have a label, and the others stand for them: as for `Labelled`.
     """
 
     shares: Shares
     known: float
     rows: KeptRows | None = None
     origins: Indices | None = None
-    is_fair: bool = True
+    skew: Numbers = ()
+
+    @property
+    def is_fair(self) -> bool:
+        return all(abs(each) < skew_limit(len(self.skew)) for each in self.skew)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +116,46 @@ class Feed:
     @cached_property
     def delays(self) -> Delays | None:
         """The curves as of the last news, so that a feed that has died is not taken for one that is done."""
+        has_curves = self.news and Rule.DELAY_CURVES.is_on
+        return fit_delays(self._timeline, self.holdout.source_prevalence) if has_curves else None
+
+    @cached_property
+    def _timeline(self) -> Timeline:
         related = (each for each in self.batches if each.outcome != AuditOutcome.UNRELATED)
-        arrivals = [each.arrivals for each in related if each.arrivals]
-        if not self.news or not Rule.DELAY_CURVES.is_on:
-            return None
-        return fit_delays(arrivals, self.holdout.source_prevalence, now=self.news[-1], step=self._step)
+        arrivals, now = [each.arrivals for each in related if each.arrivals], self.news[-1]
+        begun = [each for each in arrivals if each.origin <= now + self._step / 2]
+        timeline = Timeline(begun, now, self._step, silent_class(arrivals))
+        return timeline.at_deliveries() if Rule.DELIVERY_DAYS.is_on else timeline
+
+    @cached_property
+    def _changes(self) -> Changes:
+        return find_changes(self._timeline)
+
+    @cached_property
+    def _curves_since(self) -> dict[float, Delays | None]:
+        stretches = self._changes.stretches if Rule.CHANGE_OF_SPEED.is_on else []
+        return {
+            each.batches[0].origin: fit_delays(each, self.holdout.source_prevalence) for each in stretches
+        }
+
+    def _known(self, delays: Delays, origin: float, now: float) -> Floats:
+        """Return the share of a batch that is known, by scenario, quartile and class.
+
+        A change in the delays may be a passing one, so it only adds scenarios: the curves of the batch's own
+        stretch, that nothing has been reported since a shortfall began, and that a surplus left none to come.
+        """
+        own = [each for since, each in self._curves_since.items() if since <= origin][-1:]
+        scenarios = [each.known(now - origin) for each in (delays, *own) if each]
+        shortfalls = {
+            at: delays.known(since - origin)[..., at] * (since > origin - delays.step / 2)
+            for at, since in self._changes.shortfalls.items()
+        }
+        surpluses = dict.fromkeys(self._changes.surpluses, np.array(1 - delays.lost))
+        for known in filter(None, (shortfalls, surpluses) if Rule.UNUSUAL_DELIVERIES.is_on else ()):
+            scenarios.append(scenarios[0].copy())
+            for at, share in known.items():
+                scenarios[-1][..., at] = share
+        return np.concatenate(scenarios)
 
     @cached_property
     def silence(self) -> int:
@@ -151,15 +193,12 @@ class Feed:
 
     def complete(self, batch: Labelled, *, now: float) -> Completed | None:
         """Return a batch with its pending rows shared out, or None if its labels can be taken as they are."""
-        delays, rows, k = self.delays, batch.partial or batch.rows, len(self.holdout.classes)
-        if (
-            delays is None
-            or rows is None
-            or batch.arrivals is None
-            or batch.outcome == AuditOutcome.UNRELATED
-        ):
+        rows, k = batch.partial or batch.rows, len(self.holdout.classes)
+        if rows is None or batch.arrivals is None or batch.outcome == AuditOutcome.UNRELATED:
             return None
-        known, bins = delays.known(now - batch.arrivals.origin), quartiles(self.holdout, rows.scores)
+        if (delays := self.delays) is None:
+            return None
+        known, bins = self._known(delays, batch.arrivals.origin, now), quartiles(self.holdout, rows.scores)
         labels = np.where(rows.labels == delays.silent, k, rows.labels)
         is_sample = delays.lost > _MOST_LOST or not (labels == k).any()
         if batch.rows and (not batch.skew and delays.silent is None):
@@ -167,6 +206,9 @@ class Feed:
         if batch.rows and known[..., np.arange(k) != delays.silent].min() > _ALL_KNOWN * (1 - delays.lost):
             return None
         table = count_rows(bins, labels, rows.weights, k)
+        expected = rows.weights @ reweight_scores(rows.scores, self._factors) / rows.size
+        if not is_sample and Rule.OWN_PACE.is_on:
+            known = with_own_pace(known, table, expected)
         if is_sample:
             table[:, -1] = 0
             added = table[:, :-1] * (1 / np.maximum(known, 1e-3) - 1)
@@ -174,7 +216,6 @@ class Feed:
             added = expected_pending(table, known, self.holdout.source_prevalence)
         totals = table[:, :-1] + added
         mixes = totals.sum(axis=1) / np.maximum(totals.sum(axis=(1, 2))[:, None], 1e-12)
-        expected = rows.weights @ reweight_scores(rows.scores, self._factors) / rows.size
         blend = _nearest(mixes, expected)
         mix, total = blend @ mixes, np.tensordot(blend, totals, 1)
         by_class = (np.tensordot(blend, known, 1) * (total + 1e-9)).sum(axis=0) / (total + 1e-9).sum(axis=0)
@@ -187,20 +228,18 @@ class Feed:
             on_time = float(table[:, :-1].sum() / rows.size / (mix @ by_class + 1e-9))
             share = information(mix, by_class) * min(on_time, 1)
             size = rows.size * share
-        shares, size = self._shares(batch.record, mix, mixes, size=size, share=share)
+        shares, size = _shares(delays, batch.record, mix, mixes, size=size, share=share)
         is_wide = np.ptp(mixes, axis=0).sum() > _WIDEST_RANGE * (mix @ (1 - mix))
         is_beyond = (np.abs(mix - expected) > 3 * np.sqrt(expected * (1 - expected) / size)).any()
         is_open = is_wide and not is_beyond and Rule.UNSEEN_TAIL.is_on
-        spread = delays.spread[delays.position(now - batch.arrivals.origin)]
-        is_open = is_open or (spread > _MOST_UNEVEN and not is_sample and Rule.UNEVEN_DELAYS.is_on)
         if is_open or share < _LEAST_KNOWN * Rule.YOUNG_LABELS.is_on or not table[:, :-1].any():
             return Completed(shares, 0.0)
         added = np.tensordot(blend, added, 1)
         origins, labels, weights = _shared_out(rows, labels, bins, table, added, is_sample=is_sample)
         whole = with_bias(self.holdout, rows.scores[origins], labels, weights * size / weights.sum())
         whole = whole.as_in(rows, origins)
-        is_fair = not is_sample or _scores_alike(whole, batch.record)
-        return Completed(shares, share, whole, origins, is_fair)
+        skew = _skew(whole, batch.record, step=shares.step, known=share) if is_sample else ()
+        return Completed(shares, share, whole, origins, skew)
 
     @cached_property
     def _step(self) -> float:
@@ -213,17 +252,6 @@ class Feed:
     @property
     def _factors(self) -> Floats:
         return np.asarray(np.exp(own_bias(self.holdout)) * (1 if self.serving is None else self.serving))
-
-    def _shares(
-        self, record: BatchRecord, mix: Floats, mixes: Floats, *, size: float, share: float
-    ) -> tuple[Shares, float]:
-        """Return the final mix with its error, and how many observed labels would tell as much."""
-        assert self.delays is not None
-        spread, is_told = mix * (1 - mix), np.arange(len(mix)) != self.delays.silent
-        of_curves = (_SPEED_ERROR**2 + 1 / self.delays.rows[is_told].mean()) * (1 - share) ** 2
-        size = max(1 / (1 / max(size, 1e-9) + of_curves * float(spread.max())), 1.0)
-        step = max(1 / size - 1 / max(record.rows, 1), 1e-9)
-        return Shares(mix, spread * step + (np.abs(mixes - mix).max(axis=0) / 2) ** 2, step), size
 
     def _as_evidence(self, batch: Labelled) -> Labelled:
         found = self.complete(batch, now=self.news[-1]) if self.news else None
@@ -243,7 +271,7 @@ class Feed:
             batch = replace(batch, outcome=AuditOutcome.INCONCLUSIVE)
         if (found and not found.known) or (batch.rows and self._is_in_doubt(batch)):
             batch = _held(batch)
-        return replace(batch, partial=None)
+        return replace(batch, partial=None, skew=found.skew if found else batch.skew)
 
     def _lacking_outcomes(self, batches: Sequence[Labelled]) -> set[str]:
         """Return the keys of those that may have been filled in where outcomes are still to come."""
@@ -319,6 +347,17 @@ class Feed:
         return np.isin(np.arange(len(source)), [negative, int(source.argmax())])
 
 
+def _shares(
+    delays: Delays, record: BatchRecord, mix: Floats, mixes: Floats, *, size: float, share: float
+) -> tuple[Shares, float]:
+    """Return the final mix with its error, and how many observed labels would tell as much."""
+    spread, is_told = mix * (1 - mix), np.arange(len(mix)) != delays.silent
+    of_curves = (_SPEED_ERROR**2 + 1 / delays.rows[is_told].mean()) * (1 - share) ** 2
+    size = max(1 / (1 / max(size, 1e-9) + of_curves * float(spread.max())), 1.0)
+    step = max(1 / size - 1 / max(record.rows, 1), 1e-9)
+    return Shares(mix, spread * step + (np.abs(mixes - mix).max(axis=0) / 2) ** 2, step), size
+
+
 def _held(batch: Labelled) -> Labelled:
     return replace(batch, outcome=AuditOutcome.PENDING, rows=None, known=0.0)
 
@@ -354,7 +393,9 @@ def _shared_out(
     return np.concatenate([seen, pending[at]]), np.concatenate([labels[seen], classes]), weights
 
 
-def _scores_alike(rows: KeptRows, record: BatchRecord) -> bool:
-    limit = max(skew_limit(len(record.mean)) / np.sqrt(rows.size), _MATERIAL_SKEW)
-    gap = np.abs(rows.weights @ rows.scores / rows.size - record.mean)
-    return not record.has_scores or bool((gap <= limit * np.sqrt(record.variance) + 1e-6).all())
+def _skew(rows: KeptRows, record: BatchRecord, *, step: float, known: float) -> Numbers:
+    if not record.has_scores:
+        return ()
+    gap = (rows.weights @ rows.scores / rows.size - record.mean) / (np.sqrt(record.variance) + 1e-6)
+    error, limit = np.sqrt(step + (_CURVES_SKEW * (1 - known)) ** 2), skew_limit(len(gap))
+    return tuple(np.clip(gap / error * (np.abs(gap) > MATERIAL_SKEW), -limit, limit).tolist())

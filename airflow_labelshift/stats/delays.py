@@ -36,8 +36,8 @@ _LATE_OR_LOST = 4
 SURELY_SOME = 6.9
 # Labels of a class have barely begun while they are under this share of what one batch usually has.
 _BARELY_BEGUN = 0.1
-# The classes whose unseen tails are explored. The rest are too small to matter.
-_MOST_SCENARIOS = 8
+# The classes whose unseen tails and changes of speed are explored. The rest are too small to matter.
+MOST_CLASSES = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,8 +72,16 @@ class Arrivals:
         """The share of the rows that have no label by now."""
         return float(self.counts[-1, :, -1].sum() / max(self.counts[-1].sum(), 1))
 
-    def at(self, times: Floats) -> Floats:
-        """Return the counts at `times`, which grow evenly between two looks."""
+    def ages(self, now: float, step: float) -> tuple[int, int]:
+        """Return the batch's age at the first look, and `now`."""
+        first, last = (round((time - self.origin) / step) for time in (self.times[0], now))
+        return max(first, 0), min(last, _MOST_AGES)
+
+    def by_age(self, now: float, step: float) -> Floats:
+        """Return the counts at each of those ages and all between. They grow evenly between two looks."""
+        first, last = self.ages(now, step)
+        times = self.origin + step * np.arange(first, last + 1.0)
+        times[-1:] = now
         places = np.interp(times, self.times, np.arange(len(self.times)))
         below, part = places.astype(np.intp), (places % 1)[:, None, None]
         above = np.minimum(below + 1, len(self.times) - 1)
@@ -120,8 +128,6 @@ class Delays:
         The share of the rows whose labels are not expected at all.
     rows
         By class, how many labels the curves rest on.
-    spread
-        By age: how far a batch's share of labelled rows has lain from what its later labels imply (RMS).
     silent
         The class that rows are given until another is known, if there is one.
     outlasts
@@ -133,16 +139,13 @@ class Delays:
     reached: Floats
     lost: float
     rows: Floats
-    spread: Floats
     silent: int | None
     outlasts: bool
 
     def known(self, age: float) -> Floats:
         """Return the share known at an age on the gate's clock, by scenario, quartile and class."""
-        return np.asarray(self.ladder[self.position(age)] * self.reached[:, None] * (1 - self.lost))
-
-    def position(self, age: float) -> int:
-        return min(max(round(age / self.step), 0), len(self.ladder) - 1)
+        at = min(max(round(age / self.step), 0), len(self.ladder) - 1)
+        return np.asarray(self.ladder[at] * self.reached[:, None] * (1 - self.lost))
 
     @property
     def curves(self) -> Floats:
@@ -150,24 +153,59 @@ class Delays:
         return np.asarray(self.ladder.mean(axis=1) * self.reached.mean(axis=0) * (1 - self.lost))
 
 
-def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step: float) -> Delays | None:
-    """Return the curves of `batches`, oldest first, as of `now`. None if their labels come all at once."""
-    k, silent = len(source), silent_class(batches)
-    batches = [each for each in batches if each.origin <= now + step / 2]
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Some `batches`, oldest first, as of `now`. Their ages are counted in `step`s.
+
+    `silent` is the class that rows are given until another is known, if there is one.
+    """
+
+    batches: Sequence[Arrivals]
+    now: float
+    step: float
+    silent: int | None
+
+    def of(self, batches: Sequence[Arrivals]) -> "Timeline":
+        return replace(self, batches=batches)
+
+    def at_deliveries(self) -> "Timeline":
+        """Return it without the looks at times when no batch got a label.
+
+        Between two weekly exports a batch has nothing, which does not tell how soon its labels are known.
+        """
+        steps, delivered = [np.round((each.times - self.now) / self.step) for each in self.batches], set()
+        for each, own in zip(self.batches, steps, strict=True):
+            labels = each.counts[..., :-1].sum(axis=1) @ (np.arange(each.counts.shape[2] - 1) != self.silent)
+            delivered |= set(own[np.abs(np.diff(labels, prepend=0)) > 1e-6])
+        kept = ([each in delivered for each in own] for own in steps)
+        return self.of(
+            [
+                replace(each, times=each.times[is_kept], counts=each.counts[is_kept])
+                if any(is_kept)
+                else each
+                for each, is_kept in zip(self.batches, kept, strict=True)
+            ]
+        )
+
+
+def fit_delays(timeline: Timeline, source: Floats) -> Delays | None:
+    """Return the curves, or None if the labels come all at once."""
+    batches, now, step, silent, k = (
+        timeline.batches,
+        timeline.now,
+        timeline.step,
+        timeline.silent,
+        len(source),
+    )
     if not batches or (silent is None and not any(each.has_changed for each in batches)):
         return None
-    ages = [min(round((now - each.origin) / step), _MOST_AGES) for each in batches]
-    firsts = [max(round((each.times[0] - each.origin) / step), 0) for each in batches]
+    firsts, ages = zip(*(each.ages(now, step) for each in batches), strict=True)
     oldest = max(ages)
-    (before, after), grown = np.zeros((2, oldest, BINS, k)), []
+    before, after = np.zeros((2, oldest, BINS, k))
     for at, (batch, first, age) in enumerate(zip(batches, firsts, ages, strict=True)):
-        times = batch.origin + step * np.arange(first, age + 1.0)
-        times[-1:] = now
-        counts = batch.at(times)[..., :k] * _DISCOUNT ** (len(batches) - 1 - at)
+        counts = batch.by_age(now, step)[..., :k] * _DISCOUNT ** (len(batches) - 1 - at)
         before[first:age] += counts[:-1]
         after[first:age] += counts[1:]
-        size = batch.counts[-1].sum() * _DISCOUNT ** (len(batches) - 1 - at)
-        grown.append((first, counts.sum(axis=1) * (np.arange(k) != silent), size))
     # Old batches alone reach the high ages, and their rows are no fewer for that.
     scale = _DISCOUNT ** -np.array([sum(age <= each for age in ages) for each in range(oldest)], float)
     before, after = (each * scale[:, None, None] * (np.arange(k) != silent) for each in (before, after))
@@ -191,7 +229,6 @@ def fit_delays(batches: Sequence[Arrivals], source: Floats, *, now: float, step:
         reached=reached,
         lost=lost,
         rows=rows,
-        spread=_spread(grown, curves),
         silent=silent,
         outlasts=outlasts,
     )
@@ -217,18 +254,6 @@ def _ratios(before: Floats, after: Floats, prior: Floats | float, rows: float) -
 
 def _developed(ratios: Floats) -> Floats:
     return np.cumprod(np.concatenate([ratios, np.ones((1, *ratios.shape[1:]))])[::-1], axis=0)[::-1]
-
-
-def _spread(grown: Sequence[tuple[int, Floats, float]], curves: Floats) -> Floats:
-    """`grown` has each batch's first age, its labels by age and class from then on, and its rows."""
-    squares, rows = np.zeros((2, len(curves)))
-    for first, counts, size in grown:
-        if len(counts) > 1 and size:
-            own = curves[first : first + len(counts)]
-            gaps = (counts - counts[-1] * own / np.maximum(own[-1], 1e-12)).sum(axis=1)[:-1]
-            squares[first : first + len(gaps)] += gaps**2 / size
-            rows[first : first + len(gaps)] += size
-    return np.asarray(np.sqrt(squares / np.maximum(rows, 1e-12)))
 
 
 def _tails(curves: Floats, came: Floats, first: int, settled: int | None) -> tuple[Floats, Floats, bool]:
@@ -277,12 +302,24 @@ def _reached(
     least = least * min(late / max(least.sum(), 1e-12), 1)
     room, spare = most - least, late - least.sum()
     scenarios = []
-    for favoured in np.argsort(-room, kind="stable")[:_MOST_SCENARIOS]:
+    for favoured in np.argsort(-room, kind="stable")[:MOST_CLASSES]:
         own = min(room[favoured], spare)
         extra = room * (spare - own) / max(room.sum() - room[favoured], 1e-12)
         extra[favoured] = own
         scenarios.append(seen / np.maximum(seen + least + extra, 1e-12))
     return np.array(scenarios), (pending - late) / max(float(table.sum()), 1.0)
+
+
+def with_own_pace(known: Floats, table: Floats, expected: Floats) -> Floats:
+    """Add to each scenario one in which all labels are as early or late as the commonest class's.
+
+    Otherwise the rows by which that class is behind would count for a rare one, and multiply its share.
+    """
+    common = int(expected.argmax())
+    due = expected[common] * known[..., common] @ table.sum(axis=1)
+    is_told = due > SURELY_SOME
+    paces = table[:, common].sum() / due[is_told]
+    return np.concatenate([known, np.minimum(known[is_told] * paces[:, None, None], 1)])
 
 
 def expected_pending(table: Floats, known: Floats, source: Floats) -> Floats:
@@ -292,8 +329,8 @@ def expected_pending(table: Floats, known: Floats, source: Floats) -> Floats:
     row known to be of class c adds log q_c, and a pending one log sum_c q_c (1 - known_c). It takes nothing
     from the scores but their quartile, so a model that is overconfident or has drifted cannot mislead it.
     """
-    # A trace of each class lets one that has no label yet take the rows that no other can.
-    seen, pending = table[:, :-1] + 1e-3 * source, table[:, -1:]
+    # One imagined row shares out, as the source would, the rows of classes that have no labels yet.
+    seen, pending = table[:, :-1] + source, table[:, -1:]
     waiting = np.maximum(1 - known, 1e-6)
     waiting = waiting / waiting.max(axis=2, keepdims=True)
     low, high = np.zeros((*waiting.shape[:2], 1)), np.ones((*waiting.shape[:2], 1))

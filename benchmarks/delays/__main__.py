@@ -1,9 +1,11 @@
 """The gate with outcomes that trickle in: `python -m benchmarks.delays`."""
 
+from itertools import product
+
 import pandas as pd
 
 from benchmarks.common import data_parser, show
-from benchmarks.delays import streams
+from benchmarks.delays import patterns, streams
 
 WAYS = ("at once", "waiting", "marked", "zero-filled")
 
@@ -20,6 +22,20 @@ def chargebacks(options):
         played = {file.stem: streams.play(draw(file, options.seed), how)[0] for file in binary}
         table = pd.DataFrame({name: streams.figures(rows) for name, rows in played.items()}).T
         show(f"Chargebacks, {title}", pd.concat([table, table.agg(["mean", "max"])]), digits=1)
+
+
+def changing(options):
+    files = sorted((options.data / "replays").glob(f"{options.replays}.parquet"))
+    least = patterns.CHANGE + 8  # Time for a change to have its effect.
+    long = [file for file in files if pd.read_parquet(file, columns=["period"])["period"].nunique() > least]
+    table = {}
+    for pattern, how in product(patterns.PATTERNS, options.ways):
+        drawn = {file.stem: streams.with_pattern(file, pattern, options.seed, batches=24) for file in long}
+        losses = {
+            name: streams.figures(streams.play(each, how)[0])["loss, %"] for name, each in drawn.items()
+        }
+        table[pattern.__name__, how] = losses | dict(pd.Series(losses).agg(["mean", "max"]))
+    show("Simulated delays: log-loss, %", pd.DataFrame(table).T, digits=1)
 
 
 def real(options):
@@ -50,7 +66,7 @@ def fraud(options):
     show(f"{options.days} quiet days of fraud with a holdback", pd.DataFrame(table).T, digits=2)
 
 
-PARTS = {part.__name__: part for part in (chargebacks, real, fraud)}
+PARTS = {part.__name__: part for part in (chargebacks, changing, real, fraud)}
 
 
 def main():

@@ -48,6 +48,15 @@ def lull(file, seed):
     ]
 
 
+def with_pattern(file, pattern, seed, *, batches):
+    """A replay's first `batches`, with the delays that `pattern` gives them."""
+    rng, found = np.random.default_rng(seed), []
+    for period, rows in list(pd.read_parquet(file).groupby("period"))[: batches + 1]:
+        rows = rows if period < 0 else rows[:CHARGEBACK_ROWS]
+        found.append(_batch(rows, pattern(rng, rows["label"].to_numpy(), len(found) - 1)))
+    return found
+
+
 def _batch(rows, delays):
     return Batch(rows["label"].to_numpy(), rows.filter(regex=r"^p\d+$").to_numpy(float), delays)
 
@@ -91,7 +100,7 @@ def play(stream, how, **options):
         answer = monitor.check(batch.scores, batch_id=now)
         if answer.action == "retrain":
             monitor.adopt(answer)
-        best, truth = answer.best_estimate, batch.labels.mean()
+        best, truth = answer.best_estimate, (batch.labels == 1).mean()
         rows.append(
             {
                 "loss": _loss(reweight_scores(batch.scores, weights), batch.labels),

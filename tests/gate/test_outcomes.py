@@ -15,11 +15,10 @@ from airflow_labelshift.gate.player import Labelling, Period
 from airflow_labelshift.gate.unreported import Reported, _is_a_fall
 from airflow_labelshift.stats.delays import LONGEST_PAUSE
 from airflow_labelshift.stats.labelled import PENDING, Outcomes
-from airflow_labelshift.stats.losses import reweight_scores
 from airflow_labelshift.stats.predictions import parse_predictions
 from benchmarks.delays.streams import Batch, figures, fraud, play
 from tests.support.rules import GUARDED, guards
-from tests.support.watching import SHIFTED, SOURCE, Watched
+from tests.support.watching import SHIFTED, SOURCE, Watched, biased
 
 RULES = list(Rule)[list(Rule).index(Rule.DELAY_CURVES) : list(Rule).index(Rule.USUAL_LOSS) + 1]
 
@@ -28,14 +27,6 @@ RULES = list(Rule)[list(Rule).index(Rule.DELAY_CURVES) : list(Rule).index(Rule.U
 def test_every_rule_has_a_story_and_a_row_in_the_manual(rule):
     assert rule in GUARDED
     assert f"| {rule} |" in (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
-
-
-def biased(watched, odds=1.0, mix=None, rows=3000):
-    """The scores are as ever, but the true odds are `odds` times what they say."""
-    labels, scores = watched.draw(mix or watched.source, rows)
-    if odds != 1:
-        labels = (watched.rng.random(rows) < reweight_scores(scores, np.array([1, odds]))[:, 1]).astype(int)
-    return labels, scores
 
 
 def stream(odds, delays, **options):
@@ -101,7 +92,6 @@ def test_a_rise_is_followed_at_once_and_a_fall_when_the_curve_has_flattened(how,
     assert np.log(rows["odds"].iloc[-1]) / np.log(odds) > 0.5
 
 
-@guards("uneven delays")
 def test_a_batch_that_a_weekend_holds_up_is_not_taken_for_a_shift():
     days = itertools.count()
 

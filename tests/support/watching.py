@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import softmax
 
 from airflow_labelshift import Monitor, Policy
+from airflow_labelshift.stats.losses import reweight_scores
 from tests.support.scores import draw_scores
 
 SOURCE, SHIFTED, MILD = (0.8, 0.2), (0.35, 0.65), (0.68, 0.32)
@@ -39,6 +40,14 @@ class Watched:
                 self.monitor.adopt(assessment)
                 corrected.append(position)
         return corrected
+
+
+def biased(watched, odds=1.0, mix=None, rows=3000):
+    """The scores are as ever, but the true odds are `odds` times what they say."""
+    labels, scores = watched.draw(mix or watched.source, rows)
+    if odds != 1:
+        labels = (watched.rng.random(rows) < reweight_scores(scores, np.array([1, odds]))[:, 1]).astype(int)
+    return labels, scores
 
 
 def answer(assessment):
