@@ -73,6 +73,7 @@ class Rule(StrEnum):
     CHANGE_OF_SPEED = "change of speed"
     UNUSUAL_DELIVERIES = "unusual deliveries"
     OWN_PACE = "own pace"
+    VARYING_SPEED = "varying speed"
     DELIVERY_DAYS = "delivery days"
 
     @property

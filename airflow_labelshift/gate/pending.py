@@ -40,7 +40,7 @@ BEFORE_ALL_TIMES = -1e18
 _LEAST_KNOWN = 0.15
 # Past this share, what is still to come is within the noise of the rest.
 _ALL_KNOWN = 0.99
-# Batches differ in how fast their labels come: the error of the pending part, in log odds.
+# Batches differ in how fast their labels come: the least error of the pending part, in log odds.
 _SPEED_ERROR = 0.1
 # An unseen tail that leaves the log odds open by more than this makes a bound of the labels, and no measure.
 _WIDEST_RANGE = 0.5
@@ -196,13 +196,11 @@ class Feed:
         rows, k = batch.partial or batch.rows, len(self.holdout.classes)
         if rows is None or batch.arrivals is None or batch.outcome == AuditOutcome.UNRELATED:
             return None
-        if (delays := self.delays) is None:
+        if (delays := self.delays) is None or (batch.rows and not batch.skew and delays.silent is None):
             return None
         known, bins = self._known(delays, batch.arrivals.origin, now), quartiles(self.holdout, rows.scores)
         labels = np.where(rows.labels == delays.silent, k, rows.labels)
         is_sample = delays.lost > _MOST_LOST or not (labels == k).any()
-        if batch.rows and (not batch.skew and delays.silent is None):
-            return None
         if batch.rows and known[..., np.arange(k) != delays.silent].min() > _ALL_KNOWN * (1 - delays.lost):
             return None
         table = count_rows(bins, labels, rows.weights, k)
@@ -228,7 +226,7 @@ class Feed:
             on_time = float(table[:, :-1].sum() / rows.size / (mix @ by_class + 1e-9))
             share = information(mix, by_class) * min(on_time, 1)
             size = rows.size * share
-        shares, size = _shares(delays, batch.record, mix, mixes, size=size, share=share)
+        shares, size = self._shares(delays, batch.record, mix, mixes, size=size, share=share)
         is_wide = np.ptp(mixes, axis=0).sum() > _WIDEST_RANGE * (mix @ (1 - mix))
         is_beyond = (np.abs(mix - expected) > 3 * np.sqrt(expected * (1 - expected) / size)).any()
         is_open = is_wide and not is_beyond and Rule.UNSEEN_TAIL.is_on
@@ -252,6 +250,17 @@ class Feed:
     @property
     def _factors(self) -> Floats:
         return np.asarray(np.exp(own_bias(self.holdout)) * (1 if self.serving is None else self.serving))
+
+    def _shares(
+        self, delays: Delays, record: BatchRecord, mix: Floats, mixes: Floats, *, size: float, share: float
+    ) -> tuple[Shares, float]:
+        """Return the final mix with its error, and how many observed labels would tell as much."""
+        spread, is_told = mix * (1 - mix), np.arange(len(mix)) != delays.silent
+        speed = max(_SPEED_ERROR, self._changes.spread * Rule.VARYING_SPEED.is_on)
+        of_curves = (speed**2 + 1 / delays.rows[is_told].mean()) * (1 - share) ** 2
+        size = max(1 / (1 / max(size, 1e-9) + of_curves * float(spread.max())), 1.0)
+        step = max(1 / size - 1 / max(record.rows, 1), 1e-9)
+        return Shares(mix, spread * step + (np.abs(mixes - mix).max(axis=0) / 2) ** 2, step), size
 
     def _as_evidence(self, batch: Labelled) -> Labelled:
         found = self.complete(batch, now=self.news[-1]) if self.news else None
@@ -345,17 +354,6 @@ class Feed:
         """Silence is filled with the negative class, or with the commonest."""
         source, negative = self.holdout.source_prevalence, int(not self.holdout.measurement.positive)
         return np.isin(np.arange(len(source)), [negative, int(source.argmax())])
-
-
-def _shares(
-    delays: Delays, record: BatchRecord, mix: Floats, mixes: Floats, *, size: float, share: float
-) -> tuple[Shares, float]:
-    """Return the final mix with its error, and how many observed labels would tell as much."""
-    spread, is_told = mix * (1 - mix), np.arange(len(mix)) != delays.silent
-    of_curves = (_SPEED_ERROR**2 + 1 / delays.rows[is_told].mean()) * (1 - share) ** 2
-    size = max(1 / (1 / max(size, 1e-9) + of_curves * float(spread.max())), 1.0)
-    step = max(1 / size - 1 / max(record.rows, 1), 1e-9)
-    return Shares(mix, spread * step + (np.abs(mixes - mix).max(axis=0) / 2) ** 2, step), size
 
 
 def _held(batch: Labelled) -> Labelled:

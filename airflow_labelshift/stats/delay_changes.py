@@ -33,11 +33,14 @@ class Changes:
         By class: the last time at which its labels came as usual, if earlier batches have got too few since.
     surpluses
         The classes of which earlier batches have lately got too many.
+    spread
+        How far the speed varies from batch to batch, as a standard deviation of log odds.
     """
 
     stretches: list[Timeline]
     shortfalls: dict[int, float]
     surpluses: list[int]
+    spread: float
 
 
 def find_changes(timeline: Timeline) -> Changes:
@@ -57,6 +60,7 @@ def find_changes(timeline: Timeline) -> Changes:
         stretches,
         {at: now - step * (1 + each.argmin()) for at, each in errors.items() if each.min() < -_SURELY},
         [at for at, each in errors.items() if each.max() > _SURELY],
+        float(_dispersion(tables)[1].max()),
     )
 
 
@@ -65,19 +69,20 @@ def _changes_of_speed(tables: Floats) -> list[int]:
     if tables.shape[1] < 2:
         return []
     earlier = tables.cumsum(axis=1)
-    errors = np.abs(_errors(earlier[:, -1:] - earlier[:, :-1], earlier[:, :-1], tables)).max(axis=1)
+    errors = _errors(earlier[:, -1:] - earlier[:, :-1], earlier[:, :-1], _dispersion(tables)[0])
+    errors = np.abs(errors).max(axis=1)
     if errors.max() < _SURELY:
         return []
     at = int(errors.argmax()) + 1
-    return [
-        *_changes_of_speed(tables[:, :at]),
-        at,
-        *(at + each for each in _changes_of_speed(tables[:, at:])),
-    ]
+    later = _changes_of_speed(tables[:, at:])
+    return [*_changes_of_speed(tables[:, :at]), at, *(at + each for each in later)]
 
 
 def _latest_deliveries(tables: Floats, firsts: Indices, lasts: Indices) -> Floats:
-    """Return `_errors` of what the last one, two and more steps brought the batches open before them."""
+    """Return by how many standard errors the open batches got more labels than usual.
+
+    There is a row for the last step, for the last two and so on, and a column for each class.
+    """
     ages = tables.shape[2]
     if ages < 2:
         return np.zeros((1, tables.shape[3]))
@@ -89,23 +94,33 @@ def _latest_deliveries(tables: Floats, firsts: Indices, lasts: Indices) -> Float
     is_since = lasts[:, None] - np.arange(ages) <= steps[:, None, None]
     was_open = (lasts - firsts >= steps[:, None])[..., None]
     own, other = (np.einsum("sba,tbac->tsac", is_in, tables) for is_in in (is_since & was_open, ~is_since))
-    return _errors(own, other, by_delivery)
+    return _errors(own, other, np.maximum(_dispersion(by_delivery)[0], _dispersion(tables)[0]))
 
 
-def _errors(own: Floats, other: Floats, in_turn: Floats) -> Floats:
-    """Return by how many standard errors `own` has more late labels than `other`, where that is material.
+def _errors(own: Floats, other: Floats, dispersion: Floats) -> Floats:
+    """Return by how many standard errors `own` has more late labels than `other`, or 0 if immaterial."""
+    excess, variance, odds = _log_rank(own, other)
+    return np.asarray(excess / np.sqrt(variance * dispersion) * (np.abs(odds) > np.log(_MATERIAL)))
 
-    Labels come in clumps, so the error is scaled by how far the neighbours of `in_turn` differ.
+
+def _dispersion(tables: Floats) -> tuple[Floats, Floats]:
+    """Return by class how many times more each table differs from the next than by chance, as a variance.
+
+    The second figure is the standard deviation of a table's log odds that would explain it.
     """
-    (excess, odds), (steps, _) = _log_rank(own, other), _log_rank(in_turn[:, 1:], in_turn[:, :-1])
-    dispersion = np.maximum(np.median(steps**2, axis=0) / _MEDIAN_SQUARE, 1)
-    return np.asarray(excess / np.sqrt(dispersion) * (np.abs(odds) > np.log(_MATERIAL)))
+    excess, variance, _ = _log_rank(tables[:, 1:], tables[:, :-1])
+    # Batches that were loaded in one go show no delays, and so cannot differ.
+    told = [(each[each != 0], rows[each != 0]) for each, rows in zip(excess.T, variance.T, strict=True)]
+    medians = [np.median([each**2 / rows, rows], axis=1) if len(each) else (0, 1) for each, rows in told]
+    square, usual = np.array(medians).T
+    times = np.maximum(square / _MEDIAN_SQUARE, 1)
+    return times, np.sqrt((times - 1) / usual / 2)
 
 
-def _log_rank(own: Floats, other: Floats) -> tuple[Floats, Floats]:
-    """Return the test's statistic and the Mantel-Haenszel log odds ratio, both over all ages."""
+def _log_rank(own: Floats, other: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return the late labels beyond those expected, their variance and the Mantel-Haenszel log odds ratio."""
     (before, came), (other_before, other_came) = own, other
     rows = before + came + other_before + other_came + 1e-9
     more, fewer = ((a * b / rows).sum(axis=1) for a, b in ((came, other_before), (before, other_came)))
     margins = (before + came) * (other_before + other_came) * (before + other_before) * (came + other_came)
-    return (more - fewer) / np.sqrt((margins / rows**3).sum(axis=1) + 1), np.log((more + 0.5) / (fewer + 0.5))
+    return more - fewer, (margins / rows**3).sum(axis=1) + 1, np.log((more + 0.5) / (fewer + 0.5))

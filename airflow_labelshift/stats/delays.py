@@ -73,7 +73,7 @@ class Arrivals:
         return float(self.counts[-1, :, -1].sum() / max(self.counts[-1].sum(), 1))
 
     def ages(self, now: float, step: float) -> tuple[int, int]:
-        """Return the batch's age at the first look, and `now`."""
+        """Return the batch's age at the first look and its age at `now`, up to the most that is counted."""
         first, last = (round((time - self.origin) / step) for time in (self.times[0], now))
         return max(first, 0), min(last, _MOST_AGES)
 

@@ -30,6 +30,11 @@ def creeping(rng, labels, at):
     return _log_normal(rng, labels, 1.06**at)
 
 
+def varying(rng, labels, at):
+    """Each batch has a speed of its own."""
+    return rng.geometric(np.where(labels, 1 / (1 + np.exp(0.5 * rng.normal())), 0.2)) - 1
+
+
 def backlog(rng, labels, at):
     """For six batches four in five labels are held up, and then all of those come at once."""
     delays, end = steady(rng, labels, at), CHANGE + 6
@@ -54,4 +59,4 @@ def lost(rng, labels, at):
     return np.where(is_lost, 10_000, rng.geometric(0.5, len(labels)) - 1)
 
 
-PATTERNS = (steady, slowing, speeding, creeping, backlog, weekly, fixed, lost)
+PATTERNS = (steady, slowing, speeding, creeping, varying, backlog, weekly, fixed, lost)

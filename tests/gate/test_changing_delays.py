@@ -28,6 +28,12 @@ def test_reports_that_speed_up_are_not_taken_for_a_rise():
     assert odds_served(patterns.speeding, "zero-filled", [1] * 19).max() < 1.25
 
 
+@guards("varying speed")
+def test_batches_that_differ_in_speed_are_not_taken_for_shifts():
+    for seed in range(3):
+        assert odds_served(patterns.varying, "zero-filled", [1] * 18, seed=seed) == pytest.approx(1)
+
+
 @guards("own pace")
 def test_rows_by_which_the_common_class_is_behind_do_not_count_for_a_rare_one():
     assert odds_served(patterns.creeping, "marked", [1] * 18, source=(0.995, 0.005)).max() < 1.5
@@ -47,9 +53,15 @@ def test_a_true_fall_is_followed_since_it_leaves_earlier_batches_their_outcomes(
     assert odds_served(patterns.steady, "zero-filled", [1] * 10 + [0.2] * 6)[-1] < 0.4
 
 
-@guards("delivery days")
 def test_a_weekly_export_is_not_taken_for_a_rise():
     assert odds_served(patterns.weekly, "zero-filled", [1] * 22) == pytest.approx(1)
+
+
+@guards("delivery days")
+def test_a_fall_is_followed_under_a_weekly_export():
+    odds = odds_served(patterns.weekly, "zero-filled", [1] * 10 + [0.3] * 7)
+
+    assert 0.25 < odds[-1] < 0.6
 
 
 def test_pending_rows_of_several_classes_that_have_no_labels_yet_are_shared_as_usual():
