@@ -112,7 +112,10 @@ def test_a_run_that_registered_a_version_is_sealed(fraud):
 
     again = run_gate(fraud, 0.02, 1)
 
-    assert again.result == first.result
+    # The recorded answer stands, while the numbers are those of what serves now.
+    serving = again.result["serving_correction"]
+    assert again.result == first.result | {"serving_correction": serving, "serving_threshold": 0.5}
+    assert (serving["version"], serving["weights"]) == ("1", [1, 1])
     assert again.document("weights") == weights
     assert (fraud.versions, fraud.aliases["champion"]) == (["1", "2"], "1")
 
