@@ -55,12 +55,13 @@ def find_changes(timeline: Timeline) -> Changes:
         tables[:, at, firsts[at] : lasts[at]] = counts[:-1], np.maximum(np.diff(counts, axis=0), 0)
     starts = _changes_of_speed(tables)
     stretches = [timeline.of(batches[start:end]) for start, end in pairwise([0, *starts, None]) if starts]
-    errors = dict(zip(classes, _latest_deliveries(tables, firsts, lasts).T, strict=True))
+    dispersion, spread = _dispersion(tables)
+    errors = dict(zip(classes, _latest_deliveries(tables, firsts, lasts, dispersion).T, strict=True))
     return Changes(
         stretches,
         {at: now - step * (1 + each.argmin()) for at, each in errors.items() if each.min() < -_SURELY},
         [at for at, each in errors.items() if each.max() > _SURELY],
-        float(_dispersion(tables)[1].max()),
+        float(spread.max()),
     )
 
 
@@ -78,10 +79,11 @@ def _changes_of_speed(tables: Floats) -> list[int]:
     return [*_changes_of_speed(tables[:, :at]), at, *(at + each for each in later)]
 
 
-def _latest_deliveries(tables: Floats, firsts: Indices, lasts: Indices) -> Floats:
+def _latest_deliveries(tables: Floats, firsts: Indices, lasts: Indices, of_batches: Floats) -> Floats:
     """Return by how many standard errors the open batches got more labels than usual.
 
-    There is a row for the last step, for the last two and so on, and a column for each class.
+    There is a row for the last step, for the last two and so on, and a column for each class. `of_batches` is
+    the dispersion between the batches.
     """
     ages = tables.shape[2]
     if ages < 2:
@@ -94,7 +96,7 @@ def _latest_deliveries(tables: Floats, firsts: Indices, lasts: Indices) -> Float
     is_since = lasts[:, None] - np.arange(ages) <= steps[:, None, None]
     was_open = (lasts - firsts >= steps[:, None])[..., None]
     own, other = (np.einsum("sba,tbac->tsac", is_in, tables) for is_in in (is_since & was_open, ~is_since))
-    return _errors(own, other, np.maximum(_dispersion(by_delivery)[0], _dispersion(tables)[0]))
+    return _errors(own, other, np.maximum(_dispersion(by_delivery)[0], of_batches))
 
 
 def _errors(own: Floats, other: Floats, dispersion: Floats) -> Floats:

@@ -190,17 +190,11 @@ class Timeline:
 
 def fit_delays(timeline: Timeline, source: Floats) -> Delays | None:
     """Return the curves, or None if the labels come all at once."""
-    batches, now, step, silent, k = (
-        timeline.batches,
-        timeline.now,
-        timeline.step,
-        timeline.silent,
-        len(source),
-    )
+    batches, now, step, silent = timeline.batches, timeline.now, timeline.step, timeline.silent
     if not batches or (silent is None and not any(each.has_changed for each in batches)):
         return None
     firsts, ages = zip(*(each.ages(now, step) for each in batches), strict=True)
-    oldest = max(ages)
+    oldest, k = max(ages), len(source)
     before, after = np.zeros((2, oldest, BINS, k))
     for at, (batch, first, age) in enumerate(zip(batches, firsts, ages, strict=True)):
         counts = batch.by_age(now, step)[..., :k] * _DISCOUNT ** (len(batches) - 1 - at)
@@ -217,8 +211,8 @@ def fit_delays(timeline: Timeline, source: Floats) -> Delays | None:
     rows = np.maximum(after.sum(axis=1).max(axis=0, initial=0), 1)
     came = np.maximum((after - before).sum(axis=1), 0)
     settled = [round(each.settled / step) for each in batches if each.settled is not None]
-    curves, table = _developed(by_class), batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
-    least, most, outlasts = _tails(curves, came, first, min(settled, default=None))
+    table = batches[int(np.argmax(ages))].counts[-1].sum(axis=0)
+    least, most, outlasts = _tails(_developed(by_class), came, first, min(settled, default=None))
     if oldest < min([LONGEST_LULL, *settled]):  # A pause after a class's first few labels is no end.
         is_awaited = (came.sum(axis=0) < 0.5) & (silent is not None)
         most = np.where(is_awaited | (rows < _BARELY_BEGUN * source * table.sum()), np.inf, most)
